@@ -1,0 +1,65 @@
+"""A light streaming client that notes when tokens arrive."""
+
+import asyncio
+import base64
+import io
+import json
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Trace:
+    started: float
+    arrivals: list[tuple[float, int]]  # (time, tokens so far)
+    prompt_tokens: int
+
+    @property
+    def first_token(self) -> float:
+        return self.arrivals[0][0] - self.started
+
+    def seconds_a_token(self, since: float = 0.0, until: float = float("inf")) -> float:
+        (start, before), *_, (end, after) = [arrival for arrival in self.arrivals if since <= arrival[0] <= until]
+        return (end - start) / (after - before)
+
+
+def image_part(image: Image.Image, detail: str) -> dict[str, Any]:
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def ask_all(url: str, model: str, contents: list[Any], tokens: int) -> list[Trace]:
+    """Send all at once. Each answer is greedy, and has exactly `tokens` tokens."""
+
+    async def ask(session: aiohttp.ClientSession, content: Any) -> Trace:
+        body = {
+            "model": model,
+            "messages": [{"role": "user", "content": content}],
+            "max_tokens": tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        }
+        started, arrivals = time.perf_counter(), {}
+        async with session.post(f"{url}/v1/chat/completions", json=body) as response:
+            assert response.ok, await response.text()
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    usage = json.loads(line[6:])["usage"]
+                    arrivals.setdefault(usage["completion_tokens"], time.perf_counter())
+        assert usage["completion_tokens"] == tokens
+        return Trace(started, [(at, count) for count, at in arrivals.items()], usage["prompt_tokens"])
+
+    async def run() -> list[Trace]:
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=3600)
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+            return await asyncio.gather(*(ask(session, content) for content in contents))
+
+    return asyncio.run(run())

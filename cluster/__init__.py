@@ -1,0 +1,1 @@
+"""GPU pools, and the share of them that each stage gets."""

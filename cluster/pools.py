@@ -1,0 +1,82 @@
+"""GPU pools, and each deployment's share of one."""
+
+import math
+from dataclasses import dataclass
+
+from pydantic import PositiveInt
+
+from triptych.settings import Settings, StageName, StageSettings
+
+# On a single GPU, the decoder gets most, for its KV cache.
+_WEIGHT = {"encoder": 1, "decoder": 3}
+
+
+class Pool(Settings):
+    gpus: PositiveInt
+    accelerator: str | None = None
+
+
+@dataclass(frozen=True)
+class Demand:
+    deployment: str
+    stage: StageName
+    settings: StageSettings
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one replica gets: a fraction of a GPU to be scheduled by, and a fraction of that GPU's memory."""
+
+    gpus: float = 0.0
+    memory: float = 0.0
+    pool: str | None = None
+    accelerator: str | None = None
+
+
+def divide(demands: list[Demand], pools: dict[str, Pool], cluster_gpus: int) -> dict[str, Share]:
+    """By deployment name. With no pools, the cluster's GPUs are the one pool; with no GPUs either, all is on CPUs."""
+    shares = {demand.deployment: Share() for demand in demands}
+    on_gpu = [(demand, _pool_of(demand, pools)) for demand in demands if demand.settings.gpus != 0]
+    for name, pool in pools.items():
+        shares |= _divide([demand for demand, its in on_gpu if its == name], name, pool.gpus, pool.accelerator)
+    if not pools:
+        wanting = [demand for demand, _ in on_gpu if cluster_gpus or demand.settings.gpus]
+        shares |= _divide(wanting, None, cluster_gpus, None)
+    return shares
+
+
+def _pool_of(demand: Demand, pools: dict[str, Pool]) -> str | None:
+    name = demand.settings.pool
+    if name is None and len(pools) <= 1:
+        return next(iter(pools), None)
+    if name not in pools:
+        problem = "names no pool" if name is None else f"names the unknown pool '{name}'"
+        raise ValueError(f"{demand.deployment} {problem}; the pools are {list(pools)}, and gpus: 0 means the CPU")
+    return name
+
+
+def _divide(demands: list[Demand], pool: str | None, size: int, accelerator: str | None) -> dict[str, Share]:
+    where = f"pool '{pool}'" if pool else "the cluster"
+    gpus = {d.deployment: d.settings.gpus for d in demands if d.settings.gpus}
+    fixed = [d for d in demands if d.deployment in gpus]
+    rest = [d for d in demands if d.deployment not in gpus]
+    needed = sum(gpus[d.deployment] * d.settings.min_replicas for d in fixed)
+    if needed > size + 1e-6 or (fixed and not size):
+        terms = " + ".join(f"{d.deployment} {d.settings.min_replicas} x {gpus[d.deployment]:g}" for d in fixed)
+        raise ValueError(f"{terms} = {needed:g} GPUs, but {where} has {size}")
+
+    # The rest share what is left when every stage is at its most replicas.
+    left = size - sum(gpus[d.deployment] * d.settings.most for d in fixed)
+    if rest and left < 0.01:
+        raise ValueError(f"{where} has no GPU left for {', '.join(d.deployment for d in rest)}; set their gpus")
+    for demand in rest:
+        if left <= 1:
+            share = left * _WEIGHT[demand.stage] / sum(_WEIGHT[d.stage] * d.settings.most for d in rest)
+        else:
+            # Equal fractions fill whole GPUs in whatever order Ray places them.
+            share = 1 / math.ceil(sum(d.settings.most for d in rest) / math.floor(left))
+        gpus[demand.deployment] = math.floor(share * 1000 + 1e-6) / 1000
+    return {
+        d.deployment: Share(gpus[d.deployment], d.settings.gpu_memory or gpus[d.deployment], pool, accelerator)
+        for d in demands
+    }

@@ -1,0 +1,36 @@
+"""The models that requests can name, and how many requests each may have."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from triptych.errors import NotFound, Overloaded, Unavailable
+from triptych.tasks.chat import Chat
+
+
+class Catalog:
+    def __init__(self, chats: dict[str, Chat], failures: dict[str, str], max_requests: int) -> None:
+        self._chats, self._failures, self._max_requests = chats, failures, max_requests
+        self._active: Counter[str] = Counter()
+        self.names = [*chats, *failures]
+
+    def check_known(self, name: str) -> None:
+        if name not in self.names:
+            raise NotFound(
+                f"There is no model '{name}'. The models are: {', '.join(self.names)}.", "model_not_found", "model"
+            )
+
+    @contextmanager
+    def admit(self, name: str) -> Iterator[Chat]:
+        self.check_known(name)
+        if name in self._failures:
+            raise Unavailable(self._failures[name], "model_load_failed")
+        if self._active[name] >= self._max_requests:
+            raise Overloaded(
+                f"Model '{name}' is at its limit of {self._max_requests} requests. Retry shortly.", "overloaded"
+            )
+        self._active[name] += 1
+        try:
+            yield self._chats[name]
+        finally:
+            self._active[name] -= 1

@@ -1,0 +1,41 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+from fastapi import Request
+from fastapi.responses import JSONResponse
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from triptych.errors import BadRequest, TriptychError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
+    if isinstance(error, TriptychError):
+        status, message, code, param = error.status, error.message, error.code, error.param
+    elif isinstance(error, HTTPException):
+        status, message, code, param = error.status_code, f"{error.detail}.", None, None
+    else:
+        status, message, code, param = 500, "The server failed on this request; see its log.", None, None
+    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+async def error_response(request: Request, error: Exception) -> JSONResponse:
+    status, body = error_body(error)
+    return JSONResponse(body, status, getattr(error, "headers", None) or _HEADERS.get(status))
+
+
+def refusal(error: ValidationError) -> BadRequest:
+    first = error.errors(include_url=False, include_input=False)[0]
+    # After a content part's index, pydantic puts the part's type, which is no key of the request.
+    location = first["loc"]
+    steps = [step for i, step in enumerate(location) if i < 2 or location[i - 2] != "content"]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
+    if first["type"] == "extra_forbidden":
+        return BadRequest("this parameter is not supported.", "unsupported_parameter").at(param)
+    message = f"{first['msg'].removeprefix('Value error, ')}."
+    return BadRequest(message, "invalid_value").at(param) if param else BadRequest(message, "invalid_body")

@@ -1,0 +1,38 @@
+"""The cluster's one media cache. It holds references; the bytes stay in the object store of the node that made them."""
+
+from ray.serve.handle import DeploymentHandle
+
+from deployments import wire
+from triptych.errors import TriptychError
+from triptych.media.cache import MediaCache
+from triptych.types import Blob, Medium
+
+
+class CacheReplica:
+    def __init__(self, budget: int, media: DeploymentHandle, encoders: dict[str, DeploymentHandle]) -> None:
+        self._models = list(encoders)
+        self._cache = MediaCache(
+            budget,
+            prepare=lambda model, blob: wire.hold(media, "prepare", model, blob),
+            encode=lambda model, pixels: wire.hold(encoders[model], "encode", pixels),
+        )
+
+    async def describe(self, model: str, blob: Blob) -> tuple[Medium, object | None] | TriptychError:
+        try:
+            return await self._cache.describe(model, blob)
+        except TriptychError as error:
+            return error
+
+    async def embed(self, model: str, blob: Blob) -> list[object] | TriptychError:
+        """The reference is in a list, so that it is not resolved on the way."""
+        try:
+            return [await self._cache.embed(model, blob)]
+        except TriptychError as error:
+            return error
+
+    async def forget(self, keys: list[str]) -> None:
+        self._cache.forget(keys)
+
+    async def stats(self) -> tuple[int, dict[str, dict[str, int]]]:
+        """The bytes held, and each model's hits and lookups."""
+        return self._cache.size, {model: self._cache.stats(model) for model in self._models}

@@ -1,0 +1,12 @@
+"""What a replica says of itself."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Report:
+    """`failures` is by model, and `counts` add up across replicas. `facts` are the same on all of them."""
+
+    failures: dict[str, str] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    facts: dict[str, str] = field(default_factory=dict)

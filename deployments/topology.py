@@ -1,0 +1,33 @@
+"""The deployments of a graph, as the ingress is told of them."""
+
+from dataclasses import dataclass
+
+from triptych.model import Model
+from triptych.settings import StageName
+
+INGRESS, MEDIA, CACHE = "ingress", "media", "cache"
+
+
+@dataclass(frozen=True)
+class Node:
+    """A deployment. Those that all models share have no `model`."""
+
+    name: str
+    min_replicas: int
+    max_replicas: int
+    model: str | None = None
+    stages: tuple[StageName, ...] = ()
+    pool: str | None = None
+    gpus: float = 0.0
+
+
+@dataclass(frozen=True)
+class Topology:
+    """`failures` has the cause for each model that could not even be planned. Those have no deployments."""
+
+    models: dict[str, Model]
+    failures: dict[str, str]
+    nodes: list[Node]
+
+    def host(self, model: str, stage: StageName) -> str:
+        return next(node.name for node in self.nodes if node.model == model and stage in node.stages)

@@ -1,0 +1,1 @@
+"""Composition: the Serve application's builder and the command line."""

@@ -1,0 +1,123 @@
+"""`triptych serve`: start Ray on this machine, deploy the graph, and report until it is stopped."""
+
+import logging
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
+from rich.console import Console
+
+from deployments.api.auth import key_digest_from_environment
+from deployments.topology import Topology
+from graphs.config import GraphConfig
+from graphs.greeting import example_request, poll_health
+from graphs.plan import plan
+
+console = Console(highlight=False, markup=False, soft_wrap=True)
+
+
+def launch(schema: ServeDeploySchema, config: GraphConfig) -> None:
+    """Raises ValueError with a message for the operator."""
+    host, port = schema.http_options.host, schema.http_options.port
+    has_key = key_digest_from_environment() is not None
+    config.check_exposure(host, has_key)
+    _check_port(host, port)
+    try:
+        with console.status("Starting Ray"):
+            ray.init(
+                address="local",
+                namespace="serve",
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+            )
+        # After ray.init, which installs a handler of its own.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        topology = _check_and_download(config)
+        _deploy(schema)
+        url = _local_url(host, port) + (schema.applications[0].route_prefix or "").rstrip("/")
+        health = _wait_until_loaded(url, schema.applications[0].name)
+        serving = [model for name, model in topology.models.items() if name not in health["failures"]]
+        context = ray.get_runtime_context()
+        console.print(f"Logs are in {context.get_temp_dir()}/{context.get_session_name()}/logs/serve")
+        console.print(f"Triptych is ready at {url}. Try this, and stop the server with Ctrl-C:\n", style="bold")
+        console.print(example_request(url, serving[0], has_key) + "\n")
+        threading.Event().wait()
+    except KeyboardInterrupt:
+        console.print("Stopping")
+    finally:
+        # This ends only the processes that ray.init started above.
+        ray.shutdown()
+
+
+def _local_url(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise ValueError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host") from None
+
+
+def _check_and_download(config: GraphConfig) -> Topology:
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    if (wanted := sum(pool.gpus for pool in config.pools.values())) > gpus:
+        raise ValueError(f"the pools have {wanted} GPUs, but this machine has {gpus}. On a cluster, use `serve deploy`")
+    for pool in config.pools.values():
+        if pool.accelerator and f"accelerator_type:{pool.accelerator}" not in ray.cluster_resources():
+            raise ValueError(f"this machine has no accelerator of type {pool.accelerator}")
+    topology, _ = plan(config, gpus)
+    if not topology.models:
+        raise ValueError("\n".join(topology.failures.values()))
+    # Here the progress bars reach the terminal. If this fails, the replica tries again, and reports the cause.
+    for name, model in topology.models.items():
+        if model.checkpoint.on_hub and any(node.min_replicas for node in topology.nodes if node.model == name):
+            console.print(f"{name}: fetching {model.settings.source}")
+            with suppress(Exception):
+                model.download()
+    return topology
+
+
+def _deploy(schema: ServeDeploySchema) -> None:
+    """As `serve run` does, so that the file means the same to both."""
+    with console.status("Starting Serve"):
+        serve.start(
+            proxy_location=schema.proxy_location,
+            http_options=schema.http_options.model_dump(),
+            controller_options=schema.controller_options,
+            tracing_config=schema.tracing_config,
+        )
+        client: Any = _get_global_client()
+        client.deploy_apps(schema)
+
+
+def _wait_until_loaded(url: str, app: str) -> dict[str, Any]:
+    start, announced = time.monotonic(), set[str]()
+    with console.status("Loading") as spinner:
+        while True:
+            status, health = serve.status().applications[app], poll_health(url)
+            loading = {name for name, deployment in status.deployments.items() if deployment.status == "UPDATING"}
+            for name in sorted(status.deployments.keys() - loading - announced):
+                console.print(f"{name}: started after {time.monotonic() - start:.0f} s")
+                announced.add(name)
+            spinner.update(f"Loading {', '.join(sorted(loading))}")
+            if health and health["status"] != "loading":
+                break
+            if not health and status.status == "DEPLOY_FAILED":
+                raise ValueError(status.message)
+            time.sleep(0.5)
+    if health["status"] == "failed":
+        raise ValueError("\n".join(health["failures"].values()))
+    for cause in health["failures"].values():
+        console.print(cause, style="red")
+    return health

@@ -1,0 +1,42 @@
+"""From a config to the graph's deployments and their share of the GPUs."""
+
+from cluster.pools import Demand, Share, divide
+from deployments.topology import CACHE, INGRESS, MEDIA, Node, Topology
+from graphs.config import GraphConfig
+from triptych.errors import load_failure
+from triptych.model import Model
+from triptych.settings import StageName
+
+
+def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Share]]:
+    models, failures = {}, {}
+    for name, settings in config.models.items():
+        try:
+            models[name] = Model.resolve(name, settings)
+        except Exception as error:
+            failures[name] = load_failure(name, error).message
+
+    # A deployment is named after its last stage, and placed by that stage's settings.
+    hosts = [
+        (model, stages, Demand(f"{model.name}-{stages[-1]}", stages[-1], model.settings.stage(stages[-1])))
+        for model in models.values()
+        for stages in _stage_groups(model)
+    ]
+    shares = divide([demand for _, _, demand in hosts], config.pools, cluster_gpus)
+    nodes = [
+        Node(INGRESS, config.ingress.min_replicas, config.ingress.most),
+        Node(MEDIA, config.media.min_replicas, config.media.most),
+        Node(CACHE, 1, 1),
+    ]
+    for model, stages, demand in hosts:
+        share, replicas = shares[demand.deployment], demand.settings
+        nodes.append(
+            Node(demand.deployment, replicas.min_replicas, replicas.most, model.name, stages, share.pool, share.gpus)
+        )
+    return Topology(models, failures, nodes), shares
+
+
+def _stage_groups(model: Model) -> list[tuple[StageName, ...]]:
+    if not model.has_encoder:
+        return [("decoder",)]
+    return [("encoder", "decoder")] if model.settings.placement == "together" else [("encoder",), ("decoder",)]

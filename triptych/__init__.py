@@ -1,0 +1,1 @@
+"""The core: media, model families, engines, stages and tasks. It imports no Ray."""

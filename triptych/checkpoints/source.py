@@ -1,0 +1,55 @@
+"""From a `source` to a pinned revision and a local folder. No code from a checkpoint is fetched or run."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+
+from triptych.errors import LoadError
+
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`revision` is a hub commit, or a digest of a folder's listing. `config` is config.json."""
+
+    source: str
+    on_hub: bool
+    revision: str
+    config: dict[str, Any]
+
+    def folder(self, *, weights: bool = False) -> Path:
+        """The files on this machine, downloaded if they are missing."""
+        if not self.on_hub:
+            return Path(self.source)
+        patterns = SMALL_FILES + (WEIGHT_FILES if weights else [])
+        return Path(
+            snapshot_download(self.source, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*")
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise LoadError(f"cannot read {path}: {error}") from error
+
+
+def resolve(source: str, revision: str | None = None) -> Checkpoint:
+    """Pin `source`, so that replicas which start days apart load the same files."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        listing = sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in folder.iterdir() if f.is_file())
+        digest = hashlib.sha256(repr(listing).encode()).hexdigest()
+        return Checkpoint(str(folder.resolve()), False, digest, read_json(folder / "config.json"))
+    try:
+        config = Path(hf_hub_download(source, "config.json", revision=revision))
+    except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
+        raise LoadError(f"'{source}' is not a folder, and the Hugging Face Hub did not supply it: {error}") from error
+    return Checkpoint(source, True, config.parent.name, read_json(config))

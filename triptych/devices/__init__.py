@@ -1,0 +1,1 @@
+"""What a stage computes on, and how stages share it."""

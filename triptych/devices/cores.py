@@ -1,0 +1,48 @@
+"""Sharing one machine's cores among stages.
+
+OpenMP threads spin while they wait for each other. When two stages each run a thread on every core, a thread spins
+for a partner that the system has set aside, and both stages crawl. So on a small machine they compute in turns.
+"""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+# Small models gain little from more.
+_MOST_THREADS = 8
+
+
+def _cores() -> int:
+    physical = psutil.cpu_count(logical=False) or 1
+    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
+
+
+def stage_threads() -> int:
+    return min(_cores(), _MOST_THREADS)
+
+
+def must_take_turns() -> bool:
+    return _cores() < 2 * stage_threads()
+
+
+class Turns:
+    """A lock across processes, which the system releases when its holder dies. Each thread needs its own object."""
+
+    def __init__(self, folder: Path) -> None:
+        self._queue = os.open(folder / "triptych-queue.lock", os.O_CREAT | os.O_RDONLY)
+        self._cores = os.open(folder / "triptych-cores.lock", os.O_CREAT | os.O_RDONLY)
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        # Whoever waits for the cores holds the queue, so that a stage cannot take two turns in a row past it.
+        fcntl.flock(self._queue, fcntl.LOCK_EX)
+        fcntl.flock(self._cores, fcntl.LOCK_EX)
+        fcntl.flock(self._queue, fcntl.LOCK_UN)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._cores, fcntl.LOCK_UN)

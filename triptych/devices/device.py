@@ -1,0 +1,56 @@
+"""A stage's device, its dtype there, and its share of the memory."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from triptych.devices.cores import Turns, must_take_turns, stage_threads
+from triptych.settings import DType
+
+# Each process's CUDA context and kernels lie outside torch's allocator.
+_CUDA_OVERHEAD = 2**30
+
+
+@dataclass(frozen=True)
+class Device:
+    """Hold `turn()` around each unit of work. `memory` is the bytes that the process may allocate on a GPU."""
+
+    torch: torch.device
+    dtype: torch.dtype
+    memory: int = 0
+    turn: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.torch.type == "cuda"
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+
+def claim(dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
+    """Take `gpu_memory` of the visible GPU, or with 0 the CPU. Stages with one `lock_folder` share its cores."""
+    torch.set_num_threads(stage_threads())
+    if not gpu_memory:
+        turn = Turns(lock_folder).take if must_take_turns() else nullcontext
+        return Device(torch.device("cpu"), _choose(dtype, _cpu_has_bfloat16(), torch.float32), turn=turn)
+    total = torch.cuda.get_device_properties(0).total_memory
+    memory = max(int(total * gpu_memory) - _CUDA_OVERHEAD, int(total * gpu_memory) // 2)
+    torch.cuda.set_per_process_memory_fraction(memory / total)
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return Device(torch.device("cuda", 0), _choose(dtype, has_bfloat16, torch.float16), memory)
+
+
+def _choose(dtype: DType, has_bfloat16: bool, otherwise: torch.dtype) -> torch.dtype:
+    if dtype == "auto":
+        return torch.bfloat16 if has_bfloat16 else otherwise
+    return getattr(torch, dtype)
+
+
+def _cpu_has_bfloat16() -> bool:
+    """Emulated bfloat16 multiplies several times slower than float32, which outweighs its halved memory traffic."""
+    return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -1,0 +1,1 @@
+"""Decoder engines: a prompt with embeddings in, token chunks out."""

@@ -1,0 +1,56 @@
+"""A step's work as flat arrays, one row a token."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from triptych.engines.native.pages import PAGE
+from triptych.engines.native.scheduler import Work
+
+
+def upload(values: ArrayLike, device: torch.device, dtype: type = np.int64) -> Tensor:
+    """Copy to the device without waiting for the work that is queued on it."""
+    return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Batch:
+    token_ids: np.ndarray
+    positions: np.ndarray  # [tokens, axes]
+    slots: np.ndarray  # where each token's keys and values go: page * PAGE + offset
+    pages: np.ndarray  # every request's pages, end to end
+    # One row a work: its first row here, its tokens, its `start`, and where its pages begin. Single tokens come first.
+    spans: np.ndarray
+    singles: int
+    rows: list[int]  # each work's first row, in the scheduler's order
+
+    @classmethod
+    def of(cls, works: list[Work], axes: int) -> "Batch":
+        order = sorted(range(len(works)), key=lambda i: works[i].end - works[i].start > 1)
+        ordered = [works[i] for i in order]
+        counts, starts, lengths, deltas = np.array(
+            [(end - start, start, len(request.pages), request.delta) for request, start, end in ordered]
+        ).T
+        first_rows, tables = counts.cumsum() - counts, lengths.cumsum() - lengths
+        pages = np.fromiter(chain.from_iterable(work.request.pages for work in ordered), np.int64)
+        indices = np.arange(counts.sum()) + (starts - first_rows).repeat(counts)
+
+        positions = (indices + deltas.repeat(counts))[:, None].repeat(axes, axis=1)
+        for (request, start, end), row in zip(ordered, first_rows, strict=True):
+            if request.prompt.positions is not None and start < request.prompt_length:
+                given = request.prompt.positions[:, start:end].T
+                positions[row : row + len(given)] = given
+
+        return cls(
+            token_ids=np.fromiter(chain.from_iterable(r.tokens[start:end] for r, start, end in ordered), np.int64),
+            positions=positions,
+            slots=pages[tables.repeat(counts) + indices // PAGE] * PAGE + indices % PAGE,
+            pages=pages,
+            spans=np.stack((first_rows, counts, starts, tables), axis=1),
+            singles=int((counts == 1).sum()),
+            rows=first_rows[np.argsort(order)].tolist(),
+        )

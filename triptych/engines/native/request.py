@@ -1,0 +1,55 @@
+"""One request's progress through the engine."""
+
+import hashlib
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from triptych.engines.native.pages import PAGE
+from triptych.types import Embeddings, FinishReason, Prompt, Sampling
+
+
+class Request:
+    def __init__(self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling) -> None:
+        self.prompt, self.embeddings, self.sampling = prompt, embeddings, sampling
+        self.prompt_length = len(prompt.token_ids)
+        self.tokens = list(prompt.token_ids)
+        self.output_counts: Counter[int] = Counter()
+        self.finish_reason: FinishReason | None = None
+        self.pages: list[int] = []
+        self.computed = 0  # tokens whose keys and values are in `pages`
+        self.cached_tokens: int | None = None  # set at the first admission
+        # Output goes on from the prompt's largest position, on every axis.
+        self.delta = 0 if prompt.positions is None else int(prompt.positions.max()) + 1 - self.prompt_length
+        self._digests: list[bytes] = []
+        self._media_in_page: dict[int, bytes] = {}
+        for span in prompt.media:
+            for page in np.unique(span.indices // PAGE).tolist():
+                self._media_in_page[page] = self._media_in_page.get(page, b"") + span.key.encode()
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @cached_property
+    def prompt_vocabulary(self) -> np.ndarray:
+        return np.unique(self.prompt.token_ids)
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.output_counts[token] += 1
+        if token in self.sampling.stop_token_ids:
+            self.finish_reason = "stop"
+        elif self.generated >= self.sampling.max_tokens:
+            self.finish_reason = "length"
+
+    def digest(self, page: int) -> bytes:
+        """Names a full page by all that comes up to its end. Placeholder ids are alike, so media count by key."""
+        for index in range(len(self._digests), page + 1):
+            before = self._digests[-1] if index else bytes(32)
+            tokens = array("q", self.tokens[index * PAGE : (index + 1) * PAGE]).tobytes()
+            self._digests.append(hashlib.sha256(before + tokens + self._media_in_page.get(index, b"")).digest())
+        return self._digests[page]

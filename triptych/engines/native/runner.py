@@ -1,0 +1,62 @@
+"""Runs a step's work through the network. It owns the KV cache's tensors."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from triptych.devices.device import Device
+from triptych.devices.transfer import to_tensor
+from triptych.engines.native.attention import FusedAttention, GatheredAttention
+from triptych.engines.native.batch import Batch, upload
+from triptych.engines.native.cuda_graphs import DecodeGraphs
+from triptych.engines.native.pages import PAGE, pages_for
+from triptych.engines.native.sampler import sample
+from triptych.engines.native.scheduler import Work
+from triptych.models.llama import Attend, Llama
+
+
+class Runner:
+    @torch.inference_mode()
+    def __init__(self, network: Llama, device: Device, pages: int, max_running: int, context: int) -> None:
+        self._network, self._device, self._rotary = network, device, network.rotary(device.torch)
+        # Zeros, because masked entries are still multiplied, and must be finite.
+        shape = (len(network.layers), pages + 1, PAGE, 2 * network.kv_heads, network.head_dim)
+        self._layers = torch.zeros(shape, dtype=device.dtype, device=device.torch).unbind()
+        self._graphs = None
+        if device.is_gpu:
+            self._graphs = DecodeGraphs(
+                self._decode, self._layers, max_running, pages_for(context), self._rotary.num_axes
+            )
+
+    @torch.inference_mode()
+    def run(self, works: list[Work]) -> Tensor:
+        """A token for each work that samples. On a GPU this returns before they are ready."""
+        batch = Batch.of(works, self._rotary.num_axes)
+        if self._graphs and batch.singles == len(works) and all(w.start >= w.request.prompt_length for w in works):
+            hidden = self._graphs.run(batch)
+        else:
+            hidden = self._forward(works, batch)
+        ends = [row + w.end - w.start - 1 for w, row in zip(works, batch.rows, strict=True) if w.samples]
+        if not ends:
+            return torch.empty(0, dtype=torch.int64)
+        if ends != list(range(len(hidden))):
+            hidden = hidden[upload(ends, self._device.torch)]
+        return sample(self._network.lm_head(hidden), [work.request for work in works if work.samples])
+
+    def _decode(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self._network(self._network.embed_tokens(token_ids), self._rotary(positions), attend)
+
+    def _forward(self, works: list[Work], batch: Batch) -> Tensor:
+        network, device = self._network, self._device.torch
+        x = network.embed_tokens(upload(batch.token_ids, device))
+        for (request, start, end), row in zip(works, batch.rows, strict=True):
+            for span, embeddings in zip(request.prompt.media, request.embeddings, strict=True):
+                rows = slice(*np.searchsorted(span.indices, (start, end)))
+                if rows.start < rows.stop:
+                    x[upload(span.indices[rows] - start + row, device)] = to_tensor(embeddings, rows).to(x)
+        attend: Attend
+        if self._device.is_gpu:
+            attend = FusedAttention.of(self._layers, batch, network.heads // network.kv_heads)
+        else:
+            attend = GatheredAttention(self._layers, batch)
+        return network(x, self._rotary(upload(batch.positions, device)), attend)

@@ -1,0 +1,25 @@
+"""What the decoder stage needs from an engine."""
+
+from collections.abc import AsyncGenerator, Sequence
+from typing import Protocol
+
+from triptych.types import Embeddings, Prompt, Sampling, TokenChunk
+
+
+class Engine(Protocol):
+    name: str
+    context: int
+    """The most tokens that one request may have, prompt and output together."""
+
+    def generate(
+        self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling
+    ) -> AsyncGenerator[TokenChunk, None]:
+        """`embeddings` go with `prompt.media`. The first token comes at once. Closing the generator aborts."""
+
+    def stats(self) -> dict[str, int]:
+        """Counts that add up across replicas: `queued`, `cache_hits` and `cache_lookups` in tokens, and others."""
+
+    def check_health(self) -> None:
+        """Raise if the engine can no longer generate."""
+
+    def close(self) -> None: ...

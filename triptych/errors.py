@@ -1,0 +1,57 @@
+"""Errors that are meant for the caller. They cross process boundaries, so they hold only strings."""
+
+
+class TriptychError(Exception):
+    """`param` names the part of the request at fault; `code` is a stable name for programs to match."""
+
+    status = 500
+
+    def __init__(self, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message, self.code, self.param = message, code, param
+
+    def at(self, param: str) -> "TriptychError":
+        """A copy that names a part of the request. Requests that share one medium also share the original."""
+        return type(self)(f"{param}: {self.message}", self.code, param)
+
+
+class BadRequest(TriptychError):
+    status = 400
+
+
+class Unauthorized(TriptychError):
+    status = 401
+
+
+class NotFound(TriptychError):
+    status = 404
+
+
+class TooLarge(TriptychError):
+    status = 413
+
+
+class Overloaded(TriptychError):
+    status = 429
+
+
+class Unavailable(TriptychError):
+    status = 503
+
+
+class LoadError(Exception):
+    """A checkpoint that cannot be served, with the reason."""
+
+
+def load_failure(model: str, error: Exception) -> Unavailable:
+    cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
+    return Unavailable(f"Model '{model}' failed to load: {cause}", "model_load_failed")
+
+
+def context_exceeded(needed: str, context: int) -> BadRequest:
+    return BadRequest(
+        f"The request needs {needed} tokens, but the model's context holds {context}. "
+        "Shorten the messages, lower max_tokens, or send images with detail 'low'.",
+        "context_length_exceeded",
+        "messages",
+    )

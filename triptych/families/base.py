@@ -1,0 +1,114 @@
+"""What a family says about its models. `Family` itself serves text-only Llama, Qwen2 and Qwen3."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+
+from triptych.checkpoints import weights
+from triptych.checkpoints.source import read_json
+from triptych.devices.device import Device
+from triptych.errors import LoadError
+from triptych.model import Model
+from triptych.models.llama import Llama
+from triptych.text.standin import standin_tokenizer
+from triptych.text.template import ChatTemplate
+from triptych.types import Detail, Medium, Message, Prompt
+
+M = TypeVar("M", bound=nn.Module)
+
+# Some checkpoints store this function of the config.
+_DERIVED = "rotary_emb.inv_freq"
+
+
+class Family:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.folder = model.checkpoint.folder()
+        self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        self.text_config: PreTrainedConfig = self.config.get_text_config()
+        self.context: int = self.text_config.max_position_embeddings
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        if self.model.seeded and not self.model.has_encoder:
+            return standin_tokenizer(self.text_config.vocab_size)
+        raise LoadError(f"{self.folder} has no tokenizer.json")
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.tokenizer.chat_template, self.context)
+
+    @cached_property
+    def generation(self) -> dict[str, Any]:
+        """The checkpoint's own decoding defaults."""
+        path = self.folder / "generation_config.json"
+        return read_json(path) if path.exists() else {"eos_token_id": self.text_config.eos_token_id}
+
+    def load_preprocessing(self) -> None:
+        """Read now what the media stage needs, so that a broken file fails the load and not a request."""
+        _ = self.template
+
+    def prompt(self, messages: list[Message]) -> Prompt:
+        turns = [{"role": m.role, "content": "\n".join(map(str, m.parts))} for m in self.template.escape(messages)]
+        return Prompt(self.template.encode(self.template.render(turns)))
+
+    def decoder_tensor(self, name: str) -> str:
+        """The checkpoint's name for one of the decoder's tensors."""
+        return name if name.startswith("lm_head.") else f"model.{name}"
+
+    def is_encoder_tensor(self, name: str) -> bool:
+        return False
+
+    def load_decoder(self, device: Device) -> Llama:
+        tied = self.config.tie_word_embeddings
+
+        def skip(name: str) -> bool:
+            return self.is_encoder_tensor(name) or name.endswith(_DERIVED) or (tied and name == "lm_head.weight")
+
+        decoder = _allocate(lambda: Llama(self.text_config), device)
+        if tied:
+            decoder.lm_head.weight = decoder.embed_tokens.weight
+        self._fill(weights.slots(decoder, self.decoder_tensor), skip)
+        return decoder
+
+    def _fill(self, targets: dict[str, Tensor], skip: Callable[[str], bool]) -> None:
+        if self.model.seeded:
+            weights.seed(targets)
+        else:
+            weights.load(self.model.download(), targets, skip)
+
+
+class VisionFamily(Family, ABC):
+    """Images become pieces: uint8 arrays that the tower encodes independently, and so can batch across requests."""
+
+    @abstractmethod
+    def prepare(self, key: str, image: Image, detail: Detail) -> tuple[Medium, list[np.ndarray]]: ...
+
+    @abstractmethod
+    def build_tower(self) -> nn.Module:
+        """A module that maps a list of pieces to a list of [tokens, width] rows."""
+
+    def load_tower(self, device: Device) -> nn.Module:
+        tower = _allocate(self.build_tower, device)
+        self._fill(weights.slots(tower, self.encoder_tensor), lambda name: not self.is_encoder_tensor(name))
+        return tower
+
+    def encoder_tensor(self, name: str) -> str:
+        """The checkpoint's name for one of the tower's tensors."""
+        return name
+
+
+def _allocate(build: Callable[[], M], device: Device) -> M:
+    """Build without initialising. Buffers would be left unset, so these networks have only parameters."""
+    with torch.device("meta"):
+        module = build()
+    return module.to(device.dtype).to_empty(device=device.torch).requires_grad_(False).eval()

@@ -1,0 +1,109 @@
+"""Idefics3 and SmolVLM: square tiles through a SigLIP tower, then a Llama decoder."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+from transformers import AutoImageProcessor, PreTrainedConfig, ProcessorMixin
+from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+
+from triptych.errors import BadRequest
+from triptych.families.base import VisionFamily
+from triptych.text.template import ChatTemplate
+from triptych.types import Detail, MediaSpan, Medium, Message, Prompt
+
+IMAGE, FENCE, OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
+
+
+class Tower(nn.Module):
+    def __init__(self, config: Any, processor: Any) -> None:
+        super().__init__()
+        self.vision_model = Idefics3VisionTransformer(config.vision_config)
+        self.connector = Idefics3Connector(config)
+        self.processor = processor
+
+    def forward(self, tiles: list[Tensor]) -> list[Tensor]:
+        p = self.processor
+        pixels = p.rescale_and_normalize(
+            torch.stack(tiles), p.do_rescale, p.rescale_factor, p.do_normalize, p.image_mean, p.image_std
+        )
+        hidden = self.vision_model(pixels.to(self.vision_model.dtype)).last_hidden_state
+        return list(self.connector(hidden))
+
+
+class Idefics3(VisionFamily):
+    """A medium's grid is its rows and columns of tiles, after which comes an overview. (0, 0) is the overview alone."""
+
+    @cached_property
+    def processor(self) -> Any:
+        return AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        files, _ = ProcessorMixin.get_processor_dict(self.folder)
+        return ChatTemplate(self.tokenizer, files.get("chat_template") or self.tokenizer.chat_template, self.context)
+
+    @property
+    def tile_tokens(self) -> int:
+        vision: PreTrainedConfig = self.config.vision_config
+        return int(vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
+
+    def load_preprocessing(self) -> None:
+        _ = self.template, self.processor
+
+    def prepare(self, key: str, image: Image, detail: Detail) -> tuple[Medium, list[np.ndarray]]:
+        options: dict[str, Any] = {}
+        if detail == "low":
+            options["do_image_splitting"] = False
+        elif detail == "auto":
+            options["size"] = {"longest_edge": min(self.processor.size["longest_edge"], max(image.size))}
+        out = self.processor(
+            [[image]], do_rescale=False, do_normalize=False, do_pad=False, return_row_col_info=True, **options
+        )
+        tiles = [tile.contiguous().numpy() for tile in out["pixel_values"][0]]
+        grid = int(out["rows"][0][0]), int(out["cols"][0][0])
+        return Medium(key, grid, len(tiles) * self.tile_tokens), tiles
+
+    def prompt(self, messages: list[Message]) -> Prompt:
+        turns = [
+            {
+                "role": message.role,
+                "content": [
+                    {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in message.parts
+                ],
+            }
+            for message in self.template.escape(messages)
+        ]
+        media = [part for message in messages for part in message.parts if isinstance(part, Medium)]
+        text, *between = self.template.render(turns).split(IMAGE)
+        if len(between) != len(media):
+            raise BadRequest("The model's chat template has no place for an image in that role.", param="messages")
+        text += "".join(self._placeholder(medium) + after for medium, after in zip(media, between, strict=True))
+        token_ids = self.template.encode(text)
+        indices = np.flatnonzero(np.array(token_ids) == self.config.image_token_id)
+        each = np.split(indices, np.cumsum([medium.tokens for medium in media], dtype=int))
+        return Prompt(token_ids, tuple(MediaSpan(m.key, rows) for m, rows in zip(media, each[:-1], strict=True)))
+
+    def _placeholder(self, medium: Medium) -> str:
+        rows, columns = medium.grid
+        tile = IMAGE * self.tile_tokens
+        lines = [
+            "".join(f"{FENCE}<row_{row}_col_{column}>{tile}" for column in range(1, columns + 1)) + "\n"
+            for row in range(1, rows + 1)
+        ]
+        return "".join(lines) + ("\n" if rows else "") + f"{FENCE}{OVERVIEW}{tile}{FENCE}"
+
+    def build_tower(self) -> nn.Module:
+        return Tower(self.config, self.processor)
+
+    def encoder_tensor(self, name: str) -> str:
+        return f"model.{name}"
+
+    def decoder_tensor(self, name: str) -> str:
+        return name if name.startswith("lm_head.") else f"model.text_model.{name}"
+
+    def is_encoder_tensor(self, name: str) -> bool:
+        return name.startswith(("model.vision_model.", "model.connector."))

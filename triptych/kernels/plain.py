@@ -1,0 +1,27 @@
+"""The decoder's elementwise operations in torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def add_rms_norm_(residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Add `x` to `residual` in place, and return the sum's norm. Both are [tokens, width]."""
+    return torch.rms_norm(residual.add_(x), weight.shape, weight, eps)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate).mul_(up)
+
+
+def rotate_(qk: Tensor, angles: Tensor, heads: int, norms: tuple[Tensor, Tensor] | None, eps: float) -> None:
+    """Rotate `heads` query heads and then the key heads, [tokens, all heads, dim], in place, after their `norms`."""
+    if norms is not None:
+        for part, weight in zip((qk[:, :heads], qk[:, heads:]), norms, strict=True):
+            part.copy_(torch.rms_norm(part, weight.shape, weight, eps))
+    first, second = qk.chunk(2, dim=-1)
+    cos, sin = angles.chunk(2, dim=1)
+    turned = (first * cos).addcmul_(second, sin, value=-1)
+    second.copy_((second * cos).addcmul_(first, sin))
+    first.copy_(turned)

@@ -1,0 +1,72 @@
+"""A least-recently-used store, bounded in bytes, whose concurrent misses share one computation."""
+
+import asyncio
+import contextvars
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from triptych.types import Medium
+
+
+@dataclass(frozen=True)
+class Held:
+    """A medium's pieces or embeddings. `payload` is opaque here: in a graph it is an object reference."""
+
+    medium: Medium
+    payload: Any
+    size: int
+
+
+@dataclass
+class _Flight:
+    task: asyncio.Task[Held]
+    waiters: int = 0
+
+
+class Store:
+    def __init__(self, budget: int) -> None:
+        self._budget, self.size = budget, 0
+        self._entries: OrderedDict[str, Held] = OrderedDict()
+        self._flights: dict[str, _Flight] = {}
+
+    def __contains__(self, key: str) -> bool:
+        """Whether `get` would start no new work."""
+        return key in self._entries or key in self._flights
+
+    def peek(self, key: str) -> Held | None:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        return self._entries.get(key)
+
+    def discard(self, key: str) -> None:
+        if entry := self._entries.pop(key, None):
+            self.size -= entry.size
+
+    async def get(self, key: str, compute: Callable[[], Coroutine[Any, Any, Held]]) -> Held:
+        """The work goes on as long as anyone waits for it. A failure reaches every waiter, and is not kept."""
+        if entry := self.peek(key):
+            return entry
+        if key not in self._flights:
+            # A fresh context, or Serve would cancel the shared calls together with the request that began them.
+            self._flights[key] = _Flight(asyncio.create_task(self._fill(key, compute), context=contextvars.Context()))
+        flight = self._flights[key]
+        flight.waiters += 1
+        try:
+            return await asyncio.shield(flight.task)
+        finally:
+            flight.waiters -= 1
+            if (flight.task.done() or not flight.waiters) and self._flights.get(key) is flight:
+                del self._flights[key]
+                flight.task.cancel()
+
+    async def _fill(self, key: str, compute: Callable[[], Coroutine[Any, Any, Held]]) -> Held:
+        entry = await compute()
+        if entry.size <= self._budget:
+            self.discard(key)
+            self._entries[key] = entry
+            self.size += entry.size
+            while self.size > self._budget:
+                self.discard(next(iter(self._entries)))
+        return entry

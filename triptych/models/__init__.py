@@ -1,0 +1,1 @@
+"""Networks of our own. They know no scheduler, cache layout or server."""

@@ -1,0 +1,11 @@
+"""Several of a checkpoint's linear layers, run as one."""
+
+from torch import nn
+
+
+class Stacked(nn.Linear):
+    """`parts` gives each layer's name in the checkpoint and its output width, in order."""
+
+    def __init__(self, in_features: int, parts: dict[str, int], bias: bool) -> None:
+        super().__init__(in_features, sum(parts.values()), bias)
+        self.parts = parts

@@ -1,0 +1,1 @@
+"""Stages: the plain objects that a replica holds."""

@@ -1,0 +1,80 @@
+"""The encoder stage: pieces in, embeddings out, batched across requests."""
+
+import asyncio
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from triptych.devices.device import Device
+from triptych.devices.transfer import to_embeddings
+from triptych.devices.tuning import tune_tower
+from triptych.errors import Unavailable
+from triptych.families.base import VisionFamily
+from triptych.settings import MIB
+from triptych.types import Embeddings
+
+_TILE_BYTES = 3 * 512 * 512
+
+
+class Encoder:
+    def __init__(self, family: VisionFamily, device: Device) -> None:
+        self._device, self._tower = device, family.load_tower(device)
+        tune_tower(self._tower, device)
+        # One such tile keeps a CPU busy, and a longer turn would stall the decoder's streams for longer.
+        self._batch_bytes = _TILE_BYTES * min(max(device.memory // (256 * MIB), 1), 32)
+        self._queue: deque[tuple[np.ndarray, asyncio.Future[Embeddings]]] = deque()
+        self._thread = ThreadPoolExecutor(1, "encoder")
+        self._draining: asyncio.Task[None] | None = None
+        self._counts = {"encoded": 0, "pieces": 0, "batches": 0}
+
+    async def encode(self, pieces: list[np.ndarray]) -> Embeddings:
+        """Cancelling drops the pieces that have not started."""
+        results: list[asyncio.Future[Embeddings]] = [asyncio.get_running_loop().create_future() for _ in pieces]
+        self._queue.extend(zip(pieces, results, strict=True))
+        if not self._draining or self._draining.done():
+            self._draining = asyncio.create_task(self._drain())
+        try:
+            rows = await asyncio.gather(*results)
+        finally:
+            for result in results:
+                result.cancel()
+        self._counts["encoded"] += 1
+        return Embeddings(np.concatenate([part.data for part in rows]), rows[0].dtype)
+
+    def stats(self) -> dict[str, int]:
+        return {"queued": sum(not result.done() for _, result in self._queue), **self._counts}
+
+    async def _drain(self) -> None:
+        while batch := self._next_batch():
+            pieces, results = zip(*batch, strict=True)
+            try:
+                outputs = await asyncio.get_running_loop().run_in_executor(self._thread, self._run, pieces)
+            except Exception as error:
+                failure = Unavailable(f"The encoder failed: {type(error).__name__}: {error}", "encoder_failed")
+                for result in results:
+                    if not result.done():
+                        result.set_exception(failure)
+                continue
+            self._counts["batches"] += 1
+            self._counts["pieces"] += len(pieces)
+            for result, rows in zip(results, outputs, strict=True):
+                if not result.done():
+                    result.set_result(rows)
+
+    def _next_batch(self) -> list[tuple[np.ndarray, asyncio.Future[Embeddings]]]:
+        batch: list[tuple[np.ndarray, asyncio.Future[Embeddings]]] = []
+        room = self._batch_bytes
+        while self._queue and (not batch or self._queue[0][0].nbytes <= room):
+            piece, result = self._queue.popleft()
+            if not result.done():
+                batch.append((piece, result))
+                room -= piece.nbytes
+        return batch
+
+    @torch.inference_mode()
+    def _run(self, pieces: tuple[np.ndarray, ...]) -> list[Embeddings]:
+        with self._device.turn():
+            rows = self._tower([torch.tensor(piece, device=self._device.torch) for piece in pieces])
+            return [to_embeddings(part) for part in torch.cat(rows).cpu().split([len(part) for part in rows])]

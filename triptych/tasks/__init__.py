@@ -1,0 +1,1 @@
+"""Tasks: what a request does, written once over stages. They import no torch."""

@@ -1,0 +1,80 @@
+"""The chat task: messages with images in, text out."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import TypeVar
+
+from triptych.errors import BadRequest, TriptychError
+from triptych.media.fetch import Fetcher
+from triptych.model import Model
+from triptych.settings import Limits
+from triptych.tasks.stages import Stages
+from triptych.tasks.timing import Timing
+from triptych.types import Blob, ImageUrl, Medium, Message, Options, TextChunk
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Chat:
+    model: Model
+    stages: Stages
+    limits: Limits
+
+    async def run(self, messages: list[Message], options: Options, timing: Timing) -> AsyncGenerator[TextChunk, None]:
+        """Everything that can refuse the request comes before the encoder. Closing the generator stops the work."""
+        images = [part for message in messages for part in message.parts if isinstance(part, ImageUrl)]
+        self._check(images)
+        fetcher, blobs = Fetcher(self.limits), dict[ImageUrl, Blob]()
+
+        async def describe(image: ImageUrl) -> tuple[Medium, object | None]:
+            data = await fetcher.fetch(image.url)
+            blobs[image] = Blob(await asyncio.to_thread(self.model.media_key, data, image.detail), data, image.detail)
+            return await self.stages.describe(blobs[image])
+
+        async def embed(image: ImageUrl) -> object:
+            cached = found[image][1]
+            return await self.stages.embed(blobs[image]) if cached is None else cached
+
+        with timing.stage("media"):
+            found = dict(zip(images, await _for_each(describe, images), strict=True))
+            described = [
+                Message(m.role, tuple(found[p][0] if isinstance(p, ImageUrl) else p for p in m.parts)) for m in messages
+            ]
+            prompt = await self.stages.prompt(described, options.max_tokens)
+        with timing.stage("encoder"):
+            embeddings = await _for_each(embed, images)
+        blobs.clear()
+        with timing.stage("decoder"):
+            async with aclosing(self.stages.generate(prompt, embeddings, options)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+    def _check(self, images: list[ImageUrl]) -> None:
+        if images and not self.model.has_encoder:
+            raise BadRequest(f"model '{self.model.name}' reads only text.", "unsupported_content").at(images[0].param)
+        if len(images) > self.limits.max_images:
+            raise BadRequest(
+                f"The request has {len(images)} images, over the limit of {self.limits.max_images}.",
+                "too_many_images",
+                "messages",
+            )
+
+
+async def _for_each(work: Callable[[ImageUrl], Awaitable[T]], images: Iterable[ImageUrl]) -> list[T]:
+    """All at once. The first failure cancels the rest, and a refusal names its image."""
+
+    async def named(image: ImageUrl) -> T:
+        try:
+            return await work(image)
+        except TriptychError as error:
+            raise (error.at(image.param) if isinstance(error, BadRequest) else error) from None
+
+    tasks = [asyncio.create_task(named(image)) for image in images]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
