@@ -1,6 +1,7 @@
 """A model's deployments. A replica holds the encoder, the decoder, or with `placement: together` both."""
 
 import logging
+import os
 import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,8 @@ class ModelReplica:
 
     def _load(self, gpu_memory: float) -> None:
         start = time.monotonic()
+        # Huge pages, for weights that a CPU streams through on every step. Torch reads this once, at its first use.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from triptych.devices.device import claim
         from triptych.families import open_family
         from triptych.stages.decoder import Decoder

@@ -1,5 +1,7 @@
 """A stage's device, its dtype there, and its share of the memory."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -36,6 +38,7 @@ def claim(dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
     """Take `gpu_memory` of the visible GPU, or with 0 the CPU. Stages with one `lock_folder` share its cores."""
     torch.set_num_threads(stage_threads())
     if not gpu_memory:
+        _keep_freed_memory()
         turn = Turns(lock_folder).take if must_take_turns() else nullcontext
         return Device(torch.device("cpu"), _choose(dtype, _cpu_has_bfloat16(), torch.float32), turn=turn)
     total = torch.cuda.get_device_properties(0).total_memory
@@ -54,3 +57,11 @@ def _choose(dtype: DType, has_bfloat16: bool, otherwise: torch.dtype) -> torch.d
 def _cpu_has_bfloat16() -> bool:
     """Emulated bfloat16 multiplies several times slower than float32, which outweighs its halved memory traffic."""
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, so each activation would have to fault its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 128 * 2**20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)

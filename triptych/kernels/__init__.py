@@ -1,15 +1,22 @@
-"""Fused operations. `plain` has them in torch for any device, and `fused` has the same ones in Triton for CUDA."""
+"""The decoder's operations, three times over: `plain` in torch, `compiled` for CPUs, and `fused` for CUDA.
 
+`plain` defines them and runs anywhere. The others need each row's elements to be contiguous.
+"""
+
+import sys
+from functools import cache
+from importlib import import_module
 from types import ModuleType
 
-from torch import Tensor
-
-from triptych.kernels import plain
+import torch
 
 
-def on(tensor: Tensor) -> ModuleType:
-    if not tensor.is_cuda:
-        return plain
-    from triptych.kernels import fused
+def on(tensor: torch.Tensor) -> ModuleType:
+    return _choose(tensor.device, tensor.dtype)
 
-    return fused
+
+@cache
+def _choose(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    # The compiled kernels borrow torch's OpenMP threads in a way that holds on Linux.
+    compiled = device.type == "cpu" and sys.platform == "linux" and dtype in (torch.float32, torch.bfloat16)
+    return import_module(f"{__name__}.{'fused' if device.type == 'cuda' else 'compiled' if compiled else 'plain'}")

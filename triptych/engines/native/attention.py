@@ -1,76 +1,47 @@
-"""Attention over the paged KV cache for one step: gathered pages on a CPU, a fused kernel on a GPU.
+"""Attention over the paged KV cache for one step.
 
 The cache is a tensor a layer, [pages, PAGE, 2 * kv_heads, dim], with the key heads before the value heads.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from triptych import kernels
 from triptych.engines.native.batch import Batch, upload
-from triptych.engines.native.pages import PAGE, pages_for
+from triptych.engines.native.pages import pages_for
 
-# Gather no more than fits a core's L2 cache. This also keeps a long sequence from padding many short ones.
-_GATHERED_PAGES = 128
 _PREFILL_ROWS = 128
 
 
-class GatheredAttention:
-    def __init__(self, layers: Sequence[Tensor], batch: Batch) -> None:
-        self._layers, self._slots = layers, torch.from_numpy(batch.slots)
-        groups = [
-            *_similar_lengths(batch.spans[: batch.singles]),
-            *(span[None] for span in batch.spans[batch.singles :]),
-        ]
-        self._groups = [self._plan(spans, batch.pages) for spans in groups]
-        rows = np.concatenate([(spans[:, :1] + np.arange(spans[0, 1])).ravel() for spans in groups])
-        in_order = bool((np.diff(rows) == 1).all())
-        self._orders = None if in_order else (torch.from_numpy(rows), torch.from_numpy(rows.argsort()))
+class CpuAttention:
+    """Single tokens read their pages in place, where a kernel for that exists. The rest gather them for SDPA."""
 
-    def _plan(self, spans: np.ndarray, pages: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The pages to gather, and the mask [sequences, 1, queries, keys]. All spans have one number of queries."""
-        _, counts, starts, tables = spans.T[:, :, None]
-        last = starts + counts - 1
-        # A shorter sequence repeats its last page, under the mask.
-        wanted = pages[tables + np.minimum(np.arange(pages_for(last.max() + 1)), last // PAGE)]
-        hidden = np.arange(wanted.shape[1] * PAGE) > (starts + np.arange(counts[0, 0]))[:, None, :, None]
-        mask = torch.zeros(hidden.shape, dtype=self._layers[0].dtype).masked_fill_(torch.from_numpy(hidden), -torch.inf)
-        return torch.from_numpy(wanted.ravel()), mask
+    def __init__(self, layers: Sequence[Tensor], batch: Batch) -> None:
+        self._layers, self._slots, self._pages = layers, torch.from_numpy(batch.slots), torch.from_numpy(batch.pages)
+        self._attend = getattr(kernels.on(layers[0]), "attend", None)
+        self._singles, rest = torch.from_numpy(batch.spans).tensor_split([batch.singles if self._attend else 0])
+        self._gathered = []
+        for row, count, start, table in rest.tolist():
+            mask = torch.full((count, start + count), -torch.inf).triu_(start + 1)
+            wanted = self._pages[table : table + pages_for(start + count)]
+            self._gathered.append((slice(row, row + count), wanted, mask))
 
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
-        pages = self._layers[layer]
+        pages, out = self._layers[layer], queries.new_empty(queries.shape)
         pages.flatten(0, 1).index_copy_(0, self._slots, kv)
-        if self._orders:
-            queries = queries.index_select(0, self._orders[0])
-        results, row = [], 0
-        for wanted, mask in self._groups:
-            sequences, _, count, keys = mask.shape
-            k, v = pages.index_select(0, wanted).view(sequences, keys, *kv.shape[1:]).transpose(1, 2).chunk(2, dim=1)
-            q = queries[row : row + sequences * count]
-            row += sequences * count
-            if count == 1:
-                # The heads that share a KV head pose as its queries, so that its keys are read once.
-                out = F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), k, v, mask)
-            else:
-                out = F.scaled_dot_product_attention(q.transpose(0, 1)[None], k, v, mask, enable_gqa=True).transpose(
-                    1, 2
-                )
-            results.append(out.reshape(sequences * count, -1))
-        out = results[0] if len(results) == 1 else torch.cat(results)
-        return out.index_select(0, self._orders[1]) if self._orders else out
-
-
-def _similar_lengths(singles: np.ndarray) -> Iterator[np.ndarray]:
-    longest_first = singles[np.argsort(-singles[:, 2], kind="stable")]
-    while len(longest_first):
-        size = max(_GATHERED_PAGES // pages_for(longest_first[0, 2] + 1), 1)
-        yield longest_first[:size]
-        longest_first = longest_first[size:]
+        if self._attend and len(self._singles):
+            self._attend(queries, pages, self._singles, self._pages, out)
+        for rows, wanted, mask in self._gathered:
+            # On a CPU, SDPA is no faster in bfloat16.
+            stored = pages.index_select(0, wanted).flatten(0, 1)[None, : mask.shape[1]].float()
+            q, (k, v) = queries[None, rows].float().transpose(1, 2), stored.transpose(1, 2).chunk(2, dim=1)
+            out[rows] = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
+        return out.flatten(1)
 
 
 @dataclass(frozen=True)

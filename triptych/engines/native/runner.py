@@ -6,7 +6,7 @@ from torch import Tensor
 
 from triptych.devices.device import Device
 from triptych.devices.transfer import to_tensor
-from triptych.engines.native.attention import FusedAttention, GatheredAttention
+from triptych.engines.native.attention import FusedAttention, CpuAttention
 from triptych.engines.native.batch import Batch, upload
 from triptych.engines.native.cuda_graphs import DecodeGraphs
 from triptych.engines.native.pages import PAGE, pages_for
@@ -58,5 +58,5 @@ class Runner:
         if self._device.is_gpu:
             attend = FusedAttention.of(self._layers, batch, network.heads // network.kv_heads)
         else:
-            attend = GatheredAttention(self._layers, batch)
+            attend = CpuAttention(self._layers, batch)
         return network(x, self._rotary(upload(batch.positions, device)), attend)
