@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
+from transformers.activations import GELUTanh
 
 from triptych.devices.device import Device
 
@@ -26,9 +27,10 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.data, rows)
         self.offset = None if linear.bias is None else linear.bias.data
+        self.activation: tuple[str, list[float], str] = ("none", [], "")
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.offset, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.offset, *self.activation)
 
 
 def pack_linears(network: nn.Module, device: Device, rows: int) -> None:
@@ -45,6 +47,10 @@ def pack_linears(network: nn.Module, device: Device, rows: int) -> None:
 def tune_tower(tower: nn.Module, device: Device) -> None:
     """For a transformers tower whose pieces are all one size, so that attention needs no mask."""
     pack_linears(tower, device, rows=1024)
+    for mlp in list(tower.modules()):
+        first = getattr(mlp, "fc1", None)
+        if isinstance(first, PackedLinear) and isinstance(getattr(mlp, "activation_fn", None), GELUTanh):
+            first.activation, mlp.activation_fn = ("gelu", [], "tanh"), nn.Identity()
     AttentionInterface.register(_TOWER_ATTENTION, _tower_attention)
     for module in tower.children():
         if hasattr(module, "set_attn_implementation"):

@@ -1,0 +1,111 @@
+"""Abort, failure and shared cores."""
+
+import asyncio
+import threading
+import time
+from contextlib import aclosing
+
+import pytest
+import torch
+from transformers import Qwen2VLTextConfig
+from transformers.models.qwen2_vl import modeling_qwen2_vl
+
+from tests import tiny
+from tests.pictures import noise
+from triptych.devices import device
+from triptych.devices.cores import Turns
+from triptych.engines.native.engine import NativeEngine
+from triptych.errors import BadRequest, Unavailable
+from triptych.models.rotary import Rotary
+from triptych.settings import DecoderSettings
+from triptych.stages.encoder import Encoder
+from triptych.types import Prompt, Sampling
+
+
+@pytest.fixture
+def network(checkpoints):
+    return tiny.family(checkpoints["llama"]).load_decoder(tiny.CPU)
+
+
+@pytest.fixture
+def engine(network):
+    engine = NativeEngine(network, tiny.CPU, DecoderSettings(kv_cache_tokens=800), tiny.CONTEXT)
+    yield engine
+    engine.close()
+
+
+async def tokens(engine, count):
+    return [token async for chunk in engine.generate(Prompt([1, 2]), (), Sampling(count)) for token in chunk.token_ids]
+
+
+async def test_closing_a_stream_stops_its_work_and_frees_its_pages(engine, network):
+    steps = []
+    network.register_forward_hook(lambda *_: steps.append(time.sleep(0.01)))
+    async with aclosing(engine.generate(Prompt([1] * 40), (), Sampling(700))) as chunks:
+        assert len((await anext(chunks)).token_ids) == 1
+    assert len(await tokens(engine, 3)) == 3
+    assert len(steps) < 100
+    assert engine.stats()["kv_pages_held"] == 0
+
+
+async def test_a_request_must_fit_the_kv_cache(engine):
+    assert len(await tokens(engine, 798)) == 798
+    with pytest.raises(BadRequest, match=r"needs 801 tokens.*holds 800"):
+        await tokens(engine, 799)
+
+
+async def test_a_dead_engine_fails_its_requests_and_its_health_check(engine, network):
+    engine.check_health()
+    network.register_forward_hook(lambda *_: 1 / 0)
+    for _ in range(2):
+        with pytest.raises(Unavailable, match="ZeroDivisionError"):
+            await tokens(engine, 3)
+    with pytest.raises(Unavailable):
+        engine.check_health()
+
+
+async def test_a_cancelled_image_is_not_encoded(checkpoints):
+    family = tiny.family(checkpoints["smolvlm"])
+    encoder, (_, tiles) = Encoder(family, tiny.CPU), family.prepare("key", noise(0), "high")
+    cancelled = asyncio.create_task(encoder.encode(tiles * 100))
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    assert len((await encoder.encode(tiles)).data) == 13 * 4
+    assert encoder.stats()["pieces"] < 300
+
+
+def test_mrope_angles_equal_transformers():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    config = Qwen2VLTextConfig(hidden_size=32, num_attention_heads=2, rope_parameters=rope)
+    positions, axes = torch.randint(50, (3, 1, 7), generator=torch.manual_seed(0)), [0, 0, 1, 1, 1, 2, 2, 2]
+    cos, sin = modeling_qwen2_vl.Qwen2VLRotaryEmbedding(config)(torch.zeros(1), positions)
+    expected = torch.stack((cos[0, :, :8], sin[0, :, :8]), dim=1)
+    torch.testing.assert_close(Rotary(config, 16, tiny.CPU.torch, axes)(positions[:, 0].T), expected)
+
+
+@pytest.mark.parametrize(
+    ("asked", "native", "dtype"),
+    [("auto", True, torch.bfloat16), ("auto", False, torch.float32), ("bfloat16", False, torch.bfloat16)],
+)
+def test_auto_dtype_avoids_emulated_bfloat16(monkeypatch, tmp_path, asked, native, dtype):
+    monkeypatch.setattr(device, "_cpu_has_bfloat16", lambda: native)
+    assert device.claim(asked, 0, tmp_path).dtype == dtype
+
+
+def test_turns_never_overlap_and_starve_no_one(tmp_path):
+    log, ready = [], threading.Barrier(2)
+
+    def work(name):
+        turns = Turns(tmp_path)
+        ready.wait()
+        for _ in range(20):
+            with turns.take():
+                log.append(name)
+                time.sleep(0.01)
+                log.append(name)
+
+    threads = [threading.Thread(target=work, args=(name,)) for name in "ab"]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert log[::2] == log[1::2]
+    assert set(log[:20]) == {"a", "b"}

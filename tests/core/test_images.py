@@ -1,0 +1,137 @@
+import struct
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import ExifTags, Image
+from pillow_heif import register_heif_opener
+
+from tests.pictures import noise, raw_png, saved
+from triptych.errors import BadRequest
+from triptych.media.images import FORMATS, decode_image
+
+register_heif_opener()
+QUARTERS = np.array([[(255, 0, 0), (0, 255, 0)], [(0, 0, 255), (0, 0, 0)]], np.uint8).repeat(32, 0).repeat(48, 1)
+# How a camera stores that picture under each orientation.
+STORED = {
+    1: QUARTERS,
+    2: QUARTERS[:, ::-1],
+    3: QUARTERS[::-1, ::-1],
+    4: QUARTERS[::-1],
+    5: QUARTERS.swapaxes(0, 1),
+    6: np.rot90(QUARTERS),
+    7: QUARTERS[::-1, ::-1].swapaxes(0, 1),
+    8: np.rot90(QUARTERS, -1),
+}
+
+
+def shown(data):
+    image = decode_image(data, 10**6)
+    assert image.mode == "RGB"
+    return np.asarray(image).astype(int)
+
+
+def assert_looks_like(data, expected):
+    pixels = shown(data)
+    assert pixels.shape == expected.shape
+    assert np.abs(pixels - expected).mean() < 6
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_formats(format):
+    assert_looks_like(saved(Image.fromarray(QUARTERS), format), QUARTERS)
+
+
+@pytest.mark.parametrize("orientation", STORED)
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
+def test_a_picture_is_turned_upright_once(format, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    assert_looks_like(saved(Image.fromarray(STORED[orientation].copy()), format, exif=exif.tobytes()), QUARTERS)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("block", [b"garbage!", b"II*\0\xff\xff\xff\x7f", b"MM\0*\0\0\0\x08\0\x09\x01\x12", b"II*\0"])
+def test_damaged_exif_is_ignored(format, block):
+    assert_looks_like(saved(Image.fromarray(QUARTERS), format, exif=b"Exif\0\0" + block), QUARTERS)
+
+
+def pair(mode, first, second):
+    image = Image.new(mode, (2, 1), first)
+    image.putpixel((1, 0), second)
+    return image
+
+
+def palette():
+    image = pair("P", 0, 1)
+    image.putpalette([9, 9, 9, 0, 0, 0])
+    return image
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        saved(pair("RGBA", (0, 0, 0, 0), (0, 0, 0, 255))),
+        saved(pair("RGBA", (0, 0, 0, 0), (0, 0, 0, 255)), "WEBP", lossless=True),
+        saved(pair("LA", (0, 0), (0, 255))),
+        saved(palette(), transparency=0),
+        saved(palette(), "GIF", transparency=0),
+        saved(pair("RGB", (1, 2, 3), (0, 0, 0)), transparency=(1, 2, 3)),
+        saved(pair("L", 7, 0), transparency=7),
+        saved(pair("1", 1, 0)),
+        raw_png(2, 1, 4, 0, [b"\x50"], struct.pack(">H", 5)),
+        raw_png(2, 1, 16, 0, [struct.pack(">2H", 300, 0)], struct.pack(">H", 300)),
+        raw_png(2, 1, 16, 2, [struct.pack(">6H", 300, 600, 900, 0, 0, 0)], struct.pack(">3H", 300, 600, 900)),
+    ],
+    ids=lambda data: str(len(data)),
+)
+def test_black_on_clear_is_black_on_white(data):
+    assert shown(data).tolist() == [[[255] * 3, [0] * 3]]
+
+
+@pytest.mark.parametrize(
+    ("data", "colour"),
+    [
+        (saved(Image.new("RGBA", (8, 8), (0, 0, 255, 128))), (127, 127, 255)),
+        (saved(Image.new("I;16", (8, 8), 0x8080)), (128, 128, 128)),
+        (saved(Image.new("I;16B", (8, 8), 0x4040), "TIFF"), (64, 64, 64)),
+        (saved(Image.new("F", (8, 8), 0.25), "TIFF"), (64, 64, 64)),
+        (saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
+        (saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG", icc_profile=b"damaged"), (255, 0, 0)),
+        (saved(Image.new("RGB", (8, 8), "red"), "GIF", save_all=True, append_images=[noise(0, (8, 8))]), (255, 0, 0)),
+    ],
+    ids=["half clear", "16-bit", "big-endian", "float", "cmyk", "bad profile", "animation"],
+)
+def test_colours(data, colour):
+    assert np.abs(shown(data) - colour).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "empty"),
+        (b"%PDF-1.7", "not a readable image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a readable image"),
+        (saved(noise(0), "JPEG")[:-300], "cut off"),
+        (saved(noise(0))[:-300], "cut off"),
+        (raw_png(60000, 60000, 8, 2, [b""]), "60000 x 60000, over the limit of 1,000,000 pixels"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(data, cause):
+    with pytest.raises(BadRequest, match=cause):
+        shown(data)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", FORMATS)
+@given(st.floats(0, 1, exclude_max=True), st.binary(max_size=4))
+def test_a_damaged_file_is_read_or_refused(format, where, junk):
+    data = saved(noise(0, (16, 16)), format)
+    at = int(where * len(data))
+    try:
+        assert shown(data[:at] + (junk + data[at + len(junk) :] if junk else b"")).ndim == 3
+    except BadRequest as error:
+        assert error.code in ("invalid_image", "image_too_large")

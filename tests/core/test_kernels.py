@@ -1,0 +1,103 @@
+"""Each kernel against transformers' own layers, or a dense product, in float32."""
+
+import sys
+from importlib import import_module
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
+
+from triptych import kernels
+from triptych.engines.native.attention import CpuAttention, FusedAttention
+from triptych.engines.native.batch import Batch
+from triptych.engines.native.pages import PAGE, pages_for
+from triptych.engines.native.request import Request
+from triptych.engines.native.scheduler import Work
+from triptych.types import Prompt, Sampling
+
+GPU = torch.cuda.is_available()
+CASES = [("plain", torch.float32), ("plain", torch.bfloat16)]
+if sys.platform == "linux":
+    # Triton's interpreter has no bfloat16.
+    CASES += [("compiled", torch.float32), ("compiled", torch.bfloat16), ("fused", torch.float32)]
+    CASES += [("fused", torch.bfloat16), ("fused", torch.float16)] * GPU
+
+
+@pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}-{case[1]}")
+def case(request):
+    name, dtype = request.param
+    torch.manual_seed(0)
+    device = "cuda" if GPU and name == "fused" else "cpu"
+    return import_module(f"triptych.kernels.{name}"), lambda *shape: torch.randn(*shape).to(device, dtype)
+
+
+def assert_near(ours, expected):
+    tolerance = 2e-5 if ours.dtype == torch.float32 else 0.03
+    torch.testing.assert_close(ours.float().cpu(), expected, atol=tolerance, rtol=tolerance)
+
+
+def exact(*tensors):
+    return [tensor.to("cpu", torch.float32, copy=True) for tensor in tensors]
+
+
+def norm(x, weight):
+    layer = LlamaRMSNorm(len(weight), eps=0.01).requires_grad_(False)
+    layer.weight.copy_(weight)
+    return layer(x)
+
+
+def test_add_rms_norm(case):
+    ops, random = case
+    residual, x, weight = random(5, 72), random(5, 72), random(72)
+    a, b, w = exact(residual, x, weight)
+    assert_near(ops.add_rms_norm_(residual, x, weight, 0.01), norm(a + b, w))
+    assert_near(residual, a + b)
+
+
+def test_silu_mul(case):
+    ops, random = case
+    x = random(3, 2 * 1100)
+    gate, up = exact(x)[0].chunk(2, dim=1)
+    assert_near(ops.silu_mul(x), F.silu(gate) * up)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotate(case, normed):
+    ops, random = case
+    qkv, weights, turns = random(4, 15, 24), (random(24), random(24)), torch.randn(4, 12)
+    q, k, v = exact(qkv)[0].split([9, 3, 3], dim=1)
+    if normed:
+        q, k = (norm(part, weight) for part, weight in zip((q, k), exact(*weights), strict=True))
+    q, k = apply_rotary_pos_emb(q, k, turns.cos().repeat(1, 2), turns.sin().repeat(1, 2))
+    angles = torch.stack((turns.cos(), turns.sin()), dim=1).to(qkv.device)
+    ops.rotate_(qkv[:, :12], angles, 9, weights if normed else None, 0.01)
+    assert_near(qkv, torch.cat((q, k, v), dim=1))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 24), (2, 2, 64), (8, 2, 128)])
+@pytest.mark.parametrize("spans", [[(140, 141)], [(0, 50), (0, 1), (70, 71), (35, 100), (15, 16)]])
+def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans):
+    ops, random = case
+    monkeypatch.setattr(kernels, "on", lambda tensor: ops)
+    cache, free = random(40, PAGE, 2 * kv_heads, dim), list(np.random.default_rng(0).permutation(np.arange(1, 40)))
+    works = [Work(Request(Prompt([0] * end), (), Sampling(1)), start, end) for start, end in spans]
+    for work in works:
+        work.request.pages = [free.pop() for _ in range(pages_for(work.end))]
+    batch = Batch.of(works, axes=1)
+    qkv = random(len(batch.token_ids), heads + 2 * kv_heads, dim)
+    before, rows = exact(cache, qkv)
+
+    fused = ops.__name__.endswith("fused")
+    attend = FusedAttention.of([cache], batch, heads // kv_heads) if fused else CpuAttention([cache], batch)
+    out = attend(0, qkv[:, :heads], qkv[:, heads:])
+
+    for (request, start, end), row in zip(works, batch.rows, strict=True):
+        new = rows[row : row + end - start]
+        stored = torch.cat((before[request.pages].flatten(0, 1)[:start], new[:, heads:]))
+        k, v = (part.repeat_interleave(heads // kv_heads, dim=1) for part in stored.chunk(2, dim=1))
+        scores = torch.einsum("qhd,khd->hqk", new[:, :heads], k) / dim**0.5
+        scores[:, torch.arange(end) > torch.arange(start, end)[:, None]] = -torch.inf
+        assert_near(out[row : row + end - start], torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
+        assert_near(cache[request.pages].flatten(0, 1)[:end], stored)

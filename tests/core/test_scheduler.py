@@ -1,0 +1,99 @@
+"""The scheduler and its pages, with a stand-in for the network that checks what each page really holds."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from triptych.engines.native.batch import Batch
+from triptych.engines.native.pages import PAGE, PagePool
+from triptych.engines.native.request import Request
+from triptych.engines.native.scheduler import Scheduler
+from triptych.types import MediaSpan, Prompt, Sampling
+
+
+def request(tokens, count=4, key=None, at=(3,)):
+    media = (MediaSpan(key, np.array(at)),) if key else ()
+    return Request(Prompt(list(tokens), media), (), Sampling(count))
+
+
+def meaning(r, end):
+    """All that a token's keys and values depend on."""
+    return hash((*r.tokens[:end], *(span.key for span in r.prompt.media if span.indices[0] < end)))
+
+
+def step(scheduler, memory):
+    works = scheduler.schedule()
+    batch = Batch.of(works, axes=1)
+    for (r, start, end), row in zip(works, batch.rows, strict=True):
+        memory.update({batch.slots[row + i - start]: meaning(r, i + 1) for i in range(start, end)})
+    for r, _, end in works:
+        assert all(memory[r.pages[i // PAGE] * PAGE + i % PAGE] == meaning(r, i + 1) for i in range(end))
+    scheduler.record(works, [meaning(w.request, w.end) % 3 for w in works if w.samples])
+    return works
+
+
+def finish(scheduler, memory):
+    while scheduler.running or scheduler.waiting:
+        step(scheduler, memory)
+
+
+arrivals = st.tuples(st.integers(0, 1), st.integers(20, 60), st.integers(1, 36), st.sampled_from([None, "a", "b"]))
+
+
+@given(
+    st.lists(st.one_of(arrivals, st.integers(0, 9), st.none(), st.none()), min_size=10, max_size=60), st.integers(6, 12)
+)
+def test_any_mix_of_arrivals_and_aborts_reads_the_right_pages_and_leaks_none(events, pages):
+    scheduler, memory, requests, aborted = Scheduler(PagePool(pages), 4, 24), {}, [], set()
+    for event in events:
+        if isinstance(event, tuple):
+            token, length, count, key = event
+            requests.append(request([token] * length, count, key, at=(3 + 15 * token,)))
+            scheduler.add(requests[-1])
+        elif event is not None and requests:
+            aborted.add(victim := requests[event % len(requests)])
+            scheduler.remove(victim)
+        elif scheduler.running or scheduler.waiting:
+            assert sum(work.end - work.start for work in step(scheduler, memory)) <= 24
+            assert len(scheduler.running) <= 4
+    finish(scheduler, memory)
+    assert all(r.generated == r.sampling.max_tokens for r in requests if r not in aborted)
+    assert scheduler.pool.held == 0
+
+
+def test_a_long_prompt_runs_in_chunks_beside_a_stream():
+    scheduler, memory = Scheduler(PagePool(20), 4, 32), {}
+    scheduler.add(request([1] * 5, 10))
+    step(scheduler, memory)
+    scheduler.add(request([2] * 70))
+    spans = [[work[1:] for work in step(scheduler, memory)] for _ in range(3)]
+    assert spans == [[(5, 6), (0, 31)], [(6, 7), (31, 62)], [(7, 8), (62, 70)]]
+
+
+def test_the_prefix_cache_knows_media_by_key():
+    scheduler, memory = Scheduler(PagePool(20), 4, 64), {}
+    requests = [request([7] * 50, key=key, at=(20, 21)) for key in ("cat", "cat", "dog")]
+    for r in requests:
+        scheduler.add(r)
+        finish(scheduler, memory)
+    assert [r.cached_tokens for r in requests] == [0, 48, 16]
+
+
+def test_the_newest_request_is_pre_empted():
+    scheduler, memory = Scheduler(PagePool(4), 4, 64), {}
+    old, new = request([1] * 32, 20), request([2] * 32, 20)
+    scheduler.add(old)
+    scheduler.add(new)
+    step(scheduler, memory)
+    step(scheduler, memory)
+    assert (scheduler.running, list(scheduler.waiting), scheduler.preemptions) == ([old], [new], 1)
+
+
+def test_mrope_positions_hold_across_chunks_and_go_on_from_the_largest():
+    positions = np.array([[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]])
+    scheduler, seen = Scheduler(PagePool(4), 1, 4), []
+    scheduler.add(Request(Prompt([0] * 6, positions=positions), (), Sampling(3)))
+    while works := scheduler.schedule():
+        seen += Batch.of(works, axes=3).positions.tolist()
+        scheduler.record(works, [0] * works[0].samples)
+    assert seen == [*positions.T.tolist(), [4, 4, 4], [5, 5, 5]]

@@ -1,0 +1,67 @@
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import tiny
+from triptych.errors import BadRequest
+from triptych.text.detokenizer import Detokenizer
+from triptych.types import Medium, Message
+
+TOKENIZER = tiny.tokenizer()
+pieces = st.sampled_from(
+    [*tiny.CONTROL[:6], "<think>", "<", "<ima", "ge>", "|im_end|>", "{{ 7 * 7 }}", " ", "\n", "é世", "\ufdd0", "\\1"]
+)
+texts = st.lists(pieces, max_size=6).map("".join)
+
+
+@pytest.fixture(scope="module")
+def family(checkpoints):
+    return tiny.family(checkpoints["smolvlm"])
+
+
+@given(st.lists(texts, min_size=1, max_size=3))
+def test_users_text_stays_text(family, parts):
+    prompt = family.prompt([Message("user", (Medium("key", (0, 0), 4), *parts))])
+    control = [token for token in prompt.token_ids if token in family.tokenizer.added_tokens_decoder]
+    image = "<fake_token_around_image><global-img>" + "<image>" * 4 + "<fake_token_around_image>"
+    assert family.tokenizer.decode(control) == f"<|im_start|>{image}<|im_end|><|im_start|>"
+    text = f"<|im_start|>user\n{image}{''.join(parts)}<|im_end|>\n<|im_start|>assistant\n"
+    assert family.tokenizer.decode(prompt.token_ids) == text
+
+
+def test_an_earlier_answer_keeps_its_own_tags_but_cannot_end_its_turn(family):
+    ids = family.prompt([Message("assistant", ("<think>a</think><|im_end|>",))]).token_ids
+    assert [ids.count(family.tokenizer.convert_tokens_to_ids(t)) for t in ("</think>", "<|im_end|>")] == [1, 1]
+
+
+def test_a_huge_text_is_refused_by_its_length(family):
+    with pytest.raises(BadRequest, match=r"needs over \d+ tokens"):
+        family.prompt([Message("user", ("a " * 10_000_000,))])
+
+
+def test_a_templates_own_refusal_reaches_the_user(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints["llama"], tmp_path / "copy")
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('Roles must alternate') }}")
+    with pytest.raises(BadRequest, match="Roles must alternate"):
+        tiny.family(folder).prompt([Message("user", ("hi",))])
+
+
+def detokenize(tokens, stops=()):
+    stream, text = Detokenizer(TOKENIZER.backend_tokenizer, stops), ""
+    for token in tokens:
+        text += stream.add(token)
+        if stream.stopped:
+            break
+    return text + stream.flush()
+
+
+@given(st.lists(st.integers(0, len(TOKENIZER) - 1), max_size=30))
+def test_streamed_text_equals_decoding_at_once(tokens):
+    assert detokenize(tokens) == TOKENIZER.decode(tokens, skip_special_tokens=True)
+
+
+@given(st.text("ab世", max_size=12), st.text("ab世", min_size=1, max_size=3))
+def test_text_ends_before_a_stop_string(text, stop):
+    assert detokenize(TOKENIZER.encode(text), (stop, "never")) == text.partition(stop)[0]

@@ -1,0 +1,131 @@
+"""Tiny seeded checkpoints, written by transformers in the published layout, and transformers' answers on them."""
+
+import json
+from functools import cache
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from triptych.devices.device import Device
+from triptych.families import open_family
+from triptych.model import Model
+from triptych.settings import ModelSettings
+
+CPU = Device(torch.device("cpu"), torch.float32)
+CONTEXT = 1024
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}{% endif %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CONTROL = ["<|im_start|>", "<|im_end|>", "<image>", "<fake_token_around_image>", "<global-img>"]
+CONTROL += [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
+
+# name: (config class, what sets it apart)
+TEXT = {
+    "llama": (hf.LlamaConfig, {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3}}),
+    "qwen2": (
+        hf.Qwen2Config,
+        {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **YARN}},
+    ),
+    "qwen3": (hf.Qwen3Config, {"head_dim": 32}),
+}
+VISION = {"idefics3": hf.Idefics3Config, "smolvlm": hf.SmolVLMConfig}
+NAMES = [*TEXT, *VISION]
+
+
+def tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=330, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    backend.train_from_iterator(
+        ["user assistant system: what is this image? Describe it, and the other one.\n\n"], trainer
+    )
+    backend.add_special_tokens(CONTROL)
+    backend.add_tokens(["<think>", "</think>"])
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=TEMPLATE)
+
+
+def write(name, folder):
+    tokens = tokenizer()
+    ids = {"eos_token_id": tokens.eos_token_id, "bos_token_id": None, "pad_token_id": None}
+    text = {"vocab_size": len(tokens), "max_position_embeddings": CONTEXT, "num_hidden_layers": 2, **ids}
+    text |= {"hidden_size": 96, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
+    torch.manual_seed(NAMES.index(name))
+    if name in TEXT:
+        model = hf.AutoModelForCausalLM.from_config(TEXT[name][0](**text, **TEXT[name][1]))
+        tokens.save_pretrained(folder)
+    else:
+        vision = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+        config = VISION[name](
+            text_config={"model_type": "llama", **text},
+            vision_config={**vision, "image_size": 32, "patch_size": 8},
+            image_token_id=tokens.convert_tokens_to_ids("<image>"),
+            scale_factor=2,
+            pad_token_id=None,
+        )
+        model = hf.AutoModelForImageTextToText.from_config(config)
+        images = hf.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 32})
+        hf.Idefics3Processor(images, tokens, image_seq_len=4, chat_template=TEMPLATE).save_pretrained(folder)
+    # transformers' own initialisation has zero biases, unit norms and flat attention, which would hide mistakes.
+    for key, weight in model.named_parameters():
+        if weight.dim() > 1:
+            weight.data.normal_(0, 1.5 * weight[0].numel() ** -0.5)
+        else:
+            weight.data.normal_(0 if key.endswith("bias") else 1, 0.2)
+    model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3" else "1GB")
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def family(source, **settings):
+    return open_family(Model.resolve("tiny", ModelSettings(source=str(source), **settings)))
+
+
+@cache
+def reference(source):
+    """transformers' model in float32, and its processor or tokenizer."""
+    config = hf.AutoConfig.from_pretrained(source)
+    if not hasattr(config, "vision_config"):
+        model = hf.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        return model, hf.AutoTokenizer.from_pretrained(source)
+    model = hf.AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
+    return model, hf.AutoProcessor.from_pretrained(source)
+
+
+def reference_inputs(source, turns, **options):
+    """`turns` are (role, parts), and a part is text or a Pillow image."""
+    processor = reference(source)[1]
+    if not hasattr(processor, "image_processor"):
+        messages = [{"role": role, "content": "\n".join(parts)} for role, parts in turns]
+        return processor.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    messages = [
+        {
+            "role": role,
+            "content": [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts],
+        }
+        for role, parts in turns
+    ]
+    images = [part for _, parts in turns for part in parts if not isinstance(part, str)]
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    return processor(text=text, images=[images] if images else None, return_tensors="pt", **options)
+
+
+def reference_tokens(source, inputs, count, **options):
+    out = reference(source)[0].generate(**inputs, max_new_tokens=count, do_sample=False, use_cache=True, **options)
+    return out[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+def reference_answer(source, turns, count, generate=None, **options):
+    """The greedy text, with the numbers of prompt and output tokens."""
+    inputs = reference_inputs(source, turns, **options)
+    tokens = reference_tokens(source, inputs, count, **(generate or {}))
+    return reference(source)[1].decode(tokens, skip_special_tokens=True), inputs["input_ids"].shape[1], len(tokens)
