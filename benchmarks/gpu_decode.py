@@ -58,8 +58,8 @@ def main(rounds: int = 3, config: str = "{}") -> None:
         inputs = {"input_ids": torch.randint(256, (streams, PROMPT_TOKENS), device=device)}
         # cuDNN's attention plans anew for each length, which would slow the peer.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        peer.seconds_a_token(model, inputs, 8)
-        theirs, mine = peer.seconds_a_token(model, inputs, OUTPUT_TOKENS) * 1000, median(ours[streams])
+        theirs = min(peer.seconds_a_token(model, inputs, OUTPUT_TOKENS) for _ in range(2)) * 1000
+        mine = median(ours[streams])
         print(f"{streams} streams: {mine:.2f} ms a token, transformers {theirs:.2f}: {theirs / mine:.1f}x as fast")
 
 

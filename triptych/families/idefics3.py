@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
+from torchvision.transforms.v2.functional import normalize
 from transformers import AutoImageProcessor, PreTrainedConfig, ProcessorMixin
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
@@ -23,13 +24,10 @@ class Tower(nn.Module):
         super().__init__()
         self.vision_model = Idefics3VisionTransformer(config.vision_config)
         self.connector = Idefics3Connector(config)
-        self.processor = processor
+        self.scale, self.mean, self.std = processor.rescale_factor, processor.image_mean, processor.image_std
 
     def forward(self, tiles: list[Tensor]) -> list[Tensor]:
-        p = self.processor
-        pixels = p.rescale_and_normalize(
-            torch.stack(tiles), p.do_rescale, p.rescale_factor, p.do_normalize, p.image_mean, p.image_std
-        )
+        pixels = normalize(torch.stack(tiles) * self.scale, list(self.mean), list(self.std), inplace=True)
         hidden = self.vision_model(pixels.to(self.vision_model.dtype)).last_hidden_state
         return list(self.connector(hidden))
 
@@ -63,7 +61,7 @@ class Idefics3(VisionFamily):
         out = self.processor(
             [[image]], do_rescale=False, do_normalize=False, do_pad=False, return_row_col_info=True, **options
         )
-        tiles = [tile.contiguous().numpy() for tile in out["pixel_values"][0]]
+        tiles = [np.ascontiguousarray(tile) for tile in out["pixel_values"][0]]
         grid = int(out["rows"][0][0]), int(out["cols"][0][0])
         return Medium(key, grid, len(tiles) * self.tile_tokens), tiles
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from triptych.devices.device import Device
 from triptych.devices.transfer import to_tensor
-from triptych.engines.native.attention import FusedAttention, CpuAttention
+from triptych.engines.native.attention import CpuAttention, FusedAttention
 from triptych.engines.native.batch import Batch, upload
 from triptych.engines.native.cuda_graphs import DecodeGraphs
 from triptych.engines.native.pages import PAGE, pages_for

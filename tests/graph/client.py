@@ -1,0 +1,58 @@
+"""The `openai` client, with the tests' shorthand for conversations."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+
+from tests.pictures import data_url, saved
+
+
+def messages(turns, detail="high"):
+    """`turns` are (role, parts). A part is text, a Pillow image, or a file's bytes."""
+
+    def part(value):
+        if isinstance(value, str):
+            return {"type": "text", "text": value}
+        url = data_url(value if isinstance(value, bytes) else saved(value))
+        return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+    return [{"role": role, "content": [part(value) for value in parts]} for role, parts in turns]
+
+
+def summary(reply):
+    return reply.choices[0].message.content, reply.usage.prompt_tokens, reply.usage.completion_tokens
+
+
+def at_once(function, items):
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.2)
+
+
+class Client:
+    def __init__(self, server, key="unused"):
+        self.server = server
+        self.openai = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0, timeout=300)
+        self.http = httpx.Client(base_url=server.url, headers={"Authorization": f"Bearer {key}"}, timeout=300)
+
+    def ask(self, model, turns, detail="high", max_tokens=16, **options):
+        return self.openai.chat.completions.create(
+            model=model, messages=messages(turns, detail), max_tokens=max_tokens, **options
+        )
+
+    def post(self, timeout=300, **body):
+        return self.http.post("/v1/chat/completions", json=body, timeout=timeout)
+
+    def stage(self, name):
+        return self.http.get("/v1/graph").json()["stages"][name]
+
+    def wait_until_idle(self, decoder):
+        eventually(lambda: not any(self.stage(decoder)[count] for count in ("running", "waiting", "kv_pages_held")))

@@ -1,0 +1,90 @@
+"""SmolVLM2's published weights in float32, under `serve run`. Few tiles and tokens, for CPUs with only AVX2."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from benchmarks.server import serving
+from tests import tiny
+from tests.graph.client import Client, at_once, eventually, messages, summary
+from tests.pictures import shape
+
+SOURCE = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+SERVE_RUN = (sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", "--address", "local")
+CIRCLE, SQUARE, STRIP = shape("ellipse", "red"), shape("rectangle", "blue"), shape("ellipse", "green", (600, 200))
+LOW = {"do_image_splitting": False}
+# (turns, our detail, the same for transformers)
+TALKS = [
+    ([("user", [CIRCLE, "Describe this image in detail."])], "low", LOW),
+    ([("user", ["First:", SQUARE, "Second:", CIRCLE, "Describe both in detail."])], "low", LOW),
+    ([("user", [STRIP, "Describe this image in detail."])], "auto", {"size": {"longest_edge": 600}}),
+    ([("user", [SQUARE, "Hello"]), ("assistant", ["Hello."]), ("user", ["Describe it in detail."])], "low", LOW),
+    ([("user", ["Write a poem about the 12 months of 2024."])], "low", {}),
+]
+TOKENS = 24
+
+
+@pytest.fixture(scope="module")
+def published():
+    model = {"source": SOURCE, "dtype": "float32", "engine": "native", "decoder": {"kv_cache_tokens": 320}}
+    with serving({"models": {"split": model, "together": model | {"placement": "together"}}}, SERVE_RUN) as server:
+        yield Client(server)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return [tiny.reference_answer(SOURCE, turns, TOKENS, **options) for turns, _, options in TALKS]
+
+
+@pytest.mark.parametrize("model", ["split", "together"])
+def test_greedy_answers_equal_transformers(published, expected, model):
+    def ask(talk):
+        return summary(published.ask(model, talk[0], talk[1], TOKENS, temperature=0))
+
+    assert "red" in expected[0][0].lower()
+    assert [ask(talk) for talk in TALKS] == expected
+    encoded = published.stage("split-encoder" if model == "split" else "together-decoder")["encoded"]
+    assert at_once(ask, TALKS) == expected
+    # Two images that share no page, and fit together only until they have grown.
+    tight = [TALKS[2], TALKS[0]]
+    assert at_once(ask, tight * 2) == [expected[2], expected[0]] * 2
+    decoder = published.stage(f"{model}-decoder")
+    assert decoder["preemptions"] > 0
+    assert decoder["cache_hits"] > 0
+    assert encoded == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_stops_the_decoder(published, stream):
+    body = {"model": "split", "messages": messages([("user", ["hi"])]), "max_tokens": 300, "ignore_eos": True}
+    if stream:
+        with published.http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}):
+            assert published.stage("split-decoder")["running"] == 1
+    else:
+        with pytest.raises(httpx.TimeoutException):
+            published.post(timeout=1, **body)
+    # An answer that ran to its end would reach 20 pages.
+    most = [0]
+    eventually(lambda: most.append(published.stage("split-decoder")["kv_pages_held"]) or not most[-1])
+    assert max(most) < 10
+
+
+def test_a_disconnect_stops_the_encoder_unless_another_request_shares_the_image(published):
+    def encoder():
+        return published.stage("split-encoder")
+
+    def leave_after_a_second(image, detail):
+        with pytest.raises(httpx.TimeoutException):
+            published.post(timeout=1, model="split", messages=messages([("user", [image])], detail), max_tokens=1)
+
+    before, shared = encoder(), shape("ellipse", "orange", (600, 200))
+    leave_after_a_second(shape("ellipse", "pink"), "high")
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(leave_after_a_second, shared, "auto")
+        eventually(lambda: published.stage("split-encoder")["cache_lookups"] == before["cache_lookups"] + 2)
+        assert published.ask("split", [("user", [shared])], "auto", 1).usage.completion_tokens == 1
+        first.result()
+    assert encoder()["encoded"] == before["encoded"] + 1
+    assert encoder()["pieces"] < before["pieces"] + 13
