@@ -76,7 +76,20 @@ def _divide(demands: list[Demand], pool: str | None, size: int, accelerator: str
             # Equal fractions fill whole GPUs in whatever order Ray places them.
             share = 1 / math.ceil(sum(d.settings.most for d in rest) / math.floor(left))
         gpus[demand.deployment] = math.floor(share * 1000 + 1e-6) / 1000
+    _check_packing([gpus[d.deployment] for d in demands for _ in range(d.settings.min_replicas)], where, size)
     return {
         d.deployment: Share(gpus[d.deployment], d.settings.gpu_memory or gpus[d.deployment], pool, accelerator)
         for d in demands
     }
+
+
+def _check_packing(replicas: list[float], where: str, size: int) -> None:
+    """A replica cannot span two GPUs."""
+    free = [1.0] * size
+    for share in sorted(replicas, reverse=True):
+        gpu = next((gpu for gpu, room in enumerate(free) if room + 1e-6 >= share), None)
+        if gpu is None:
+            raise ValueError(
+                f"replicas with gpus {replicas} do not fit on the {size} GPUs of {where}; set smaller gpus"
+            )
+        free[gpu] -= share

@@ -27,7 +27,9 @@ class Monitor:
         failures, states = dict(self._topology.failures), {}
         for model in self._topology.models:
             nodes = [node for node in self._topology.nodes if node.model in (None, model)]
-            causes = [r.failures[model] for n in nodes for r in self._reports.get(n.name, []) if model in r.failures]
+            # A model has failed once a deployment has no replica that loaded it.
+            reports = filter(None, (self._reports.get(node.name) for node in nodes))
+            causes = [rs[0].failures[model] for rs in reports if all(model in report.failures for report in rs)]
             causes += [f"{n.name} could not start: {broken[n.name]}" for n in nodes if n.name in broken]
             down = [n for n in nodes if not (self._reports.get(n.name) if _reports(n) else running[n.name])]
             if causes:

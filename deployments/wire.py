@@ -5,6 +5,7 @@ a stream of two items, a header and then the payload, so that the caller can kee
 The caller owns that reference, so it outlives the replica that made it.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,23 +21,23 @@ MEDIA_LOST = "media_lost"
 
 
 async def call(handle: DeploymentHandle, method: str, *args: Any) -> Any:
-    response: Any = getattr(handle, method).remote(*args)
-    with _outages(handle):
+    with _calling(handle, method, args, stream=False) as response:
         return _checked(await response)
 
 
 async def stream(handle: DeploymentHandle, method: str, *args: Any) -> AsyncGenerator[Any, None]:
-    with _streaming(handle, method, args) as response:
+    with _calling(handle, method, args, stream=True) as response:
         async for item in response:
             yield _checked(item)
 
 
 async def hold(handle: DeploymentHandle, method: str, *args: Any) -> Held:
-    with _streaming(handle, method, args) as response:
+    with _calling(handle, method, args, stream=True) as response:
         references = await response._to_object_ref_gen()
+        # Until the call has ended, its next item could be its failure, and waiting for an item would fetch it.
+        await references.completed()
         medium, size = _checked(await (await anext(references)))
-        (payload,) = [reference async for reference in references]
-        return Held(medium, payload, size)
+        return Held(medium, await anext(references), size)
 
 
 async def receive(reference: Any) -> Any:
@@ -55,20 +56,11 @@ def _checked(value: Any) -> Any:
 
 
 @contextmanager
-def _streaming(handle: DeploymentHandle, method: str, args: tuple[Any, ...]) -> Iterator[Any]:
-    response = handle.options(method_name=method, stream=True).remote(*args)
-    with _outages(handle):
-        try:
-            yield response
-        except BaseException:
-            response.cancel()
-            raise
-
-
-@contextmanager
-def _outages(handle: DeploymentHandle) -> Iterator[None]:
+def _calling(handle: DeploymentHandle, method: str, args: tuple[Any, ...], stream: bool) -> Iterator[Any]:
+    """Leaving early cancels the call."""
+    response = handle.options(method_name=method, stream=stream).remote(*args)
     try:
-        yield
+        yield response
     except (
         ActorDiedError,
         ActorUnavailableError,
@@ -78,3 +70,6 @@ def _outages(handle: DeploymentHandle) -> Iterator[None]:
     ) as error:
         message = f"{handle.deployment_name} is unavailable ({type(error).__name__}); see the server's log."
         raise Unavailable(message, "stage_unavailable") from error
+    except (asyncio.CancelledError, GeneratorExit):
+        response.cancel()
+        raise

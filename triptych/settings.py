@@ -36,6 +36,12 @@ class StageSettings(Replicas):
     gpu_memory: Annotated[float, Field(gt=0, le=1)] | None = None
     dtype: DType | None = None
 
+    @model_validator(mode="after")
+    def _within_share(self) -> Self:
+        if self.gpu_memory and self.gpu_memory > (self.gpus or 0):
+            raise ValueError("gpu_memory lowers the share that gpus sets, so set gpus to at least as much")
+        return self
+
 
 class DecoderSettings(StageSettings):
     max_running: PositiveInt = 64

@@ -30,7 +30,8 @@ class EventStream(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._source):
-            await super().__call__(scope, receive, send)
+            # Serve cancels the request on a disconnect, so Starlette need not listen for one.
+            await self.stream_response(send)
 
 
 async def complete(catalog: Catalog, request: ChatRequest) -> Response:

@@ -6,6 +6,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 
 from triptych.types import Detail, ImageUrl, Message, Options
 
+# Validation runs on the event loop, so its work is bounded.
+_MOST_KEYS, _MOST_PARTS, _MOST_BIASES = 100, 4096, 1024
+
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -22,6 +25,8 @@ class Body(BaseModel):
     def _without_no_ops(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if len(data) > _MOST_KEYS:
+            raise ValueError(f"an object may have at most {_MOST_KEYS} keys")
         return {
             key: value
             for key, value in data.items()
@@ -67,6 +72,20 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
+def _few_parts(messages: Any) -> Any:
+    if isinstance(messages, list):
+        contents = (message.get("content") for message in messages[:_MOST_PARTS] if isinstance(message, dict))
+        if max(len(messages), sum(len(c) if isinstance(c, list) else 1 for c in contents)) > _MOST_PARTS:
+            raise ValueError(f"the messages may have at most {_MOST_PARTS} parts in all")
+    return messages
+
+
+def _few_biases(biases: Any) -> Any:
+    if isinstance(biases, dict) and len(biases) > _MOST_BIASES:
+        raise ValueError(f"at most {_MOST_BIASES} tokens may have a bias")
+    return biases
+
+
 class ChatRequest(Body):
     ignored: ClassVar = {
         "metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_retention", "safety_identifier",
@@ -84,7 +103,7 @@ class ChatRequest(Body):
     }
 
     model: Annotated[str, Field(max_length=256)]
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=4096)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True), BeforeValidator(_few_parts)]
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: PositiveInt | None = None
@@ -96,8 +115,12 @@ class ChatRequest(Body):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)] | None = None
-    stop: Annotated[list[Stop], Field(max_length=16), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)] | None = (
+        None
+    )
+    stop: Annotated[
+        list[Stop], Field(max_length=16, fail_fast=True), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
+    ] = []
     ignore_eos: bool = False
 
     def conversation(self) -> list[Message]:

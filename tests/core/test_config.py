@@ -50,6 +50,8 @@ def test_pools_and_memory_shares(gpus):
             {"encoder": {"gpus": 0.5, "min_replicas": 3}},
             "3 x 0.5 = 1.5 GPUs, but pool 'p' has 1",
         ),
+        (2, {}, {"decoder": {"gpus": 0.6, "min_replicas": 2}}, "do not fit on the 2 GPUs"),
+        (1, {}, {"decoder": {"gpu_memory": 0.9}}, "set gpus to at least"),
         (0, {"p": {"gpus": 1}}, {"encoder": {"pool": "q"}}, "unknown pool 'q'"),
         (0, {"p": {"gpus": 1}, "q": {"gpus": 1}}, {}, "v-encoder names no pool"),
         (0, {}, {"placement": "together", "encoder": {"max_replicas": 2}}, "set max_replicas under decoder"),

@@ -1,6 +1,7 @@
 """Abort, failure and shared cores."""
 
 import asyncio
+import sys
 import threading
 import time
 from contextlib import aclosing
@@ -10,9 +11,11 @@ import torch
 from transformers import Qwen2VLTextConfig
 from transformers.models.qwen2_vl import modeling_qwen2_vl
 
+from deployments import loading
 from tests import tiny
+from tests.graph.client import eventually
 from tests.pictures import noise
-from triptych.devices import device
+from triptych.devices import device, tuning
 from triptych.devices.cores import Turns
 from triptych.engines.native.engine import NativeEngine
 from triptych.errors import BadRequest, Unavailable
@@ -84,12 +87,48 @@ def test_mrope_angles_equal_transformers():
 
 
 @pytest.mark.parametrize(
-    ("asked", "native", "dtype"),
-    [("auto", True, torch.bfloat16), ("auto", False, torch.float32), ("bfloat16", False, torch.bfloat16)],
+    ("stage", "asked", "native", "dtype"),
+    [
+        ("encoder", "auto", True, torch.bfloat16),
+        ("encoder", "auto", False, torch.float32),
+        ("encoder", "bfloat16", False, torch.bfloat16),
+        ("decoder", "auto", False, torch.bfloat16 if sys.platform == "linux" else torch.float32),
+    ],
 )
-def test_auto_dtype_avoids_emulated_bfloat16(monkeypatch, tmp_path, asked, native, dtype):
-    monkeypatch.setattr(device, "_cpu_has_bfloat16", lambda: native)
-    assert device.claim(asked, 0, tmp_path).dtype == dtype
+def test_auto_dtype_is_by_stage(monkeypatch, tmp_path, stage, asked, native, dtype):
+    monkeypatch.setattr(device, "cpu_has_bfloat16", lambda: native)
+    assert device.claim(stage, asked, 0, tmp_path).dtype == dtype
+
+
+@pytest.mark.parametrize("rows", [1, 5, 17, 50])
+@pytest.mark.parametrize(("dtype", "native"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)])
+def test_swapped_linear_layers_compute_the_same(monkeypatch, rows, dtype, native):
+    monkeypatch.setattr(tuning, "cpu_has_bfloat16", lambda: native and device.cpu_has_bfloat16())
+    torch.manual_seed(0)
+    network, x = (
+        torch.nn.Sequential(torch.nn.Linear(70, 37)).to(dtype).requires_grad_(False),
+        torch.randn(rows, 70).to(dtype),
+    )
+    expected = x.double() @ network[0].weight.double().T + network[0].bias.double()
+    tuning.pack_linears(network, device.Device(tiny.CPU.torch, dtype), rows=16)
+    torch.testing.assert_close(network(x), expected.to(dtype))
+
+
+def test_a_passing_load_failure_is_tried_again(monkeypatch):
+    monkeypatch.setattr(loading, "RETRY_SECONDS", 0.01)
+    online = threading.Event()
+
+    def load():
+        if not online.is_set():
+            raise ConnectionError("no network")
+        return "stage"
+
+    loaded = loading.Loaded("m", load)
+    with pytest.raises(Unavailable, match="'m' failed to load: ConnectionError: no network"):
+        loaded.get()
+    online.set()
+    eventually(lambda: loaded.value)
+    assert (loaded.get(), loaded.failure) == ("stage", "")
 
 
 def test_turns_never_overlap_and_starve_no_one(tmp_path):

@@ -133,6 +133,10 @@ async def test_data_urls_as_encoders_write_them(url):
     assert await fetch(url) == PAYLOAD
 
 
+async def test_a_long_percent_encoded_data_url():
+    assert await fetch("data:,xx" + "%00%fFa" * 50_000) == b"xx" + b"\0\xffa" * 50_000
+
+
 @pytest.mark.parametrize(
     ("url", "cause"),
     [

@@ -58,6 +58,14 @@ def test_damaged_exif_is_ignored(format, block):
     assert_looks_like(saved(Image.fromarray(QUARTERS), format, exif=b"Exif\0\0" + block), QUARTERS)
 
 
+def test_an_avif_with_damaged_exif_is_still_turned():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Make] = 6, "camera"
+    data = saved(Image.fromarray(STORED[6].copy()), "AVIF", exif=exif.tobytes())
+    assert b"MM\0*" in data
+    assert_looks_like(data.replace(b"MM\0*", b"junk"), QUARTERS)
+
+
 def pair(mode, first, second):
     image = Image.new(mode, (2, 1), first)
     image.putpixel((1, 0), second)
@@ -116,7 +124,11 @@ def test_colours(data, colour):
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a readable image"),
         (saved(noise(0), "JPEG")[:-300], "cut off"),
         (saved(noise(0))[:-300], "cut off"),
-        (raw_png(60000, 60000, 8, 2, [b""]), "60000 x 60000, over the limit of 1,000,000 pixels"),
+        (raw_png(60000, 60000, 8, 2, [b""]), "over the limit of 1,000,000 pixels"),
+        (raw_png(1001, 1000, 8, 2, [b""]), "1001 x 1000"),
+        (raw_png(70000, 1, 8, 2, [b""]), "65,535 a side"),
+        # Opening this GIF would fill a buffer as large as its frame.
+        (b"GIF89a\1\0\1\0\0\0\0!\xf9\4\x08\0\0\0\0,\0\0\0\0\xff\xff\xff\xff\0\2\0;", "the image is over the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -3,6 +3,7 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 
 from tests import tiny
 from triptych.errors import BadRequest
@@ -65,3 +66,12 @@ def test_streamed_text_equals_decoding_at_once(tokens):
 @given(st.text("ab世", max_size=12), st.text("ab世", min_size=1, max_size=3))
 def test_text_ends_before_a_stop_string(text, stop):
     assert detokenize(TOKENIZER.encode(text), (stop, "never")) == text.partition(stop)[0]
+
+
+def test_a_stray_byte_does_not_break_a_byte_fallback_stream():
+    backend = Tokenizer(models.BPE({"▁a": 0, "<0x0A>": 1, "<0xF0>": 2, "<0x9F>": 3}, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    stream = Detokenizer(backend, ())
+    assert "".join(map(stream.add, [0, 1, 2, 3, 0, 0])) + stream.flush() == "a\n\ufffd\ufffd a a"

@@ -100,6 +100,7 @@ REFUSED = {
     "temperature": ({"temperature": -1}, "temperature", "greater than or equal to 0"),
     "logit_bias": ({"logit_bias": {"99999": 1}}, "logit_bias", "99999"),
     "no messages": ({"messages": []}, "messages", "at least 1"),
+    "parts": ({"messages": [{"role": "user", "content": [{}] * 5000}]}, "messages", "at most 4096 parts"),
     "role": ({"messages": [{"role": "<|im_end|>", "content": "x"}]}, "messages[0].role", "'user'"),
     "part": ({"messages": [{"role": "user", "content": [{"type": "x"}]}]}, "messages[0].content[0]", "'image_url'"),
     "detail": ({"messages": image({"url": "x", "detail": "max"})}, f"{PART}.detail", "'low'"),

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 import torch
 
 from triptych.devices.cores import Turns, must_take_turns, stage_threads
-from triptych.settings import DType
+from triptych.settings import DType, StageName
 
 # Each process's CUDA context and kernels lie outside torch's allocator.
 _CUDA_OVERHEAD = 2**30
@@ -34,13 +35,16 @@ class Device:
         return str(self.dtype).removeprefix("torch.")
 
 
-def claim(dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
+def claim(stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
     """Take `gpu_memory` of the visible GPU, or with 0 the CPU. Stages with one `lock_folder` share its cores."""
     torch.set_num_threads(stage_threads())
     if not gpu_memory:
         _keep_freed_memory()
         turn = Turns(lock_folder).take if must_take_turns() else nullcontext
-        return Device(torch.device("cpu"), _choose(dtype, _cpu_has_bfloat16(), torch.float32), turn=turn)
+        # A tower is bound by arithmetic, and emulated bfloat16 is several times slower than float32. A decoder is
+        # bound by reading its weights, and on Linux it can widen them as it goes.
+        narrow = cpu_has_bfloat16() or (stage == "decoder" and sys.platform == "linux")
+        return Device(torch.device("cpu"), _choose(dtype, narrow, torch.float32), turn=turn)
     total = torch.cuda.get_device_properties(0).total_memory
     memory = max(int(total * gpu_memory) - _CUDA_OVERHEAD, int(total * gpu_memory) // 2)
     torch.cuda.set_per_process_memory_fraction(memory / total)
@@ -54,8 +58,7 @@ def _choose(dtype: DType, has_bfloat16: bool, otherwise: torch.dtype) -> torch.d
     return getattr(torch, dtype)
 
 
-def _cpu_has_bfloat16() -> bool:
-    """Emulated bfloat16 multiplies several times slower than float32, which outweighs its halved memory traffic."""
+def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 

@@ -1,5 +1,6 @@
 """Speed-ups that are applied to a loaded network from outside."""
 
+import sys
 from typing import Any
 
 import torch
@@ -9,8 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 from transformers.activations import GELUTanh
 
-from triptych.devices.device import Device
+from triptych import kernels
+from triptych.devices.device import Device, cpu_has_bfloat16
 
+_ROW_STEP = 16
+_KEEP_BOTH_LAYOUTS_BYTES = 2**30
 _TOWER_ATTENTION = "triptych_tower"
 _FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
@@ -30,18 +34,43 @@ class PackedLinear(nn.Module):
         self.activation: tuple[str, list[float], str] = ("none", [], "")
 
     def forward(self, x: Tensor) -> Tensor:
+        # oneDNN compiles and keeps a kernel for each number of rows, so round that up.
+        if x.dim() == 2 and len(x) > _ROW_STEP and len(x) % _ROW_STEP:
+            return self.forward(F.pad(x, (0, 0, 0, -len(x) % _ROW_STEP)))[: len(x)]
         return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.offset, *self.activation)
 
 
+class WideningLinear(nn.Module):
+    """bfloat16 weights, widened as they are read. For a few rows this runs at the speed of memory on any CPU."""
+
+    def __init__(self, linear: nn.Linear, packed: PackedLinear | None) -> None:
+        super().__init__()
+        self.narrow, self.packed = linear.weight.data, packed
+        self.offset = None if linear.bias is None else linear.bias.data.float()
+        self.few = 2 if packed else 32
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dim() == 2 and x.shape[0] <= self.few:
+            out = kernels.on(x).linear(x.float(), self.narrow)
+        elif self.packed:
+            return self.packed(x)
+        else:
+            out = F.linear(x.float(), self.narrow.float())
+        return (out if self.offset is None else out.add_(self.offset)).bfloat16()
+
+
 def pack_linears(network: nn.Module, device: Device, rows: int) -> None:
-    """`rows` is the usual number of input rows."""
-    if device.torch.type != "cpu" or not torch.backends.mkldnn.is_available():
+    """On a CPU, swap each linear layer for a faster one. `rows` is the usual number of input rows."""
+    if device.torch.type != "cpu" or device.dtype == torch.float16:
         return
-    if device.dtype == torch.float32 or (
-        device.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    ):
-        for name in [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]:
-            network.set_submodule(name, PackedLinear(network.get_submodule(name), rows))  # type: ignore[arg-type]
+    narrow = device.dtype == torch.bfloat16
+    can_pack = torch.backends.mkldnn.is_available() and (cpu_has_bfloat16() or not narrow)
+    small = sum(parameter.nbytes for parameter in network.parameters()) <= _KEEP_BOTH_LAYOUTS_BYTES
+    widen = narrow and (not can_pack or (small and rows <= _ROW_STEP and sys.platform == "linux"))
+    for name in [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]:
+        linear: Any = network.get_submodule(name)
+        packed = PackedLinear(linear, rows) if can_pack else None
+        network.set_submodule(name, WideningLinear(linear, packed) if widen else packed or linear)
 
 
 def tune_tower(tower: nn.Module, device: Device) -> None:

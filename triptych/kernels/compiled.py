@@ -18,7 +18,7 @@ from torch import Tensor
 
 from triptych.kernels.plain import silu_mul
 
-__all__ = ["add_rms_norm_", "attend", "rotate_", "silu_mul"]
+__all__ = ["add_rms_norm_", "attend", "linear", "rotate_", "silu_mul"]
 
 LIKE = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
 _OPTIONS: dict[str, Any] = {"cache": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
@@ -26,10 +26,14 @@ _I32 = ir.IntType(32)
 f32 = np.float32
 
 # Torch's own OpenMP threads. Numba's `parallel` would turn on nested teams, which slows torch's attention tenfold.
-_in_parallel = ctypes.CDLL(None).GOMP_parallel
+_start_threads = ctypes.CDLL(None).GOMP_parallel
 _thread_number = types.ExternalFunction("omp_get_thread_num", types.int32())
 _thread_count = types.ExternalFunction("omp_get_num_threads", types.int32())
-_Arguments = ctypes.c_int64 * 7
+_THREAD = types.void(types.CPointer(types.int64))
+
+
+def _in_parallel(kernel: Any, *args: int) -> None:
+    _start_threads(ctypes.c_void_p(kernel.address), (ctypes.c_int64 * len(args))(*args), torch.get_num_threads(), 0)
 
 
 @intrinsic
@@ -117,7 +121,7 @@ def _attention_kernel(heads: int, kv_heads: int, dim: int, page: int, bfloat16: 
     group, width, scale = heads // kv_heads, 2 * kv_heads * dim, dim**-0.5
     like = LIKE[torch.bfloat16 if bfloat16 else torch.float32]
 
-    @cfunc(types.void(types.CPointer(types.int64)), **_OPTIONS)
+    @cfunc(_THREAD, **_OPTIONS)
     def kernel(args: Any) -> None:
         queries, stored, out = _pointer(args[0], like), _pointer(args[1], like), _pointer(args[2], like)
         singles, pages, count, stride = _pointer(args[3], args[3]), _pointer(args[4], args[4]), args[5], args[6]
@@ -152,5 +156,42 @@ def attend(queries: Tensor, cache: Tensor, singles: Tensor, pages: Tensor, out: 
     """As `paged.attend`, for blocks of one query."""
     _, heads, dim = queries.shape
     kernel = _attention_kernel(heads, cache.shape[2] // 2, dim, cache.shape[1], out.dtype == torch.bfloat16)
-    args = _Arguments(*(t.data_ptr() for t in (queries, cache, out, singles, pages)), len(singles), queries.stride(0))
-    _in_parallel(ctypes.c_void_p(kernel.address), args, torch.get_num_threads(), 0)
+    _in_parallel(
+        kernel, *(t.data_ptr() for t in (queries, cache, out, singles, pages)), len(singles), queries.stride(0)
+    )
+
+
+@cache
+def _linear_kernel() -> Any:
+    @cfunc(_THREAD, **_OPTIONS)
+    def kernel(args: Any) -> None:
+        x, weight, out = _pointer(args[0], f32(0)), _pointer(args[1], np.uint16(0)), _pointer(args[2], f32(0))
+        rows, outputs, inputs = args[3], args[4], args[5]
+        # Four outputs at a time share the loads of x. They lie far apart, so that each streams through memory.
+        quarter = (outputs + 3) // 4
+        for a in range(
+            quarter * _thread_number() // _thread_count(), quarter * (_thread_number() + 1) // _thread_count()
+        ):
+            b, c, d = (
+                min(a + quarter, outputs - 1),
+                min(a + 2 * quarter, outputs - 1),
+                min(a + 3 * quarter, outputs - 1),
+            )
+            for row in range(rows):
+                first = second = third = fourth = f32(0)
+                for i in range(inputs):
+                    value = x[row * inputs + i]
+                    first += value * _widen(weight[a * inputs + i])
+                    second += value * _widen(weight[b * inputs + i])
+                    third += value * _widen(weight[c * inputs + i])
+                    fourth += value * _widen(weight[d * inputs + i])
+                at = row * outputs
+                out[at + a], out[at + b], out[at + c], out[at + d] = first, second, third, fourth
+
+    return kernel
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    out = x.new_empty(x.shape[0], weight.shape[0])
+    _in_parallel(_linear_kernel(), x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.shape[0], *weight.shape)
+    return out

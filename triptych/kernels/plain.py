@@ -10,6 +10,11 @@ def add_rms_norm_(residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Te
     return torch.rms_norm(residual.add_(x), weight.shape, weight, eps)
 
 
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """A few float32 rows times bfloat16 weights, in float32. Only CPUs need it."""
+    return F.linear(x, weight.float())
+
+
 def silu_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return F.silu(gate).mul_(up)

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import errno
+import re
 import socket
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
@@ -97,7 +98,8 @@ def _decode_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
         raise _refused("a data: URL needs a comma before its content, as in data:image/png;base64,...")
-    data = unquote_to_bytes(payload)
+    # In slices that end before a %, because unquoting takes over a hundred bytes for each escape.
+    data = b"".join(unquote_to_bytes(match[0]) for match in re.finditer(r"(?s).{1,65536}[^%]*", payload))
     if not header.strip().lower().endswith("base64"):
         return data
     try:

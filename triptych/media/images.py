@@ -1,9 +1,12 @@
 """An image file to the RGB pixels that a viewer shows."""
 
 import io
+import re
 import struct
-from contextlib import suppress
-from functools import cache
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
@@ -12,6 +15,8 @@ from triptych.errors import BadRequest
 
 # Pillow knows many more, and for some of them it starts other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+# Resizing costs time and memory by the side, however thin the image is.
+MAX_SIDE = 65_535
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -24,38 +29,61 @@ _UPRIGHT = {
 }
 
 
-def decode_image(data: bytes, max_pixels: int) -> Image.Image:
-    """The first frame, upright, on white."""
-    _set_up_pillow()
+def open_image(data: bytes, max_pixels: int) -> Image.Image:
+    """Reads only the header."""
+    _set_up_pillow(max_pixels)
     if not data:
         raise BadRequest("the file is empty.", "invalid_image")
-    try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > max_pixels:
-            raise BadRequest(
-                f"the image is {image.width} x {image.height}, over the limit of {max_pixels:,} pixels.",
-                "image_too_large",
-            )
+    with _refusing(max_pixels):
+        image = Image.open(io.BytesIO(_without_avif_exif(data)), formats=FORMATS)
+    if image.width * image.height > max_pixels or max(image.size) > MAX_SIDE:
+        raise _too_large(f"is {image.width} x {image.height}, which is", max_pixels)
+    return image
+
+
+def decode_image(data: bytes, max_pixels: int) -> Image.Image:
+    """The first frame, upright, on white."""
+    image = open_image(data, max_pixels)
+    with _refusing(max_pixels):
         _scale_png_key(image, data)
         image.load()
         turn = _orientation(image)
         shown = _on_white(_eight_bits(image))
-    except BadRequest:
-        raise
+    return shown if turn is None else shown.transpose(turn)
+
+
+@lru_cache(maxsize=1)
+def _set_up_pillow(max_pixels: int) -> None:
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+    # Some readers allocate while they open a file. Pillow stops them at twice this, and warns from this on.
+    Image.MAX_IMAGE_PIXELS = max_pixels
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+
+
+@contextmanager
+def _refusing(max_pixels: int) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError as error:
+        raise _too_large("is", max_pixels) from error
     except UnidentifiedImageError as error:
         raise BadRequest(f"the file is not a readable image ({', '.join(FORMATS)}).", "invalid_image") from error
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise BadRequest(f"the image is damaged or cut off: {error}", "invalid_image") from error
-    return shown if turn is None else shown.transpose(turn)
 
 
-@cache
-def _set_up_pillow() -> None:
-    from pillow_heif import register_heif_opener
+def _too_large(size: str, max_pixels: int) -> BadRequest:
+    limit = f"{max_pixels:,} pixels, or {MAX_SIDE:,} a side"
+    return BadRequest(f"the image {size} over the limit of {limit}.", "image_too_large")
 
-    register_heif_opener()
-    # Ours is checked instead, with a message that states it.
-    Image.MAX_IMAGE_PIXELS = None
+
+def _without_avif_exif(data: bytes) -> bytes:
+    """libavif refuses a file whose EXIF is damaged. AVIF keeps its orientation elsewhere, so retype that item."""
+    if data[4:11] != b"ftypavi":
+        return data
+    return re.sub(rb"(?s)(infe(?:\x02.{7}|\x03.{9}))Exif", rb"\1skip", data, count=1)
 
 
 def _orientation(image: Image.Image) -> Image.Transpose | None:

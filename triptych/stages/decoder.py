@@ -1,6 +1,5 @@
 """The decoder stage: a prompt and its embeddings in, text out. What is here means the same on every engine."""
 
-import logging
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -14,8 +13,6 @@ from triptych.families.base import Family
 from triptych.text.detokenizer import Detokenizer
 from triptych.types import Embeddings, Options, Prompt, Sampling, TextChunk, Usage
 
-logger = logging.getLogger(__name__)
-
 
 class Decoder:
     def __init__(self, family: Family, device: Device) -> None:
@@ -25,9 +22,6 @@ class Decoder:
         self._ends = frozenset(ends if isinstance(ends, list) else [ends]) | {family.tokenizer.eos_token_id}
         settings = family.model.settings.decoder
         self.engine: Engine = NativeEngine(family.load_decoder(device), device, settings, family.context)
-        logger.info(
-            "%s: %s engine, with a context of %d tokens", family.model.name, self.engine.name, self.engine.context
-        )
 
     async def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], options: Options
@@ -48,6 +42,9 @@ class Decoder:
                 yield TextChunk("".join(pieces) + rest, chunk.token_ids[: len(pieces)], finish_reason, usage)
                 if finish_reason:
                     return
+
+    def stats(self) -> dict[str, int]:
+        return self.engine.stats()
 
     def _settle(self, options: Options, prompt_tokens: int) -> Sampling:
         """The checkpoint's generation config fills in what the request leaves out. It is greedy unless that samples."""

@@ -5,7 +5,7 @@ import numpy as np
 from triptych.errors import context_exceeded
 from triptych.families import open_family
 from triptych.families.base import VisionFamily
-from triptych.media.images import decode_image
+from triptych.media.images import decode_image, open_image
 from triptych.model import Model
 from triptych.settings import Limits
 from triptych.types import Blob, Medium, Message, Prompt
@@ -15,6 +15,10 @@ class Media:
     def __init__(self, model: Model, limits: Limits) -> None:
         self._family, self._limits = open_family(model), limits
         self._family.load_preprocessing()
+
+    def check(self, blob: Blob) -> None:
+        """Refuses what the file's header gives away, without decoding it."""
+        open_image(blob.data, self._limits.max_pixels)
 
     def prepare(self, blob: Blob) -> tuple[Medium, list[np.ndarray]]:
         assert isinstance(self._family, VisionFamily)

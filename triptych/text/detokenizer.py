@@ -16,7 +16,12 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """The text that is now certain."""
-        piece = self._stream.step(self._tokenizer, token)
+        try:
+            piece = self._stream.step(self._tokenizer, token)
+        except Exception:
+            # With byte fallback, a stray byte changes how the bytes before it decode, and the stream gives up.
+            self._stream = DecodeStream([*self._undecoded, token], skip_special_tokens=True)
+            piece = self._tokenizer.decode([*self._undecoded, token], skip_special_tokens=True)
         if piece is None:
             self._undecoded.append(token)
             return ""
