@@ -110,6 +110,11 @@ def _wait_until_loaded(url: str, app: str) -> dict[str, Any]:
             for name in sorted(status.deployments.keys() - loading - announced):
                 console.print(f"{name}: started after {time.monotonic() - start:.0f} s")
                 announced.add(name)
+            # Serve says here why a replica has not started, such as too few CPUs.
+            for name in loading:
+                if "to be scheduled" in (message := status.deployments[name].message) and message not in announced:
+                    console.print(message, style="yellow")
+                    announced.add(message)
             spinner.update(f"Loading {', '.join(sorted(loading))}")
             if health and health["status"] != "loading":
                 break

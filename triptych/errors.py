@@ -1,5 +1,7 @@
 """Errors that are meant for the caller. They cross process boundaries, so they hold only strings."""
 
+from typing import Self
+
 
 class TriptychError(Exception):
     """`param` names the part of the request at fault; `code` is a stable name for programs to match."""
@@ -10,7 +12,7 @@ class TriptychError(Exception):
         super().__init__(message)
         self.message, self.code, self.param = message, code, param
 
-    def at(self, param: str) -> "TriptychError":
+    def at(self, param: str) -> Self:
         """A copy that names a part of the request. Requests that share one medium also share the original."""
         return type(self)(f"{param}: {self.message}", self.code, param)
 

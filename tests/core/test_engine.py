@@ -13,7 +13,7 @@ from transformers.models.qwen2_vl import modeling_qwen2_vl
 
 from deployments import loading
 from tests import tiny
-from tests.graph.client import eventually
+from tests.client import eventually
 from tests.pictures import noise
 from triptych.devices import device, tuning
 from triptych.devices.cores import Turns

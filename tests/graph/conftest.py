@@ -5,15 +5,15 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from benchmarks.server import serving
-from tests.graph.client import Client
+from tests.client import Client
 
 KEY = "a key"
 LIMITS = {"max_requests": 24, "max_body_bytes": 2**20, "max_pixels": 10**6, "max_images": 8}
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def graph(checkpoints, tmp_path_factory):
-    """One graph of tiny models under `triptych serve`, for all tests."""
+    """One graph of tiny models under `triptych serve`, for all tests in this folder."""
     broken = shutil.copytree(checkpoints["llama"], tmp_path_factory.mktemp("broken"), dirs_exist_ok=True)
     tensors = load_file(broken / "model.safetensors")
     del tensors["model.norm.weight"]

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests import tiny
-from tests.graph.client import at_once, messages, summary
+from tests.client import at_once, messages, summary
 from tests.pictures import data_url, noise, raw_png, saved
 
 HELLO = [("user", ["what is this?"])]

@@ -1,11 +1,14 @@
 """The graph as an operator sees it: health, keys, caches, scaling and load."""
 
+import os
 import random
 import subprocess
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import httpx
 import openai
@@ -14,7 +17,7 @@ from PIL import Image
 
 from benchmarks.server import TRIPTYCH_SERVE
 from tests import tiny
-from tests.graph.client import at_once, eventually, messages, summary
+from tests.client import at_once, eventually, messages, summary
 from tests.graph.conftest import KEY, LIMITS
 from tests.pictures import noise, saved
 
@@ -61,6 +64,14 @@ def test_the_printed_request_works(graph):
     (command,) = [line for line in graph.server.log.read_text().splitlines() if line.startswith("curl ")]
     output = subprocess.check_output(f"TRIPTYCH_API_KEY='{KEY}'; {command} --silent", shell=True)
     assert b'"chat.completion"' in output
+
+
+def test_the_example_works(graph, tmp_path):
+    noise(5).save(path := tmp_path / "photo.png")
+    command = [sys.executable, Path(__file__).parents[2] / "examples/ask.py", path, "hi", "--url", graph.server.url]
+    output = subprocess.check_output(command, env={**os.environ, "TRIPTYCH_API_KEY": KEY, "PYTHONUTF8": "1"})
+    answer = graph.ask("vision", [("user", [noise(5), "hi"])], "auto", 256).choices[0].message.content
+    assert output.decode() == f"{answer}\n"
 
 
 def test_a_taken_port_is_named(graph):

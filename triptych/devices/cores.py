@@ -7,7 +7,7 @@ for a partner that the system has set aside, and both stages crawl. So on a smal
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -17,8 +17,14 @@ _MOST_THREADS = 8
 
 
 def _cores() -> int:
-    physical = psutil.cpu_count(logical=False) or 1
-    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
+    """Physical cores, within what this process and its container may use."""
+    limits = [psutil.cpu_count(logical=False) or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # No cgroup, or a quota of "max".
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(max(int(quota) // int(period), 1))
+    return min(limits)
 
 
 def stage_threads() -> int:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import device as TorchDevice
+from torch import dtype as TorchDType
 
 from triptych.devices.cores import Turns, must_take_turns, stage_threads
 from triptych.settings import DType, StageName
@@ -21,8 +23,8 @@ _CUDA_OVERHEAD = 2**30
 class Device:
     """Hold `turn()` around each unit of work. `memory` is the bytes that the process may allocate on a GPU."""
 
-    torch: torch.device
-    dtype: torch.dtype
+    torch: TorchDevice
+    dtype: TorchDType
     memory: int = 0
     turn: Callable[[], AbstractContextManager[object]] = nullcontext
 

@@ -78,7 +78,9 @@ class Idefics3(VisionFamily):
         media = [part for message in messages for part in message.parts if isinstance(part, Medium)]
         text, *between = self.template.render(turns).split(IMAGE)
         if len(between) != len(media):
-            raise BadRequest("The model's chat template has no place for an image in that role.", param="messages")
+            raise BadRequest(
+                "The model's chat template has no place for an image in that role.", "invalid_value", "messages"
+            )
         text += "".join(self._placeholder(medium) + after for medium, after in zip(media, between, strict=True))
         token_ids = self.template.encode(text)
         indices = np.flatnonzero(np.array(token_ids) == self.config.image_token_id)

@@ -19,7 +19,8 @@ class Decoder:
         self._tokenizer = family.tokenizer.backend_tokenizer
         self._defaults, self._vocabulary = family.generation, family.text_config.vocab_size
         ends = self._defaults.get("eos_token_id")
-        self._ends = frozenset(ends if isinstance(ends, list) else [ends]) | {family.tokenizer.eos_token_id}
+        ends = [*(ends if isinstance(ends, list) else [ends]), family.tokenizer.eos_token_id]
+        self._ends = frozenset(token for token in ends if token is not None)
         settings = family.model.settings.decoder
         self.engine: Engine = NativeEngine(family.load_decoder(device), device, settings, family.context)
 
@@ -51,7 +52,7 @@ class Decoder:
         for token in options.logit_bias or ():
             if not 0 <= token < self._vocabulary:
                 raise BadRequest(
-                    f"logit_bias: {token} is not among the {self._vocabulary} token ids.", param="logit_bias"
+                    f"logit_bias: {token} is not among the {self._vocabulary} token ids.", "invalid_value", "logit_bias"
                 )
 
         def settled(name: str, neutral: float) -> Any:

@@ -67,7 +67,9 @@ class ChatTemplate:
                 )
             )
         except TemplateError as error:
-            raise BadRequest(f"The model's chat template refused the messages: {error}", param="messages") from error
+            raise BadRequest(
+                f"The model's chat template refused the messages: {error}", "invalid_value", "messages"
+            ) from error
 
     def encode(self, text: str) -> list[int]:
         # Unlike encode, the batch call releases the GIL.

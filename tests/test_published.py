@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.server import serving
 from tests import tiny
-from tests.graph.client import Client, at_once, eventually, messages, summary
+from tests.client import Client, at_once, eventually, messages, summary
 from tests.pictures import shape
 
 SOURCE = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
