@@ -47,11 +47,11 @@ def test_greedy_answers_equal_transformers(published, expected, model):
     assert [ask(talk) for talk in TALKS] == expected
     encoded = published.stage("split-encoder" if model == "split" else "together-decoder")["encoded"]
     assert at_once(ask, TALKS) == expected
-    # Two images that share no page, and fit together only until they have grown.
-    tight = [TALKS[2], TALKS[0]]
-    assert at_once(ask, tight * 2) == [expected[2], expected[0]] * 2
+    # These fill the KV cache with their prompts, and each then needs more pages.
+    before = published.stage(f"{model}-decoder")["preemptions"]
+    assert at_once(ask, [TALKS[0], TALKS[3]] * 8) == [expected[0], expected[3]] * 8
     decoder = published.stage(f"{model}-decoder")
-    assert decoder["preemptions"] > 0
+    assert decoder["preemptions"] > before
     assert decoder["cache_hits"] > 0
     assert encoded == 3
 

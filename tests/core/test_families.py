@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.pictures import noise, saved
+from triptych.devices import tuning
 from triptych.devices.device import Device
 from triptych.devices.transfer import to_tensor
 from triptych.errors import LoadError
@@ -74,6 +75,33 @@ async def test_a_prompt_longer_than_a_step_and_the_repetition_penalty_equal_tran
     source, talk = checkpoints["qwen3"], [("user", ["0123456789" * 70])]
     expected = tiny.reference_tokens(source, tiny.reference_inputs(source, talk), 24, repetition_penalty=1.5)
     assert await Pipeline(source, DEVICES[device]).tokens(talk, repetition_penalty=1.5) == expected
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("cpu_bfloat16", [False, True])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "smolvlm"])
+async def test_in_bfloat16_each_token_is_near_transformers_best(checkpoints, monkeypatch, name, cpu_bfloat16, device):
+    if not cpu_bfloat16:
+        monkeypatch.setattr(tuning, "cpu_has_bfloat16", lambda: False)
+    source, talks = checkpoints[name], conversations(name)
+    pipeline = Pipeline(source, Device(DEVICES[device].torch, torch.bfloat16, DEVICES[device].memory))
+    answers = [await pipeline.tokens(talks[0]), *await asyncio.gather(*map(pipeline.tokens, talks[1:]))]
+    for talk, tokens in zip(talks, answers, strict=True):
+        inputs = tiny.reference_inputs(source, talk)
+        forced = iter(tokens)
+        logits = (
+            tiny.reference(source)[0]
+            .generate(
+                **inputs,
+                max_new_tokens=len(tokens),
+                prefix_allowed_tokens_fn=lambda *_, forced=forced: [next(forced)],
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+            .logits
+        )
+        # A wrong token would trail by about 4.
+        assert max(step.max() - step[0, token] for step, token in zip(logits, tokens, strict=True)) < 0.5
 
 
 @pytest.mark.parametrize("device", DEVICES)
