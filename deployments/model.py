@@ -13,6 +13,7 @@ import ray
 from deployments.loading import Loaded
 from deployments.report import Report
 from deployments.wire import receive
+from triptych.engines.protocol import Engine
 from triptych.errors import TriptychError
 from triptych.media.store import Held
 from triptych.model import Model
@@ -47,7 +48,7 @@ def _load(model: Model, names: tuple[StageName, ...], gpu_memory: float) -> tupl
 
 class ModelReplica:
     def __init__(self, model: Model, stages: tuple[StageName, ...], gpu_memory: float) -> None:
-        self._model, self._names = model.name, stages
+        self._model = model.name
         self._loaded = Loaded(model.name, lambda: _load(model, stages, gpu_memory))
 
     async def encode(self, pixels: Held) -> AsyncGenerator[Any, None]:
@@ -78,12 +79,17 @@ class ModelReplica:
         return Report({}, {key: n for stage in stages.values() for key, n in stage.stats().items()}, facts)
 
     async def check_health(self) -> None:
-        if self._loaded.value and "decoder" in self._names:
-            self._stage("decoder").engine.check_health()
+        if engine := self._engine():
+            engine.check_health()
 
     def __del__(self) -> None:
-        if self._loaded.value and "decoder" in self._names:
-            self._stage("decoder").engine.close()
+        if engine := self._engine():
+            engine.close()
+
+    def _engine(self) -> Engine | None:
+        """None in an encoder's replica, and after a failed load."""
+        stages, _ = self._loaded.value or ({}, {})
+        return stages["decoder"].engine if "decoder" in stages else None
 
     def _stage(self, name: StageName) -> Any:
         return self._loaded.get()[0][name]

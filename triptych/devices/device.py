@@ -2,7 +2,6 @@
 
 import ctypes
 import platform
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 from torch import device as TorchDevice
 from torch import dtype as TorchDType
 
+from triptych import kernels
 from triptych.devices.cores import Turns, must_take_turns, stage_threads
 from triptych.settings import DType, StageName
 
@@ -44,8 +44,8 @@ def claim(stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) 
         _keep_freed_memory()
         turn = Turns(lock_folder).take if must_take_turns() else nullcontext
         # A tower is bound by arithmetic, and emulated bfloat16 is several times slower than float32. A decoder is
-        # bound by reading its weights, and on Linux it can widen them as it goes.
-        narrow = cpu_has_bfloat16() or (stage == "decoder" and sys.platform == "linux")
+        # bound by reading its weights, and a compiled kernel can widen them as it goes.
+        narrow = cpu_has_bfloat16() or (stage == "decoder" and kernels.HAS_COMPILED)
         return Device(torch.device("cpu"), _choose(dtype, narrow, torch.float32), turn=turn)
     total = torch.cuda.get_device_properties(0).total_memory
     memory = max(int(total * gpu_memory) - _CUDA_OVERHEAD, int(total * gpu_memory) // 2)

@@ -1,6 +1,5 @@
 """Speed-ups that are applied to a loaded network from outside."""
 
-import sys
 from typing import Any
 
 import torch
@@ -66,7 +65,7 @@ def pack_linears(network: nn.Module, device: Device, rows: int) -> None:
     narrow = device.dtype == torch.bfloat16
     can_pack = torch.backends.mkldnn.is_available() and (cpu_has_bfloat16() or not narrow)
     small = sum(parameter.nbytes for parameter in network.parameters()) <= _KEEP_BOTH_LAYOUTS_BYTES
-    widen = narrow and (not can_pack or (small and rows <= _ROW_STEP and sys.platform == "linux"))
+    widen = narrow and (not can_pack or (small and rows <= _ROW_STEP and kernels.HAS_COMPILED))
     for name in [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]:
         linear: Any = network.get_submodule(name)
         packed = PackedLinear(linear, rows) if can_pack else None

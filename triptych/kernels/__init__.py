@@ -10,6 +10,9 @@ from types import ModuleType
 
 import torch
 
+# The compiled kernels borrow torch's OpenMP threads in a way that holds on Linux.
+HAS_COMPILED = sys.platform == "linux"
+
 
 def on(tensor: torch.Tensor) -> ModuleType:
     return _choose(tensor.device, tensor.dtype)
@@ -17,6 +20,5 @@ def on(tensor: torch.Tensor) -> ModuleType:
 
 @cache
 def _choose(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    # The compiled kernels borrow torch's OpenMP threads in a way that holds on Linux.
-    compiled = device.type == "cpu" and sys.platform == "linux" and dtype in (torch.float32, torch.bfloat16)
+    compiled = device.type == "cpu" and HAS_COMPILED and dtype in (torch.float32, torch.bfloat16)
     return import_module(f"{__name__}.{'fused' if device.type == 'cuda' else 'compiled' if compiled else 'plain'}")
