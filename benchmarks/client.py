@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+import numpy as np
 from PIL import Image
 
 
@@ -27,6 +28,14 @@ class Trace:
         return (end - start) / (after - before)
 
 
+def new_images(random: np.random.Generator, count: int, size: tuple[int, int]) -> list[Image.Image]:
+    return [Image.fromarray(random.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize(size) for _ in range(count)]
+
+
+def makespan(traces: list[Trace]) -> float:
+    return max(trace.arrivals[-1][0] for trace in traces) - min(trace.started for trace in traces)
+
+
 def image_part(image: Image.Image, detail: str) -> dict[str, Any]:
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)
@@ -34,7 +43,7 @@ def image_part(image: Image.Image, detail: str) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
-def ask_all(url: str, model: str, contents: list[Any], tokens: int) -> list[Trace]:
+def ask_all(url: str, model: str, contents: list[Any], tokens: int, **more: Any) -> list[Trace]:
     """Send all at once. Each answer is greedy, and has exactly `tokens` tokens."""
 
     async def ask(session: aiohttp.ClientSession, content: Any) -> Trace:
@@ -46,6 +55,7 @@ def ask_all(url: str, model: str, contents: list[Any], tokens: int) -> list[Trac
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+            **more,
         }
         started, arrivals = time.perf_counter(), {}
         async with session.post(f"{url}/v1/chat/completions", json=body) as response:

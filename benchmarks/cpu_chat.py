@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -12,7 +13,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks import peer
-from benchmarks.client import ask_all, image_part
+from benchmarks.client import ask_all, image_part, makespan, new_images
 from benchmarks.server import serving
 
 SOURCE = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -28,10 +29,7 @@ PEER_OPTIONS: dict[str, Any] = {
 def main(detail: str = "auto", rounds: int = 3) -> None:
     random, processor = np.random.default_rng(0), AutoProcessor.from_pretrained(SOURCE)
 
-    def new_images(count: int) -> list[Image.Image]:
-        return [
-            Image.fromarray(random.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize(SIZE) for _ in range(count)
-        ]
+    fresh = partial(new_images, random, size=SIZE)
 
     def content(image: Image.Image, question: str = QUESTION) -> list[Any]:
         return [image_part(image, detail), {"type": "text", "text": question}]
@@ -48,14 +46,14 @@ def main(detail: str = "auto", rounds: int = 3) -> None:
 
     # The peer gets its faster dtype for each workload. Trying both also warms it up.
     peers = [AutoModelForImageTextToText.from_pretrained(SOURCE, dtype=d) for d in (torch.float32, torch.bfloat16)]
-    captioner = min(peers, key=lambda model: peer_captions(model, new_images(2)))
-    streamer = min(peers, key=lambda model: peer.seconds_a_token(model, peer_inputs(new_images(1)), 32))
+    captioner = min(peers, key=lambda model: peer_captions(model, fresh(2)))
+    streamer = min(peers, key=lambda model: peer.seconds_a_token(model, peer_inputs(fresh(1)), 32))
 
     seen: defaultdict[str, list[float]] = defaultdict(list)
     with serving({"models": {"vision": {"source": SOURCE}}}) as server:
-        ask_all(server.url, "vision", [content(image) for image in new_images(2)], 8)
+        ask_all(server.url, "vision", [content(image) for image in fresh(2)], 8)
         for _ in range(rounds):
-            (image,) = new_images(1)
+            (image,) = fresh(1)
             (first,) = ask_all(server.url, "vision", [content(image)], STREAM_TOKENS)
             (second,) = ask_all(server.url, "vision", [content(image, "What colours are there?")], 1)
             inputs = peer_inputs([image])
@@ -67,9 +65,9 @@ def main(detail: str = "auto", rounds: int = 3) -> None:
             seen["s to the first token, new image"].append(first.first_token)
             seen["s to the first token, second question"].append(second.first_token)
 
-            images = new_images(CAPTIONS)
+            images = fresh(CAPTIONS)
             traces = ask_all(server.url, "vision", [content(image) for image in images], CAPTION_TOKENS)
-            seen["s for 16 captions"].append(max(t.arrivals[-1][0] for t in traces) - min(t.started for t in traces))
+            seen["s for 16 captions"].append(makespan(traces))
             seen["GB in the graph"].append(server.memory() / 1e9)
             seen["s for 16 captions, transformers"].append(peer_captions(captioner, images))
 

@@ -1,16 +1,18 @@
-"""A server started as a user starts it, for benchmarks and tests."""
+"""Servers started as a user starts them, for benchmarks and tests."""
 
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import httpx
 import psutil
 import yaml
 
@@ -50,16 +52,42 @@ def serving(
         "http_options": {"host": "127.0.0.1", "port": port},
         "applications": [{"name": "triptych", "import_path": "graphs.app:build", "args": args, **application}],
     }
-    with tempfile.TemporaryDirectory() as folder:
-        path, log = Path(folder, "config.yaml"), Path(folder, "server.log")
-        path.write_text(yaml.safe_dump(config))
-        with log.open("w") as output:
-            process = psutil.Popen([*command, str(path)], stdout=output, stderr=subprocess.STDOUT, env=env)
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(config, file)
+        file.flush()
+        with _running([*command, file.name], env, port, _is_loaded) as server:
+            yield server
+
+
+def stock_vllm(source: str, *options: str, env: dict[str, str] | None = None) -> AbstractContextManager[Server]:
+    """vLLM's own OpenAI server, with the model `stock`."""
+    port = free_port()
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", source, *options]
+    command += ["--served-model-name", "stock", "--host", "127.0.0.1", "--port", str(port)]
+    return _running(command, {**(env or os.environ), "VLLM_NO_USAGE_STATS": "1"}, port, _answers)
+
+
+def _is_loaded(url: str) -> bool:
+    return (poll_health(url) or {"status": "loading"})["status"] != "loading"
+
+
+def _answers(url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    return False
+
+
+@contextmanager
+def _running(
+    command: list[str], env: dict[str, str] | None, port: int, ready: Callable[[str], bool]
+) -> Iterator[Server]:
+    with tempfile.NamedTemporaryFile("w", suffix=".log") as output:
+        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=env)
         try:
-            server, deadline = Server(f"http://127.0.0.1:{port}", process, log), time.monotonic() + 600
-            while (poll_health(server.url) or {"status": "loading"})["status"] == "loading":
+            server, deadline = Server(f"http://127.0.0.1:{port}", process, Path(output.name)), time.monotonic() + 600
+            while not ready(server.url):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"The server did not start:\n{log.read_text()}")
+                    raise RuntimeError(f"The server did not start:\n{server.log.read_text()}")
                 time.sleep(0.5)
             yield server
         finally:

@@ -25,7 +25,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class Share:
-    """What one replica gets: a fraction of a GPU to be scheduled by, and a fraction of that GPU's memory."""
+    """What one replica gets: GPUs or a fraction of one to be scheduled by, and a fraction of each one's memory."""
 
     gpus: float = 0.0
     memory: float = 0.0
@@ -57,11 +57,14 @@ def _pool_of(demand: Demand, pools: dict[str, Pool]) -> str | None:
 
 def _divide(demands: list[Demand], pool: str | None, size: int, accelerator: str | None) -> dict[str, Share]:
     where = f"pool '{pool}'" if pool else "the cluster"
-    gpus = {d.deployment: d.settings.gpus for d in demands if d.settings.gpus}
+    gpus = {d.deployment: d.settings.fixed_gpus for d in demands if d.settings.fixed_gpus}
     fixed = [d for d in demands if d.deployment in gpus]
     rest = [d for d in demands if d.deployment not in gpus]
     needed = sum(gpus[d.deployment] * d.settings.min_replicas for d in fixed)
-    if needed > size + 1e-6 or (fixed and not size):
+    for d in fixed:
+        if gpus[d.deployment] > size and not d.settings.min_replicas:
+            raise ValueError(f"a replica of {d.deployment} needs {gpus[d.deployment]:g} GPUs, but {where} has {size}")
+    if needed > size + 1e-6:
         terms = " + ".join(f"{d.deployment} {d.settings.min_replicas} x {gpus[d.deployment]:g}" for d in fixed)
         raise ValueError(f"{terms} = {needed:g} GPUs, but {where} has {size}")
 
@@ -76,15 +79,16 @@ def _divide(demands: list[Demand], pool: str | None, size: int, accelerator: str
             # Equal fractions fill whole GPUs in whatever order Ray places them.
             share = 1 / math.ceil(sum(d.settings.most for d in rest) / math.floor(left))
         gpus[demand.deployment] = math.floor(share * 1000 + 1e-6) / 1000
-    _check_packing([gpus[d.deployment] for d in demands for _ in range(d.settings.min_replicas)], where, size)
+    replicas = [gpus[d.deployment] for d in demands for _ in range(d.settings.min_replicas)]
+    _check_packing([min(share, 1.0) for share in replicas for _ in range(math.ceil(share))], where, size)
     return {
-        d.deployment: Share(gpus[d.deployment], d.settings.gpu_memory or gpus[d.deployment], pool, accelerator)
+        d.deployment: Share(gpus[d.deployment], d.settings.gpu_memory or min(gpus[d.deployment], 1), pool, accelerator)
         for d in demands
     }
 
 
 def _check_packing(replicas: list[float], where: str, size: int) -> None:
-    """A replica cannot span two GPUs."""
+    """A fraction cannot span two GPUs."""
     free = [1.0] * size
     for share in sorted(replicas, reverse=True):
         gpu = next((gpu for gpu, room in enumerate(free) if room + 1e-6 >= share), None)

@@ -23,7 +23,8 @@ class Ingress:
             stages = RemoteStages(name, handles[MEDIA], handles[CACHE], handles[topology.host(name, "decoder")])
             chats[name] = Chat(model, stages, limits)
         monitor = Monitor(serve.get_replica_context().app_name, topology, handles)
-        self._api = create_app(Catalog(chats, topology.failures, limits.max_requests), monitor, limits, key_digest)
+        catalog = Catalog(chats, topology.failures, topology.parents, limits.max_requests)
+        self._api = create_app(catalog, monitor, limits, key_digest)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api

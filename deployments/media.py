@@ -12,7 +12,7 @@ from triptych.devices.cores import stage_threads
 from triptych.errors import TriptychError
 from triptych.model import Model
 from triptych.settings import Limits
-from triptych.types import Blob, Message, Prompt
+from triptych.types import Blob, Message, Options, Prompt
 
 
 class MediaReplica:
@@ -43,9 +43,9 @@ class MediaReplica:
         yield medium, sum(piece.nbytes for piece in pieces)
         yield pieces
 
-    async def prompt(self, model: str, messages: list[Message], max_tokens: int | None) -> Prompt | TriptychError:
+    async def prompt(self, model: str, messages: list[Message], options: Options) -> Prompt | TriptychError:
         try:
-            return await asyncio.to_thread(self._stages[model].get().prompt, messages, max_tokens)
+            return await asyncio.to_thread(self._stages[model].get().prompt, messages, options)
         except TriptychError as error:
             return error
 

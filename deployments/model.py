@@ -29,19 +29,21 @@ def _load(model: Model, names: tuple[StageName, ...], gpu_memory: float) -> tupl
     # Huge pages, for weights that a CPU streams through on every step. Torch reads this once, at its first use.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from triptych.devices.device import claim
+    from triptych.engines.choice import open_engine
     from triptych.families import open_family
     from triptych.stages.decoder import Decoder
     from triptych.stages.encoder import Encoder
 
     family: Any = open_family(model)
     stages: dict[StageName, Any] = {}
-    for name in names:
-        logger.info(f"Loading the {name} of '{model.name}' from {model.settings.source}")
-        device = claim(name, model.settings.dtype_of(name), gpu_memory, Path(ray.get_runtime_context().get_temp_dir()))
-        stages[name] = (Encoder if name == "encoder" else Decoder)(family, device)
-    facts = {"device": device.torch.type, "dtype": device.dtype_name}
-    if "decoder" in stages:
-        facts["engine"] = stages["decoder"].engine.name
+    lock_folder = Path(ray.get_runtime_context().get_temp_dir())
+    logger.info(f"Loading the {' and '.join(names)} of '{model.name}' from {model.settings.source}")
+    if "encoder" in names:
+        device = claim("encoder", model.settings.dtype_of("encoder"), gpu_memory, lock_folder)
+        stages["encoder"], facts = Encoder(family, device), device.facts
+    if "decoder" in names:
+        engine = open_engine(family, gpu_memory, lock_folder, logger.info)
+        stages["decoder"], facts = Decoder(family, engine), engine.facts
     logger.info(f"Loaded '{model.name}' in {time.monotonic() - start:.0f} s: {facts}")
     return stages, facts
 
@@ -53,7 +55,7 @@ class ModelReplica:
 
     async def encode(self, pixels: Held) -> AsyncGenerator[Any, None]:
         try:
-            embeddings = await self._stage("encoder").encode(await receive(pixels.payload))
+            embeddings = await self._stage("encoder").encode(await receive(pixels.payload), pixels.medium.adapter)
         except TriptychError as error:
             yield error
         else:

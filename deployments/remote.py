@@ -25,8 +25,8 @@ class RemoteStages:
         (reference,) = await wire.call(self.cache, "embed", self.model, blob)
         return reference
 
-    async def prompt(self, messages: list[Message], max_tokens: int | None) -> Prompt:
-        return await wire.call(self.media, "prompt", self.model, messages, max_tokens)
+    async def prompt(self, messages: list[Message], options: Options) -> Prompt:
+        return await wire.call(self.media, "prompt", self.model, messages, options)
 
     async def generate(
         self, prompt: Prompt, embeddings: list[object], options: Options

@@ -23,11 +23,15 @@ class Node:
 
 @dataclass(frozen=True)
 class Topology:
-    """`failures` has the cause for each model that could not even be planned. Those have no deployments."""
+    """`failures` has the cause for each model that could not even be planned. Those have no deployments.
+
+    `parents` has each adapter's model.
+    """
 
     models: dict[str, Model]
     failures: dict[str, str]
     nodes: list[Node]
+    parents: dict[str, str]
 
     def host(self, model: str, stage: StageName) -> str:
         return next(node.name for node in self.nodes if node.model == model and stage in node.stages)

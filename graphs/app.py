@@ -7,6 +7,7 @@ from ray import serve
 from ray.serve import Application
 from ray.serve.context import _get_global_client
 
+from cluster.placement import placement
 from cluster.pools import Share
 from deployments.api.auth import key_digest_from_environment
 from deployments.cache import CacheReplica
@@ -17,8 +18,6 @@ from deployments.topology import CACHE, INGRESS, MEDIA, Node
 from graphs.config import GraphConfig
 from graphs.plan import plan
 
-# Ray's CPUs only decide what fits on a node. Stages set their own threads.
-_REPLICA_CPUS = 0.1
 # The ingress turns requests away at `limits.max_requests`. Serve must not hold them back before that.
 _UNBOUNDED = 100_000
 
@@ -36,20 +35,16 @@ def build(args: dict[str, Any]) -> Application:
             model, share = topology.models[node.model], shares[node.name]
             batch = model.settings.decoder.max_running if "decoder" in node.stages else 16
             # Twice a batch keeps the next one ready. The rest wait at the caller, for whichever replica frees up first.
-            deployment = _deployment(ModelReplica, node, max(batch * 3 // 4, 1), 2 * batch, share)
+            place = placement(share, "decoder" in node.stages and model.settings.decoder.span_nodes)
+            deployment = _deployment(ModelReplica, node, max(batch * 3 // 4, 1), 2 * batch, place)
             apps[node.name] = deployment.bind(model, node.stages, share.memory)
     encoders = {node.model: apps[node.name] for node in topology.nodes if "encoder" in node.stages}
     apps[CACHE] = _deployment(CacheReplica, nodes[CACHE], 1).bind(config.cache.max_bytes, apps[MEDIA], encoders)
     return _deployment(Ingress, nodes[INGRESS], 64).bind(topology, apps, config.limits, key_digest)
 
 
-def _deployment(replica: type, node: Node, target: int, most: int = _UNBOUNDED, share: Share | None = None) -> Any:
+def _deployment(replica: type, node: Node, target: int, most: int = _UNBOUNDED, place: Any = None) -> Any:
     """`target` is the requests a replica above which Serve adds one, and `most` is how many one may accept."""
-    resources: dict[str, Any] = {"num_cpus": _REPLICA_CPUS}
-    if share and share.gpus:
-        resources["num_gpus"] = share.gpus
-        if share.accelerator:
-            resources["accelerator_type"] = share.accelerator
     scaling: dict[str, Any] = {"num_replicas": node.max_replicas}
     if node.min_replicas < node.max_replicas:
         scaling = {
@@ -64,8 +59,9 @@ def _deployment(replica: type, node: Node, target: int, most: int = _UNBOUNDED, 
     return serve.deployment(
         replica,
         name=node.name,
-        ray_actor_options=resources,
         max_ongoing_requests=most,
         logging_config={"enable_access_log": False},
+        health_check_period_s=3,
         **scaling,
+        **(place or placement(Share())),
     )

@@ -1,14 +1,12 @@
 """The `args` of a Triptych application."""
 
 from ipaddress import ip_address
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from cluster.pools import Pool
-from triptych.settings import MIB, Limits, ModelSettings, Replicas, Settings
-
-ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=100)]
+from triptych.settings import MIB, Limits, ModelName, ModelSettings, Replicas, Settings
 
 
 class IngressSettings(Replicas):
@@ -27,6 +25,13 @@ class GraphConfig(Settings):
     cache: CacheSettings = CacheSettings()
     limits: Limits = Limits()
     allow_unauthenticated: bool = False
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        names = [*self.models, *(name for model in self.models.values() for name in model.adapters)]
+        if twice := sorted({name for name in names if names.count(name) > 1}):
+            raise ValueError(f"requests choose a model or an adapter by name, but {', '.join(twice)} names several")
+        return self
 
     def check_exposure(self, host: str | None, has_key: bool) -> None:
         if not (has_key or self.allow_unauthenticated or _is_loopback(host)):

@@ -33,7 +33,8 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
         nodes.append(
             Node(demand.deployment, replicas.min_replicas, replicas.most, model.name, stages, share.pool, share.gpus)
         )
-    return Topology(models, failures, nodes), shares
+    parents = {adapter: name for name, settings in config.models.items() for adapter in settings.adapters}
+    return Topology(models, failures, nodes, parents), shares
 
 
 def _stage_groups(model: Model) -> list[tuple[StageName, ...]]:

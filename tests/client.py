@@ -30,11 +30,11 @@ def at_once(function, items):
         return list(pool.map(function, items))
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=60, step=0.2):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.2)
+        time.sleep(step)
 
 
 class Client:

@@ -22,3 +22,34 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     return {name: tiny.write(name, tmp_path_factory.mktemp(name)) for name in tiny.NAMES}
+
+
+@pytest.fixture(scope="session")
+def adapters(checkpoints, tmp_path_factory):
+    """For the tiny SmolVLM, by the stages that they change."""
+    tower, text = r".*(vision_model.*(q_proj|out_proj|fc1)|modality_projection.proj)", r".*text_model.*_proj"
+    uneven = {"use_rslora": True, "rank_pattern": {"v_proj": 12}, "alpha_pattern": {"down_proj": 1, "fc1": 3}}
+    kinds = {"tower": (tower, {}), "text": (text, {}), "both": (f"{tower}|{text}", uneven)}
+    return {
+        name: tiny.write_adapter(checkpoints["smolvlm"], tmp_path_factory.mktemp(name), targets, len(name), **options)
+        for name, (targets, options) in kinds.items()
+    }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", choices=["native", "vllm"], default="native", help="for the contract and graph tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "on_vllm" and config.option.engine != "vllm") or None
+
+
+@pytest.fixture(scope="session")
+def engine(request):
+    return request.config.option.engine
+
+
+@pytest.fixture(scope="session")
+def served_adapters(adapters, engine):
+    """The `adapters` setting, with those that the engine can run."""
+    return {name: str(folder / "adapter") for name, folder in adapters.items() if engine == "vllm" or name == "tower"}

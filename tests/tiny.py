@@ -1,5 +1,6 @@
 """Tiny seeded checkpoints, written by transformers in the published layout, and transformers' answers on them."""
 
+import copy
 import json
 from functools import cache
 
@@ -19,6 +20,18 @@ TEMPLATE = (
     "{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}{% endif %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# With tools and reasoning, marked as Qwen3 marks them.
+AGENT_TEMPLATE = (
+    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}{% endif %}"
+    '{% for c in m.tool_calls %}<tool_call>\n{"name": "{{ c.function.name }}", '
+    '"arguments": {{ c.function.arguments | tojson }}}\n</tool_call>{% endfor %}<|im_end|>\n'
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
 CONTROL = ["<|im_start|>", "<|im_end|>", "<image>", "<fake_token_around_image>", "<global-img>"]
 CONTROL += [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -37,7 +50,7 @@ VISION = {"idefics3": hf.Idefics3Config, "smolvlm": hf.SmolVLMConfig}
 NAMES = [*TEXT, *VISION]
 
 
-def tokenizer():
+def tokenizer(template=TEMPLATE, tags=("<think>", "</think>", "<tool_call>", "</tool_call>")):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
@@ -47,12 +60,13 @@ def tokenizer():
         ["user assistant system: what is this image? Describe it, and the other one.\n\n"], trainer
     )
     backend.add_special_tokens(CONTROL)
-    backend.add_tokens(["<think>", "</think>"])
-    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=TEMPLATE)
+    backend.add_tokens(list(tags))
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template)
 
 
 def write(name, folder):
-    tokens = tokenizer()
+    template = AGENT_TEMPLATE if name == "smolvlm" else TEMPLATE
+    tokens = tokenizer(template)
     ids = {"eos_token_id": tokens.eos_token_id, "bos_token_id": None, "pad_token_id": None}
     text = {"vocab_size": len(tokens), "max_position_embeddings": CONTEXT, "num_hidden_layers": 2, **ids}
     text |= {"hidden_size": 96, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
@@ -63,7 +77,8 @@ def write(name, folder):
     else:
         vision = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
         config = VISION[name](
-            text_config={"model_type": "llama", **text},
+            # On a CPU, vLLM has no narrower heads.
+            text_config={"model_type": "llama", **text, "head_dim": 32},
             vision_config={**vision, "image_size": 32, "patch_size": 8},
             image_token_id=tokens.convert_tokens_to_ids("<image>"),
             scale_factor=2,
@@ -71,7 +86,7 @@ def write(name, folder):
         )
         model = hf.AutoModelForImageTextToText.from_config(config)
         images = hf.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 32})
-        hf.Idefics3Processor(images, tokens, image_seq_len=4, chat_template=TEMPLATE).save_pretrained(folder)
+        hf.Idefics3Processor(images, tokens, image_seq_len=4, chat_template=template).save_pretrained(folder)
     # transformers' own initialisation has zero biases, unit norms and flat attention, which would hide mistakes.
     for key, weight in model.named_parameters():
         if weight.dim() > 1:
@@ -79,6 +94,23 @@ def write(name, folder):
         else:
             weight.data.normal_(0 if key.endswith("bias") else 1, 0.2)
     model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3" else "1GB")
+    return folder
+
+
+def write_adapter(source, folder, targets, seed=0, **options):
+    """A seeded adapter in folder/adapter, and peft's merge of it in folder/merged. `targets` is a regex."""
+    import peft
+
+    model, processor = reference(source)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": targets, **options})
+    adapted = peft.get_peft_model(copy.deepcopy(model), config)
+    torch.manual_seed(seed)
+    for key, weight in adapted.named_parameters():
+        if "lora_" in key:
+            weight.data.normal_(0, 0.5 * weight[0].numel() ** -0.5)
+    adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    adapted.merge_and_unload().save_pretrained(folder / "merged")
+    processor.save_pretrained(folder / "merged")
     return folder
 
 

@@ -57,3 +57,10 @@ def context_exceeded(needed: str, context: int) -> BadRequest:
         "context_length_exceeded",
         "messages",
     )
+
+
+def grammar_failed() -> BadRequest:
+    return BadRequest(
+        "The answer could not be kept to its schema, which is too intricate or cannot be completed. Simplify it.",
+        "invalid_schema",
+    )

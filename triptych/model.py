@@ -4,11 +4,12 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from triptych.adapters.source import Adapter
 from triptych.checkpoints.source import Checkpoint, resolve
 from triptych.errors import LoadError
 from triptych.families import Registration, lookup
 from triptych.settings import ModelSettings
-from triptych.types import Detail
+from triptych.types import Blob, Detail
 
 
 @dataclass(frozen=True)
@@ -17,18 +18,34 @@ class Model:
     settings: ModelSettings
     checkpoint: Checkpoint
     registration: Registration
+    adapters: dict[str, Adapter]
 
     @classmethod
     def resolve(cls, name: str, settings: ModelSettings) -> "Model":
-        """Reads config.json and nothing else."""
+        """Reads config.json and the adapters, and nothing else."""
         checkpoint = resolve(settings.source, settings.revision)
-        if "quantization_config" in checkpoint.config:
-            raise LoadError("the checkpoint is quantised, which the native engine cannot run")
-        return cls(name, settings, checkpoint, lookup(checkpoint.config))
+        registration = lookup(checkpoint.config)
+        adapters = {
+            adapter: Adapter.resolve(adapter, source, registration.encoder_prefixes)
+            for adapter, source in settings.adapters.items()
+        }
+        model = cls(name, settings, checkpoint, registration, adapters)
+        if settings.engine == "native" and model.needs_vllm:
+            raise LoadError(f"the native engine cannot run {model.needs_vllm}; set engine: vllm")
+        return model
 
     @property
     def has_encoder(self) -> bool:
-        return self.registration.has_encoder
+        return bool(self.registration.encoder_prefixes)
+
+    @property
+    def needs_vllm(self) -> str:
+        """What only vLLM can run here, if anything."""
+        needs = self.settings.decoder.vllm_keys
+        needs += [f"the decoder's part of adapter '{name}'" for name, a in self.adapters.items() if a.decoder_layers]
+        if "quantization_config" in self.checkpoint.config:
+            needs.append("a quantised checkpoint")
+        return ", ".join(needs)
 
     @property
     def seeded(self) -> bool:
@@ -38,8 +55,12 @@ class Model:
         """A local folder with everything that the model's stages read."""
         return self.checkpoint.folder(weights=not self.seeded)
 
-    def media_key(self, data: bytes, detail: Detail) -> str:
+    def blob(self, data: bytes, detail: Detail, adapter: str | None = None) -> Blob:
+        """An adapter that leaves the encoder alone shares the base model's embeddings."""
+        changes = (adapter, self.adapters[adapter].checkpoint.revision) if adapter else ()
+        if not (adapter and self.adapters[adapter].encoder_layers):
+            adapter, changes = None, ()
         settings = (self.name, self.checkpoint.revision, self.seeded, self.settings.dtype_of("encoder"), detail)
-        digest = hashlib.sha256(repr(settings).encode())
+        digest = hashlib.sha256(repr(settings + changes).encode())
         digest.update(data)
-        return digest.hexdigest()
+        return Blob(digest.hexdigest(), data, detail, adapter)

@@ -2,13 +2,41 @@
 
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 MIB = 2**20
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 StageName = Literal["encoder", "decoder"]
+ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=100)]
+
+# vLLM's arguments that the graph depends on, and the key to set instead, if there is one.
+_VLLM_RESERVED = {
+    "model": "source",
+    "revision": "revision",
+    "dtype": "dtype",
+    "max_num_seqs": "max_running",
+    "tensor_parallel_size": "tensor_parallel",
+    "pipeline_parallel_size": "pipeline_parallel",
+    "data_parallel_size": "min_replicas",
+    "distributed_executor_backend": "span_nodes",
+    "gpu_memory_utilization": "gpu_memory",
+    "quantization": "quantization",
+    "speculative_config": "speculative",
+    "enable_lora": "adapters",
+    **dict.fromkeys(("enable_prompt_embeds", "generation_config", "language_model_only", "logprobs_mode"), ""),
+    **dict.fromkeys(("reasoning_parser", "structured_outputs_config", "tokenizer", "trust_remote_code"), ""),
+}
 
 
 class Settings(BaseModel):
@@ -36,27 +64,73 @@ class StageSettings(Replicas):
     gpu_memory: Annotated[float, Field(gt=0, le=1)] | None = None
     dtype: DType | None = None
 
+    @property
+    def fixed_gpus(self) -> float | None:
+        """The GPUs that a replica needs, unless that is left to its pool."""
+        return self.gpus
+
     @model_validator(mode="after")
     def _within_share(self) -> Self:
-        if self.gpu_memory and self.gpu_memory > (self.gpus or 0):
+        if self.gpu_memory and self.gpu_memory > (self.fixed_gpus or 0):
             raise ValueError("gpu_memory lowers the share that gpus sets, so set gpus to at least as much")
         return self
 
 
 class DecoderSettings(StageSettings):
+    gpus: Annotated[float, Field(ge=0)] | None = None
     max_running: PositiveInt = 64
     kv_cache_tokens: Annotated[int, Field(ge=32)] | None = None
+    tensor_parallel: PositiveInt = 1
+    pipeline_parallel: PositiveInt = 1
+    span_nodes: bool = False
+    quantization: str | None = None
+    speculative: dict[str, Any] | None = None
+    vllm: dict[str, Any] = {}
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def fixed_gpus(self) -> float | None:
+        return self.ranks if self.gpus is None and self.ranks > 1 else self.gpus
+
+    @property
+    def vllm_keys(self) -> list[str]:
+        """The keys in use that only vLLM can honour."""
+        keys = {"tensor_parallel", "pipeline_parallel", "quantization", "speculative", "vllm"}
+        return [f"decoder.{key}" for key in self.model_dump(include=keys, exclude_defaults=True)]
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.gpus and max(self.gpus, 1) != self.ranks:
+            raise ValueError(
+                f"gpus is {self.gpus:g}, but tensor_parallel x pipeline_parallel is {self.ranks}, "
+                "and each of those ranks takes one GPU"
+            )
+        if self.span_nodes and self.ranks == 1:
+            raise ValueError("span_nodes needs tensor_parallel or pipeline_parallel above 1")
+        for key in sorted(self.vllm.keys() & _VLLM_RESERVED.keys()):
+            instead = f"; set {_VLLM_RESERVED[key]} instead" if _VLLM_RESERVED[key] else ""
+            raise ValueError(f"vllm.{key} is set by Triptych{instead}")
+        return self
 
 
-class ModelSettings(Settings):
+class Source(Settings):
     source: Annotated[str, Field(min_length=1)]
     revision: str | None = None
+
+
+class ModelSettings(Source):
     weights: Literal["checkpoint", "random"] = "checkpoint"
-    engine: Literal["auto", "native"] = "auto"
+    engine: Literal["auto", "vllm", "native"] = "auto"
     placement: Literal["split", "together"] = "split"
     dtype: DType = "auto"
     encoder: StageSettings = StageSettings()
     decoder: DecoderSettings = DecoderSettings()
+    adapters: dict[
+        ModelName, Annotated[Source, BeforeValidator(lambda v: {"source": v} if isinstance(v, str) else v)]
+    ] = {}
 
     def stage(self, name: StageName) -> StageSettings:
         return self.encoder if name == "encoder" else self.decoder
@@ -72,6 +146,14 @@ class ModelSettings(Settings):
                 f"with placement 'together' the encoder runs in the decoder's replicas: set {', '.join(moot)} "
                 "under decoder, not under encoder"
             )
+        if self.decoder.span_nodes and (self.placement == "together" or self.adapters):
+            raise ValueError("span_nodes does not go with placement 'together', or with adapters")
+        return self
+
+    @model_validator(mode="after")
+    def _engine_can(self) -> Self:
+        if self.engine == "native" and self.decoder.vllm_keys:
+            raise ValueError(f"the native engine cannot honour {', '.join(self.decoder.vllm_keys)}; set engine: vllm")
         return self
 
 

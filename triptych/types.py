@@ -1,12 +1,12 @@
 """What crosses stages. Nothing here imports torch, so the ingress can hold all of it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 Detail = Literal["auto", "low", "high"]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Blob:
     key: str
     data: bytes
     detail: Detail
+    adapter: str | None = None  # only one that changes the encoder
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,26 @@ class Medium:
     key: str
     grid: tuple[int, ...]
     tokens: int
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Tool:
+    """`definition` is for the chat template, as the request spells it. `schema` is that of the arguments."""
+
+    name: str
+    definition: dict[str, Any]
+    schema: dict[str, Any]
+    strict: bool = False
 
 
 @dataclass(frozen=True)
 class Message:
+    """`extras` are keys that chat templates read: `tool_calls`, `tool_call_id` and `reasoning_content`."""
+
     role: str
     parts: tuple[str | ImageUrl | Medium, ...]
+    extras: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,17 +74,35 @@ class MediaSpan:
 
 
 @dataclass(frozen=True)
+class AnswerForm:
+    """What an answer may be, as an llguidance `grammar`, and how to take it apart.
+
+    `reasoning` says whether the answer may open a thought, or begins inside one. `calls` has a tool's name under the
+    text that begins a call of it. Those follow other text only if `text_before_calls`.
+    """
+
+    grammar: str | None = None
+    reasoning: Literal["never", "optional", "open"] = "never"
+    calls: dict[str, str] = field(default_factory=dict)
+    text_before_calls: bool = False
+
+
+@dataclass(frozen=True)
 class Prompt:
     """`positions` is [axes, tokens] for M-RoPE. Without it, a token's position is its index."""
 
     token_ids: list[int]
     media: tuple[MediaSpan, ...] = ()
     positions: np.ndarray | None = None
+    form: AnswerForm = AnswerForm()
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Settled decoding options. A temperature of 0 is greedy, and a `top_k` of 0 is no limit."""
+    """Settled decoding options. A temperature of 0 is greedy, and a `top_k` of 0 is no limit.
+
+    `logprobs` is the number of alternatives to report. Those are taken after the grammar, and before all else here.
+    """
 
     max_tokens: int
     temperature: float = 0.0
@@ -81,6 +114,8 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    adapter: str | None = None  # only one that changes the decoder
 
 
 @dataclass(frozen=True)
@@ -98,6 +133,23 @@ class Options:
     logit_bias: dict[int, float] | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    n: int = 1
+    logprobs: int | None = None
+    schema: dict[str, Any] | None = None
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    only_tool: str | None = None
+    parallel_tool_calls: bool = True
+    thinking: bool | None = None
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The log probability of a chosen token, and the likeliest tokens with theirs, best first."""
+
+    chosen: float
+    best: list[tuple[int, float]]
 
 
 @dataclass(frozen=True)
@@ -107,6 +159,7 @@ class TokenChunk:
     token_ids: list[int]
     finish_reason: FinishReason | None
     cached_tokens: int
+    scores: list[Scores] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -117,10 +170,37 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class TextChunk:
-    """The decoder stage's new text and the tokens behind it, with the usage so far."""
+class Logprob:
+    token: bytes
+    value: float
+    best: tuple["Logprob", ...] = ()
 
-    text: str
+
+@dataclass
+class CallPiece:
+    """More of the arguments of an answer's call number `index`. Only a call's first piece has its `name`."""
+
+    index: int
+    name: str | None
+    arguments: str = ""
+
+
+@dataclass
+class Delta:
+    """What some tokens add to an answer."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: list[CallPiece] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TextChunk:
+    """More of answer number `choice`, and the tokens behind it. `usage` covers all answers so far."""
+
+    choice: int
+    delta: Delta
     token_ids: list[int]
+    logprobs: list[Logprob]
     finish_reason: FinishReason | None
     usage: Usage

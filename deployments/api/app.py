@@ -46,7 +46,8 @@ def create_app(catalog: Catalog, monitor: Monitor, limits: Limits, key_digest: b
     @v1.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         catalog.check_known(name)
-        return {"id": name, "object": "model", "created": started, "owned_by": "triptych"}
+        parent = {"parent": catalog.parents[name]} if name in catalog.parents else {}
+        return {"id": name, "object": "model", "created": started, "owned_by": "triptych", **parent}
 
     @v1.get("/graph")
     async def graph() -> dict[str, Any]:

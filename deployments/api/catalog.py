@@ -9,10 +9,14 @@ from triptych.tasks.chat import Chat
 
 
 class Catalog:
-    def __init__(self, chats: dict[str, Chat], failures: dict[str, str], max_requests: int) -> None:
+    def __init__(
+        self, chats: dict[str, Chat], failures: dict[str, str], parents: dict[str, str], max_requests: int
+    ) -> None:
         self._chats, self._failures, self._max_requests = chats, failures, max_requests
         self._active: Counter[str] = Counter()
-        self.names = [*chats, *failures]
+        # An adapter's name leads to its model.
+        self.parents = parents
+        self.names = [*chats, *failures, *parents]
 
     def check_known(self, name: str) -> None:
         if name not in self.names:
@@ -23,6 +27,7 @@ class Catalog:
     @contextmanager
     def admit(self, name: str) -> Iterator[Chat]:
         self.check_known(name)
+        name = self.parents.get(name, name)
         if name in self._failures:
             raise Unavailable(self._failures[name], "model_load_failed")
         if self._active[name] >= self._max_requests:

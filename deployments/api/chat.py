@@ -11,6 +11,7 @@ from typing import Any
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from deployments.api import choices
 from deployments.api.catalog import Catalog
 from deployments.api.chat_schema import ChatRequest
 from deployments.api.errors import error_body
@@ -35,11 +36,11 @@ class EventStream(StreamingResponse):
 
 
 async def complete(catalog: Catalog, request: ChatRequest) -> Response:
-    timing = Timing()
+    timing, options = Timing(), request.options(request.model if request.model in catalog.parents else None)
 
     async def answer() -> AsyncGenerator[TextChunk, None]:
         with catalog.admit(request.model) as chat:
-            async with aclosing(chat.run(request.conversation(), request.options(), timing)) as chunks:
+            async with aclosing(chat.run(request.conversation(), options, timing)) as chunks:
                 async for chunk in chunks:
                     yield chunk
 
@@ -49,9 +50,8 @@ async def complete(catalog: Catalog, request: ChatRequest) -> Response:
         # Headers wait for the first token, so that a refusal has its own status.
         return EventStream(_events(request, head, await anext(source), source), source)
     chunks = [chunk async for chunk in source]
-    message = {"role": "assistant", "content": "".join(chunk.text for chunk in chunks), "refusal": None}
-    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": chunks[-1].finish_reason}
-    body = {**head, "object": "chat.completion", "choices": [choice], "usage": _usage(chunks[-1].usage)}
+    answers = [choices.whole([c for c in chunks if c.choice == i], request.logprobs) for i in range(request.n)]
+    body = {**head, "object": "chat.completion", "choices": answers, "usage": _usage(chunks[-1].usage)}
     figures = ", ".join(f"{stage};dur={seconds * 1000:.1f}" for stage, seconds in timing.seconds.items())
     return JSONResponse(body, headers={"Server-Timing": figures})
 
@@ -62,20 +62,18 @@ async def _events(
     """What is ready together goes out as one write."""
     options = request.stream_options
 
-    def event(delta: dict[str, str] | None, finish_reason: str | None = None) -> str:
-        choices = (
-            [] if delta is None else [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}]
-        )
-        data = {**head, "object": "chat.completion.chunk", "choices": choices}
+    def event(choice: dict[str, Any] | None) -> str:
+        data = {**head, "object": "chat.completion.chunk", "choices": [choice] if choice else []}
         if options.include_usage:
-            data["usage"] = _usage(chunk.usage) if delta is None or options.continuous_usage_stats else None
+            data["usage"] = _usage(chunk.usage) if choice is None or options.continuous_usage_stats else None
         return _event(data)
 
-    out = event({"role": "assistant", "content": ""})
+    out, unfinished = "".join(event(choices.opening(index)) for index in range(request.n)), request.n
     try:
         while True:
-            out += event({"content": chunk.text}) if chunk.text else ""
-            if chunk.finish_reason:
+            out += "".join(map(event, choices.streamed(chunk)))
+            unfinished -= bool(chunk.finish_reason)
+            if not unfinished:
                 break
             if out:
                 yield out
@@ -87,7 +85,7 @@ async def _events(
             logger.exception("A stream failed")
         yield out + _event(error_body(error)[1])
         return
-    yield out + event({}, chunk.finish_reason) + (event(None) if options.include_usage else "") + "data: [DONE]\n\n"
+    yield out + (event(None) if options.include_usage else "") + "data: [DONE]\n\n"
 
 
 def _event(data: dict[str, Any]) -> str:

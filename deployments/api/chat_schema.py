@@ -1,37 +1,24 @@
 """The body of a chat request. A parameter that could change the answer is either honoured or refused."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from deployments.api.body import Body
+from deployments.api.tool_schema import MOST_TOOLS, ResponseFormat, ToolCall, ToolChoice, ToolDefinition
+from triptych.errors import BadRequest
 from triptych.types import Detail, ImageUrl, Message, Options
 
 # Validation runs on the event loop, so its work is bounded.
-_MOST_KEYS, _MOST_PARTS, _MOST_BIASES = 100, 4096, 1024
+_MOST_PARTS, _MOST_BIASES = 4096, 1024
+
+_SAME_IN_OPTIONS = {
+    "temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty",
+    "logit_bias", "ignore_eos", "n", "parallel_tool_calls",
+}  # fmt: skip
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    # Keys that never change the answer, and keys that do not with one of the listed values.
-    ignored: ClassVar[set[str]] = set()
-    neutral: ClassVar[dict[str, list[Any]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_no_ops(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        if len(data) > _MOST_KEYS:
-            raise ValueError(f"an object may have at most {_MOST_KEYS} keys")
-        return {
-            key: value
-            for key, value in data.items()
-            if value is not None and key not in cls.ignored and value not in cls.neutral.get(key, ())
-        }
 
 
 class Part(Body):
@@ -54,15 +41,31 @@ class ImagePart(Part):
 
 
 class ChatMessage(Body):
-    ignored: ClassVar = {"name", "annotations"}
+    ignored: ClassVar = {"name", "annotations", "parsed"}
     neutral: ClassVar = {"tool_calls": [[]]}
 
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
-        Field(min_length=1),
         BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v),
-    ]
+    ] = []
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
+            raise ValueError("only an assistant's message has tool_calls or reasoning_content")
+        if (self.role == "tool") != (self.tool_call_id is not None):
+            raise ValueError("a tool's message needs a tool_call_id, and no other has one")
+        if not (self.content or self.tool_calls or self.reasoning_content):
+            raise ValueError("a message needs content, of at least 1 part")
+        return self
+
+
+class TemplateOptions(Body):
+    enable_thinking: bool | None = None
 
 
 class StreamOptions(Body):
@@ -74,8 +77,10 @@ class StreamOptions(Body):
 
 def _few_parts(messages: Any) -> Any:
     if isinstance(messages, list):
-        contents = (message.get("content") for message in messages[:_MOST_PARTS] if isinstance(message, dict))
-        if max(len(messages), sum(len(c) if isinstance(c, list) else 1 for c in contents)) > _MOST_PARTS:
+        objects = [message for message in messages[:_MOST_PARTS] if isinstance(message, dict)]
+        contents = (message.get("content") for message in objects)
+        calls = sum(len(c) for message in objects if isinstance(c := message.get("tool_calls"), list))
+        if max(len(messages), sum(len(c) if isinstance(c, list) else 1 for c in contents) + calls) > _MOST_PARTS:
             raise ValueError(f"the messages may have at most {_MOST_PARTS} parts in all")
     return messages
 
@@ -88,19 +93,9 @@ def _few_biases(biases: Any) -> Any:
 
 class ChatRequest(Body):
     ignored: ClassVar = {
-        "metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_retention", "safety_identifier",
-        "service_tier", "store", "user",
+        "metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user",
     }  # fmt: skip
-    neutral: ClassVar = {
-        "functions": [[]],
-        "logprobs": [False],
-        "modalities": [["text"]],
-        "n": [1],
-        "response_format": [{"type": "text"}],
-        "tool_choice": ["none", "auto"],
-        "tools": [[]],
-        "top_logprobs": [0],
-    }
+    neutral: ClassVar = {"functions": [[]], "modalities": [["text"]]}
 
     model: Annotated[str, Field(max_length=256)]
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True), BeforeValidator(_few_parts)]
@@ -122,6 +117,16 @@ class ChatRequest(Body):
         list[Stop], Field(max_length=16, fail_fast=True), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
     ] = []
     ignore_eos: bool = False
+    n: Annotated[int, Field(ge=1, le=16)] = 1
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    tools: Annotated[list[ToolDefinition], Field(max_length=MOST_TOOLS, fail_fast=True)] = []
+    tool_choice: Annotated[ToolChoice, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)] = (
+        ToolChoice(type="auto")
+    )
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
 
     def conversation(self) -> list[Message]:
         return [
@@ -133,10 +138,39 @@ class ChatRequest(Body):
                     else ImageUrl(part.image_url.url, part.image_url.detail, f"messages[{i}].content[{j}].image_url")
                     for j, part in enumerate(message.content)
                 ),
+                message.model_dump(include={"reasoning_content", "tool_calls", "tool_call_id"}, exclude_none=True),
             )
             for i, message in enumerate(self.messages)
         ]
 
-    def options(self) -> Options:
-        shared = self.model_dump(include=Options.__dataclass_fields__.keys() - {"max_tokens", "stop"})
-        return Options(max_tokens=self.max_completion_tokens or self.max_tokens, stop=tuple(self.stop), **shared)
+    def options(self, adapter: str | None) -> Options:
+        self._check_together()
+        choice = self.tool_choice
+        return Options(
+            **self.model_dump(include=_SAME_IN_OPTIONS),
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            stop=tuple(self.stop),
+            logprobs=self.top_logprobs if self.logprobs else None,
+            schema=self.response_format.wanted,
+            tools=tuple(definition.tool() for definition in self.tools),
+            tool_choice="required" if choice.type == "function" else choice.type,
+            only_tool=choice.function.name if choice.function else None,
+            thinking=self.chat_template_kwargs.enable_thinking,
+            adapter=adapter,
+        )
+
+    def _check_together(self) -> None:
+        names, choice = [definition.function.name for definition in self.tools], self.tool_choice
+        for param, wrong, cause in (
+            ("top_logprobs", self.top_logprobs and not self.logprobs, "it needs logprobs: true"),
+            ("tools", len(set(names)) < len(names), "two tools have the same name"),
+            ("tool_choice", choice.type == "required" and not names, "there are no tools"),
+            ("tool_choice", choice.function and choice.function.name not in names, "no tool has that name"),
+            (
+                "ignore_eos",
+                self.ignore_eos and (names or self.response_format.wanted is not None),
+                "it does not go with tools or response_format",
+            ),
+        ):
+            if wrong:
+                raise BadRequest(f"{cause}.", "invalid_value").at(param)

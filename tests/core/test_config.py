@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 import yaml
+from ray import serve
 
+from cluster.placement import placement
+from cluster.pools import Share
 from graphs.config import GraphConfig
 from graphs.plan import plan
 from graphs.serve_file import read_serve_file
@@ -55,12 +58,38 @@ def test_pools_and_memory_shares(gpus):
         (0, {"p": {"gpus": 1}}, {"encoder": {"pool": "q"}}, "unknown pool 'q'"),
         (0, {"p": {"gpus": 1}, "q": {"gpus": 1}}, {}, "v-encoder names no pool"),
         (0, {}, {"placement": "together", "encoder": {"max_replicas": 2}}, "set max_replicas under decoder"),
+        (4, {}, {"decoder": {"gpus": 2}}, "gpus is 2, but tensor_parallel x pipeline_parallel is 1"),
+        (4, {}, {"decoder": {"gpus": 0.5, "tensor_parallel": 2}}, "each of those ranks takes one GPU"),
+        (4, {}, {"decoder": {"tensor_parallel": 2, "min_replicas": 3}}, "3 x 2 = 6 GPUs, but the cluster has 4"),
+        (4, {}, {"decoder": {"tensor_parallel": 8, "min_replicas": 0}}, "needs 8 GPUs, but the cluster has 4"),
+        (4, {}, {"decoder": {"span_nodes": True}}, "span_nodes needs"),
+        (4, {}, {"engine": "native", "decoder": {"quantization": "fp8"}}, "native engine cannot honour decoder.quant"),
+        (4, {}, {"decoder": {"vllm": {"max_num_seqs": 2}}}, "set max_running instead"),
+        (4, {}, {"decoder": {"vllm": {"trust_remote_code": True}}}, "vllm.trust_remote_code is set by Triptych"),
+        (0, {}, {"adapters": {"v": "x"}}, "v names several"),
         (0, {}, {"decoder": {"min_replicas": 3, "max_replicas": 2}}, "is above max_replicas"),
     ],
 )
 def test_what_cannot_be_placed_is_refused(gpus, cluster, pools, model, cause):
     with pytest.raises(ValueError, match=cause):
         gpus(cluster, pools, **model)
+
+
+def test_each_rank_takes_a_whole_gpu(gpus):
+    decoder = {"tensor_parallel": 2, "pipeline_parallel": 2}
+    assert gpus(5, decoder=decoder) == {"v-encoder": (1, 1, None), "v-decoder": (4, 1, None)}
+    assert gpus(4, placement="together", decoder=decoder | {"gpus": 4, "gpu_memory": 0.8}) == {
+        "v-decoder": (4, 0.8, None)
+    }
+    assert gpus(0, decoder=decoder)["v-decoder"] == (0, 0, None)
+
+
+def test_a_replica_holds_its_gpus_unless_it_spans_nodes():
+    share = Share(3, 1, "pool", "H100")
+    assert placement(share) == {"ray_actor_options": {"num_cpus": 0.1, "num_gpus": 3, "accelerator_type": "H100"}}
+    config = serve.deployment(object, **placement(share, span_nodes=True))._replica_config
+    assert [(b["GPU"], b["accelerator_type:H100"]) for b in config.placement_group_bundles] == [(1, 0.001)] * 3
+    assert (config.placement_group_strategy, config.resource_dict.get("GPU", 0)) == ("PACK", 0)
 
 
 def config_file(folder, model, encoding="utf-8"):

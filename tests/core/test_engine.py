@@ -31,8 +31,14 @@ def network(checkpoints):
 
 
 @pytest.fixture
-def engine(network):
-    engine = NativeEngine(network, tiny.CPU, DecoderSettings(kv_cache_tokens=800), tiny.CONTEXT)
+def engine(network, checkpoints):
+    engine = NativeEngine(
+        network,
+        tiny.family(checkpoints["llama"]).vocabulary,
+        tiny.CPU,
+        DecoderSettings(kv_cache_tokens=800),
+        tiny.CONTEXT,
+    )
     yield engine
     engine.close()
 

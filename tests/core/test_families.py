@@ -8,39 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tests.pictures import noise, saved
+from tests.pictures import noise
+from tests.pipeline import DEVICES, Pipeline
 from triptych.devices import tuning
 from triptych.devices.device import Device
 from triptych.devices.transfer import to_tensor
 from triptych.errors import LoadError
-from triptych.settings import DecoderSettings, Limits
-from triptych.stages.decoder import Decoder
-from triptych.stages.encoder import Encoder
-from triptych.stages.media import Media
-from triptych.types import Blob, Message, Options
-
-DEVICES = {"cpu": tiny.CPU}
-if torch.cuda.is_available():
-    torch.backends.cudnn.allow_tf32 = False
-    DEVICES["cuda"] = Device(torch.device("cuda", 0), torch.float32, memory=4 * 2**30)
-
-
-class Pipeline:
-    def __init__(self, source, device=tiny.CPU, **settings):
-        family = tiny.family(source, **settings)
-        self.model, self.media = family.model, Media(family.model, Limits())
-        self.encoder = Encoder(family, device) if self.model.has_encoder else None
-        self.decoder = Decoder(family, device)
-
-    def prepare(self, image, detail="high"):
-        return self.media.prepare(Blob(self.model.media_key(saved(image), detail), saved(image), detail))
-
-    async def tokens(self, turns, count=24, **options):
-        prepared = {id(p): self.prepare(p) for _, parts in turns for p in parts if not isinstance(p, str)}
-        messages = [Message(role, tuple(prepared.get(id(p), [p])[0] for p in parts)) for role, parts in turns]
-        embeddings = [await self.encoder.encode(pieces) for _, pieces in prepared.values()]
-        chunks = self.decoder.generate(self.media.prompt(messages, count), embeddings, Options(count, **options))
-        return [token async for chunk in chunks for token in chunk.token_ids]
+from triptych.settings import DecoderSettings
 
 
 def conversations(name):

@@ -87,7 +87,7 @@ def test_the_key_covers_bytes_detail_model_dtype_and_revision(checkpoints, tmp_p
     folder = shutil.copytree(checkpoints["smolvlm"], tmp_path / "copy")
 
     def key(name="m", data=b"1", detail="auto", **settings):
-        return Model.resolve(name, ModelSettings(source=str(folder), **settings)).media_key(data, detail)
+        return Model.resolve(name, ModelSettings(source=str(folder), **settings)).blob(data, detail).key
 
     keys = [key(), key(data=b"2"), key(detail="low"), key(name="n"), key(dtype="float16"), key(weights="random")]
     assert key() == keys[0]

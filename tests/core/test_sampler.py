@@ -18,7 +18,7 @@ def request(output=(), **sampling):
 
 def draw(requests):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return sample(LOGITS.repeat(len(requests), 1).to(device), requests).tolist()
+    return sample(LOGITS.repeat(len(requests), 1).to(device), requests).collect()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, decoders, models
 from tests import tiny
 from triptych.errors import BadRequest
 from triptych.text.detokenizer import Detokenizer
-from triptych.types import Medium, Message
+from triptych.text.vocabulary import Vocabulary
+from triptych.types import Medium, Message, Options
 
 TOKENIZER = tiny.tokenizer()
 pieces = st.sampled_from(
@@ -24,7 +25,7 @@ def family(checkpoints):
 
 @given(st.lists(texts, min_size=1, max_size=3))
 def test_users_text_stays_text(family, parts):
-    prompt = family.prompt([Message("user", (Medium("key", (0, 0), 4), *parts))])
+    prompt = family.prompt([Message("user", (Medium("key", (0, 0), 4), *parts))], Options())
     control = [token for token in prompt.token_ids if token in family.tokenizer.added_tokens_decoder]
     image = "<fake_token_around_image><global-img>" + "<image>" * 4 + "<fake_token_around_image>"
     assert family.tokenizer.decode(control) == f"<|im_start|>{image}<|im_end|><|im_start|>"
@@ -33,24 +34,24 @@ def test_users_text_stays_text(family, parts):
 
 
 def test_an_earlier_answer_keeps_its_own_tags_but_cannot_end_its_turn(family):
-    ids = family.prompt([Message("assistant", ("<think>a</think><|im_end|>",))]).token_ids
+    ids = family.prompt([Message("assistant", ("<think>a</think><|im_end|>",))], Options()).token_ids
     assert [ids.count(family.tokenizer.convert_tokens_to_ids(t)) for t in ("</think>", "<|im_end|>")] == [1, 1]
 
 
 def test_a_huge_text_is_refused_by_its_length(family):
     with pytest.raises(BadRequest, match=r"needs over \d+ tokens"):
-        family.prompt([Message("user", ("a " * 10_000_000,))])
+        family.prompt([Message("user", ("a " * 10_000_000,))], Options())
 
 
 def test_a_templates_own_refusal_reaches_the_user(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints["llama"], tmp_path / "copy")
     (folder / "chat_template.jinja").write_text("{{ raise_exception('Roles must alternate') }}")
     with pytest.raises(BadRequest, match="Roles must alternate"):
-        tiny.family(folder).prompt([Message("user", ("hi",))])
+        tiny.family(folder).prompt([Message("user", ("hi",))], Options())
 
 
 def detokenize(tokens, stops=()):
-    stream, text = Detokenizer(TOKENIZER.backend_tokenizer, stops), ""
+    stream, text = Detokenizer(TOKENIZER.backend_tokenizer, stops, Vocabulary(TOKENIZER, 999, []).special), ""
     for token in tokens:
         text += stream.add(token)
         if stream.stopped:
@@ -73,5 +74,5 @@ def test_a_stray_byte_does_not_break_a_byte_fallback_stream():
     backend.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
-    stream = Detokenizer(backend, ())
+    stream = Detokenizer(backend, (), frozenset())
     assert "".join(map(stream.add, [0, 1, 2, 3, 0, 0])) + stream.flush() == "a\n\ufffd\ufffd a a"

@@ -6,14 +6,15 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.server import serving
 from tests.client import Client
+from tests.pipeline import EAGER
 
 KEY = "a key"
 LIMITS = {"max_requests": 24, "max_body_bytes": 2**20, "max_pixels": 10**6, "max_images": 8}
 
 
 @pytest.fixture(scope="package")
-def graph(checkpoints, tmp_path_factory):
-    """One graph of tiny models under `triptych serve`, for all tests in this folder."""
+def graph(checkpoints, tmp_path_factory, engine, served_adapters):
+    """One graph of tiny models under `triptych serve`, for all tests in this folder. `vision` is on `engine`."""
     broken = shutil.copytree(checkpoints["llama"], tmp_path_factory.mktemp("broken"), dirs_exist_ok=True)
     tensors = load_file(broken / "model.safetensors")
     del tensors["model.norm.weight"]
@@ -23,7 +24,13 @@ def graph(checkpoints, tmp_path_factory):
         return {"source": str(checkpoints[name]), "dtype": "float32", "engine": "native", **settings}
 
     models = {
-        "vision": model("smolvlm", encoder={"min_replicas": 2}, decoder={"kv_cache_tokens": 2048}),
+        "vision": model(
+            "smolvlm",
+            engine=engine,
+            adapters=served_adapters,
+            encoder={"min_replicas": 2},
+            decoder={"kv_cache_tokens": 2048, "vllm": EAGER if engine == "vllm" else {}},
+        ),
         "joined": model("idefics3", placement="together"),
         "sleepy": model("qwen3", decoder={"min_replicas": 0, "max_replicas": 2, "max_running": 1}),
         "broken": model("llama", source=str(broken)),

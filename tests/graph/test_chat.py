@@ -6,6 +6,7 @@ import pytest
 from tests import tiny
 from tests.client import at_once, messages, summary
 from tests.pictures import data_url, noise, raw_png, saved
+from tests.tools import definition
 
 HELLO = [("user", ["what is this?"])]
 LONG = {"max_tokens": 40, "extra_body": {"ignore_eos": True}}
@@ -28,14 +29,16 @@ def test_answers_equal_transformers(graph, checkpoints, model, name):
 
 
 def test_a_stream_adds_up_to_the_whole_reply(graph):
-    talk = [("user", [noise(3), "Describe it"])]
+    talk = [("user", [noise(3), "Describe it" * 20])]
     whole = graph.ask("vision", talk, **LONG)
     *chunks, last = graph.ask("vision", talk, stream=True, stream_options={"include_usage": True}, **LONG)
     assert chunks[0].choices[0].delta.role == "assistant"
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text(whole)
     assert [c.choices[0].finish_reason for c in chunks if c.choices[0].finish_reason] == ["length"]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.prompt_tokens + 40)
-    assert last.usage.prompt_tokens_details.cached_tokens == (whole.usage.prompt_tokens - 1) // 16 * 16
+    assert last.usage.prompt_tokens_details.cached_tokens in {
+        (whole.usage.prompt_tokens - 1) // page * page for page in (16, 128)
+    } - {0}
 
 
 def test_a_reply_can_be_sent_back_as_history(graph):
@@ -93,10 +96,42 @@ def image(url):
     return [{"role": "user", "content": [{"type": "text", "text": "x"}, {"type": "image_url", "image_url": url}]}]
 
 
+def with_schema(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}}
+
+
 PART = "messages[0].content[1].image_url"
 REFUSED = {
     "unknown key": ({"best_of": 3}, "best_of", "not supported"),
     "prediction": ({"prediction": {"type": "content", "content": "x"}}, "prediction", "not supported"),
+    "n": ({"n": 17}, "n", "less than or equal to 16"),
+    "top_logprobs": ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+    "format": ({"response_format": {"type": "json_schema"}}, "response_format", "needs the key json_schema"),
+    "keyword": (with_schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+    "remote schema": (with_schema({"$ref": "https://schemas.invalid/a"}), "response_format", "does not fetch"),
+    "huge array": (with_schema({"type": "array", "minItems": 50_000}), "response_format", "over 20,000"),
+    "huge schema": (with_schema({"const": "x" * 10**5}), "response_format.json_schema.schema", "100,000"),
+    "endless json": ({**with_schema({}), "ignore_eos": True}, "ignore_eos", "response_format"),
+    "no tools": ({"tool_choice": "required"}, "tool_choice", "no tools"),
+    "other tool": (
+        {"tools": [definition("a", {})], "tool_choice": {"type": "function", "function": {"name": "b"}}},
+        "tool_choice",
+        "no tool has that name",
+    ),
+    "same tools": ({"tools": [definition("a")] * 2}, "tools", "same name"),
+    "tool name": ({"tools": [definition('a"')]}, "tools[0].function.name", "pattern"),
+    "plain template": ({"model": "joined", "tools": [definition("a", {})]}, "tools", "no tool calls"),
+    "no switch": (
+        {"model": "joined", "chat_template_kwargs": {"enable_thinking": True}},
+        "chat_template_kwargs.enable_thinking",
+        "no such switch",
+    ),
+    "call id": ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0]", "tool_call_id"),
+    "arguments": (
+        {"messages": [{"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "a", "arguments": "{"}}]}]},
+        "messages[0].tool_calls[0].function.arguments",
+        "Invalid JSON",
+    ),
     "temperature": ({"temperature": -1}, "temperature", "greater than or equal to 0"),
     "logit_bias": ({"logit_bias": {"99999": 1}}, "logit_bias", "99999"),
     "no messages": ({"messages": []}, "messages", "at least 1"),

@@ -31,8 +31,10 @@ def test_the_deployments(graph):
     assert replicas == {**shared, "vision-encoder": 2, "vision-decoder": 1, "joined-decoder": 1, "broken-decoder": 1}
 
 
-def test_models_and_unknown_names(graph):
-    assert {model.id for model in graph.openai.models.list()} == {"vision", "joined", "sleepy", "broken", "absent"}
+def test_models_and_unknown_names(graph, served_adapters, engine):
+    names = {"vision", "joined", "sleepy", "broken", "absent", *served_adapters}
+    assert {model.id for model in graph.openai.models.list()} == names
+    assert graph.stage("vision-decoder")["engine"] == engine
     assert graph.openai.models.retrieve("vision").id == "vision"
     with pytest.raises(openai.NotFoundError, match=r"no model 'visoin'\. The models are: "):
         graph.ask("visoin", HELLO)

@@ -12,12 +12,12 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from triptych.errors import LoadError
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "adapter_model.safetensors"]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`revision` is a hub commit, or a digest of a folder's listing. `config` is config.json."""
+    """`revision` is a hub commit, or a digest of a folder's listing. `config` is its config file."""
 
     source: str
     on_hub: bool
@@ -41,15 +41,15 @@ def read_json(path: Path) -> dict[str, Any]:
         raise LoadError(f"cannot read {path}: {error}") from error
 
 
-def resolve(source: str, revision: str | None = None) -> Checkpoint:
+def resolve(source: str, revision: str | None = None, config_file: str = "config.json") -> Checkpoint:
     """Pin `source`, so that replicas which start days apart load the same files."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         listing = sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in folder.iterdir() if f.is_file())
         digest = hashlib.sha256(repr(listing).encode()).hexdigest()
-        return Checkpoint(str(folder.resolve()), False, digest, read_json(folder / "config.json"))
+        return Checkpoint(str(folder.resolve()), False, digest, read_json(folder / config_file))
     try:
-        config = Path(hf_hub_download(source, "config.json", revision=revision))
+        config = Path(hf_hub_download(source, config_file, revision=revision))
     except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
         raise LoadError(f"'{source}' is not a folder, and the Hugging Face Hub did not supply it: {error}") from error
     return Checkpoint(source, True, config.parent.name, read_json(config))

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -30,13 +31,18 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, parameter.data
 
 
-def load(folder: Path, targets: dict[str, Tensor], skip: Callable[[str], bool]) -> None:
-    """Read only `targets`. Every other tensor in the files must be one to `skip`, such as another stage's."""
+def stored_in(folder: Path) -> dict[str, Any]:
+    """The open file that has each tensor, by its name."""
     try:
         files = {path: safe_open(path, "pt") for path in _weight_files(folder)}
     except (OSError, SafetensorError) as error:
         raise LoadError(f"cannot read the weights in {folder}: {error}") from error
-    stored = {name: file for file in files.values() for name in file.keys()}  # noqa: SIM118 (not a dict)
+    return {name: file for file in files.values() for name in file.keys()}  # noqa: SIM118 (not a dict)
+
+
+def load(folder: Path, targets: dict[str, Tensor], skip: Callable[[str], bool]) -> None:
+    """Read only `targets`. Every other tensor in the files must be one to `skip`, such as another stage's."""
+    stored = stored_in(folder)
     _refuse("lacks", targets.keys() - stored.keys())
     _refuse("has unexpected", [name for name in stored if name not in targets and not skip(name)])
     for name, target in targets.items():

@@ -13,7 +13,7 @@ from torch import dtype as TorchDType
 
 from triptych import kernels
 from triptych.devices.cores import Turns, must_take_turns, stage_threads
-from triptych.settings import DType, StageName
+from triptych.settings import MIB, DType, StageName
 
 # Each process's CUDA context and kernels lie outside torch's allocator.
 _CUDA_OVERHEAD = 2**30
@@ -33,8 +33,8 @@ class Device:
         return self.torch.type == "cuda"
 
     @property
-    def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+    def facts(self) -> dict[str, str]:
+        return {"device": self.torch.type, "dtype": str(self.dtype).removeprefix("torch.")}
 
 
 def claim(stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
@@ -58,6 +58,11 @@ def _choose(dtype: DType, has_bfloat16: bool, otherwise: torch.dtype) -> torch.d
     if dtype == "auto":
         return torch.bfloat16 if has_bfloat16 else otherwise
     return getattr(torch, dtype)
+
+
+def cpu_cache_tokens(token_bytes: int) -> int:
+    """The default size of a KV cache on a CPU."""
+    return max(512 * MIB // token_bytes, 8192)
 
 
 def cpu_has_bfloat16() -> bool:

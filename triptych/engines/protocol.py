@@ -7,14 +7,19 @@ from triptych.types import Embeddings, Prompt, Sampling, TokenChunk
 
 
 class Engine(Protocol):
-    name: str
+    facts: dict[str, str]
+    """The `engine`'s name, its `device` and its `dtype`."""
+
     context: int
     """The most tokens that one request may have, prompt and output together."""
 
     def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling
     ) -> AsyncGenerator[TokenChunk, None]:
-        """`embeddings` go with `prompt.media`. The first token comes at once. Closing the generator aborts."""
+        """`embeddings` go with `prompt.media`. The first token comes at once. Closing the generator aborts.
+
+        The answer keeps to `prompt.form.grammar`. What the engine cannot do is a BadRequest that names it.
+        """
 
     def stats(self) -> dict[str, int]:
         """Counts that add up across replicas: `queued`, `cache_hits` and `cache_lookups` in tokens, and others."""

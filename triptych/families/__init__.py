@@ -13,12 +13,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Registration:
+    """`encoder_prefixes` begin the names of the encoder's tensors in a checkpoint. A text model has none."""
+
     import_path: str
-    has_encoder: bool
+    encoder_prefixes: tuple[str, ...] = ()
 
 
-_TEXT = Registration("triptych.families.base:Family", has_encoder=False)
-_IDEFICS3 = Registration("triptych.families.idefics3:Idefics3", has_encoder=True)
+_TEXT = Registration("triptych.families.base:Family")
+_IDEFICS3 = Registration("triptych.families.idefics3:Idefics3", ("model.vision_model.", "model.connector."))
 
 # By architecture, not model_type: unrelated networks can share a model_type.
 FAMILIES = {

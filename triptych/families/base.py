@@ -19,7 +19,8 @@ from triptych.model import Model
 from triptych.models.llama import Llama
 from triptych.text.standin import standin_tokenizer
 from triptych.text.template import ChatTemplate
-from triptych.types import Detail, Medium, Message, Prompt
+from triptych.text.vocabulary import Vocabulary
+from triptych.types import Detail, Medium, Message, Options, Prompt
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -35,9 +36,13 @@ class Family:
         self.text_config: PreTrainedConfig = self.config.get_text_config()
         self.context: int = self.text_config.max_position_embeddings
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json"))
+
     @cached_property
     def tokenizer(self) -> Any:
-        if any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
+        if self.has_tokenizer:
             return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         if self.model.seeded and not self.model.has_encoder:
             return standin_tokenizer(self.text_config.vocab_size)
@@ -46,6 +51,11 @@ class Family:
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.tokenizer.chat_template, self.context)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        ends = self.generation.get("eos_token_id")
+        return Vocabulary(self.tokenizer, self.text_config.vocab_size, ends if isinstance(ends, list) else [ends])
 
     @cached_property
     def generation(self) -> dict[str, Any]:
@@ -57,16 +67,15 @@ class Family:
         """Read now what the media stage needs, so that a broken file fails the load and not a request."""
         _ = self.template
 
-    def prompt(self, messages: list[Message]) -> Prompt:
-        turns = [{"role": m.role, "content": "\n".join(map(str, m.parts))} for m in self.template.escape(messages)]
-        return Prompt(self.template.encode(self.template.render(turns)))
+    def prompt(self, messages: list[Message], options: Options) -> Prompt:
+        return Prompt(self.template.encode(self.template.render(messages, options.tools, options.thinking)))
 
     def decoder_tensor(self, name: str) -> str:
         """The checkpoint's name for one of the decoder's tensors."""
         return name if name.startswith("lm_head.") else f"model.{name}"
 
     def is_encoder_tensor(self, name: str) -> bool:
-        return False
+        return name.startswith(self.model.registration.encoder_prefixes)
 
     def load_decoder(self, device: Device) -> Llama:
         tied = self.config.tie_word_embeddings

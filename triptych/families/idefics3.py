@@ -14,7 +14,7 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Id
 from triptych.errors import BadRequest
 from triptych.families.base import VisionFamily
 from triptych.text.template import ChatTemplate
-from triptych.types import Detail, MediaSpan, Medium, Message, Prompt
+from triptych.types import Detail, MediaSpan, Medium, Message, Options, Prompt
 
 IMAGE, FENCE, OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
 
@@ -42,7 +42,8 @@ class Idefics3(VisionFamily):
     @cached_property
     def template(self) -> ChatTemplate:
         files, _ = ProcessorMixin.get_processor_dict(self.folder)
-        return ChatTemplate(self.tokenizer, files.get("chat_template") or self.tokenizer.chat_template, self.context)
+        source = files.get("chat_template") or self.tokenizer.chat_template
+        return ChatTemplate(self.tokenizer, source, self.context, takes_parts=True)
 
     @property
     def tile_tokens(self) -> int:
@@ -65,18 +66,9 @@ class Idefics3(VisionFamily):
         grid = int(out["rows"][0][0]), int(out["cols"][0][0])
         return Medium(key, grid, len(tiles) * self.tile_tokens), tiles
 
-    def prompt(self, messages: list[Message]) -> Prompt:
-        turns = [
-            {
-                "role": message.role,
-                "content": [
-                    {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in message.parts
-                ],
-            }
-            for message in self.template.escape(messages)
-        ]
+    def prompt(self, messages: list[Message], options: Options) -> Prompt:
         media = [part for message in messages for part in message.parts if isinstance(part, Medium)]
-        text, *between = self.template.render(turns).split(IMAGE)
+        text, *between = self.template.render(messages, options.tools, options.thinking).split(IMAGE)
         if len(between) != len(media):
             raise BadRequest(
                 "The model's chat template has no place for an image in that role.", "invalid_value", "messages"
@@ -104,6 +96,3 @@ class Idefics3(VisionFamily):
 
     def decoder_tensor(self, name: str) -> str:
         return name if name.startswith("lm_head.") else f"model.text_model.{name}"
-
-    def is_encoder_tensor(self, name: str) -> bool:
-        return name.startswith(("model.vision_model.", "model.connector."))

@@ -1,59 +1,83 @@
-"""The decoder stage: a prompt and its embeddings in, text out. What is here means the same on every engine."""
+"""The decoder stage: a prompt and its embeddings in, answers out. What is here means the same on every engine."""
 
+import asyncio
+import math
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
-from triptych.devices.device import Device
-from triptych.engines.native.engine import NativeEngine
+from triptych.answers.markup import CALL, END_THINK, THINK
+from triptych.answers.parser import AnswerParser
 from triptych.engines.protocol import Engine
 from triptych.errors import BadRequest
 from triptych.families.base import Family
 from triptych.text.detokenizer import Detokenizer
-from triptych.types import Embeddings, Options, Prompt, Sampling, TextChunk, Usage
+from triptych.types import Embeddings, Logprob, Options, Prompt, Sampling, Scores, TextChunk, Usage
 
 
 class Decoder:
-    def __init__(self, family: Family, device: Device) -> None:
-        self._tokenizer = family.tokenizer.backend_tokenizer
-        self._defaults, self._vocabulary = family.generation, family.text_config.vocab_size
-        ends = self._defaults.get("eos_token_id")
-        ends = [*(ends if isinstance(ends, list) else [ends]), family.tokenizer.eos_token_id]
-        self._ends = frozenset(token for token in ends if token is not None)
-        settings = family.model.settings.decoder
-        self.engine: Engine = NativeEngine(family.load_decoder(device), device, settings, family.context)
+    def __init__(self, family: Family, engine: Engine) -> None:
+        self.engine = engine
+        self._vocabulary, self._defaults, self._adapters = family.vocabulary, family.generation, family.model.adapters
 
     async def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], options: Options
     ) -> AsyncGenerator[TextChunk, None]:
-        text, count = Detokenizer(self._tokenizer, options.stop), 0
+        """The chunks of `options.n` answers, interleaved."""
         sampling = self._settle(options, len(prompt.token_ids))
-        async with aclosing(self.engine.generate(prompt, embeddings, sampling)) as chunks:
+        if options.logprobs is not None:
+            await asyncio.to_thread(lambda: self._vocabulary.trie)
+        answers = [
+            self._answer(choice, prompt, embeddings, replace(sampling, seed=sampling.seed + choice), options.stop)
+            for choice in range(options.n)
+        ]
+        async with aclosing(_interleaved(answers) if options.n > 1 else answers[0]) as chunks:
             async for chunk in chunks:
-                pieces = []
-                for token in chunk.token_ids:
-                    pieces.append("" if token in sampling.stop_token_ids else text.add(token))
-                    if text.stopped:
-                        break
-                count += len(pieces)
-                finish_reason = "stop" if text.stopped else chunk.finish_reason
-                rest = text.flush() if finish_reason else ""
-                usage = Usage(len(prompt.token_ids), count, chunk.cached_tokens)
-                yield TextChunk("".join(pieces) + rest, chunk.token_ids[: len(pieces)], finish_reason, usage)
-                if finish_reason:
-                    return
+                yield chunk
 
     def stats(self) -> dict[str, int]:
         return self.engine.stats()
 
+    async def _answer(
+        self, choice: int, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling, stops: tuple[str, ...]
+    ) -> AsyncGenerator[TextChunk, None]:
+        form, vocabulary, count = prompt.form, self._vocabulary, 0
+        markers = [THINK, END_THINK] * (form.reasoning != "never") + [CALL] * bool(form.calls)
+        hidden = (vocabulary.special - {vocabulary.added.get(marker) for marker in markers}) | sampling.stop_token_ids
+        text, parser = Detokenizer(vocabulary.backend, stops, hidden), AnswerParser(form)
+        async with aclosing(self.engine.generate(prompt, embeddings, sampling)) as chunks:
+            async for chunk in chunks:
+                pieces = []
+                for token in chunk.token_ids:
+                    pieces.append(text.add(token))
+                    if text.stopped:
+                        break
+                tokens, count = chunk.token_ids[: len(pieces)], count + len(pieces)
+                finish = "stop" if text.stopped else chunk.finish_reason
+                delta = parser.add("".join(pieces) + (text.flush() if finish else ""), last=bool(finish))
+                if finish == "stop" and parser.ended_in_call:
+                    finish = "tool_calls"
+                scored = zip(tokens, chunk.scores, strict=False)
+                logprobs = [self._logprob(t, scores) for t, scores in scored if t not in sampling.stop_token_ids]
+                usage = Usage(len(prompt.token_ids), count, chunk.cached_tokens)
+                yield TextChunk(choice, delta, tokens, logprobs, finish, usage)
+                if finish:
+                    return
+
+    def _logprob(self, token: int, scores: Scores) -> Logprob:
+        """Tokens that the grammar forbids are no alternatives."""
+        spell = self._vocabulary.spell
+        best = tuple(Logprob(spell(other), value) for other, value in scores.best if math.isfinite(value))
+        return Logprob(spell(token), scores.chosen, best)
+
     def _settle(self, options: Options, prompt_tokens: int) -> Sampling:
         """The checkpoint's generation config fills in what the request leaves out. It is greedy unless that samples."""
+        size = self._vocabulary.size
         for token in options.logit_bias or ():
-            if not 0 <= token < self._vocabulary:
-                raise BadRequest(
-                    f"logit_bias: {token} is not among the {self._vocabulary} token ids.", "invalid_value", "logit_bias"
-                )
+            if not 0 <= token < size:
+                raise BadRequest(f"{token} is not among the {size} token ids.", "invalid_value").at("logit_bias")
 
         def settled(name: str, neutral: float) -> Any:
             return next(v for v in (getattr(options, name), self._defaults.get(name), neutral) if v is not None)
@@ -65,11 +89,35 @@ class Decoder:
             max_tokens=options.max_tokens or max(self.engine.context - prompt_tokens, 1),
             temperature=settled("temperature", 1.0) if samples else 0.0,
             top_p=settled("top_p", 1.0),
-            top_k=max(settled("top_k", 0), 0),
+            top_k=min(max(settled("top_k", 0), 0), size),
             seed=secrets.randbits(63) if options.seed is None else options.seed,
             presence_penalty=options.presence_penalty or 0.0,
             frequency_penalty=options.frequency_penalty or 0.0,
             repetition_penalty=settled("repetition_penalty", 1.0),
             logit_bias=options.logit_bias or {},
-            stop_token_ids=frozenset() if options.ignore_eos else self._ends,
+            stop_token_ids=frozenset() if options.ignore_eos else self._vocabulary.ends,
+            logprobs=options.logprobs,
+            adapter=options.adapter if options.adapter and self._adapters[options.adapter].decoder_layers else None,
         )
+
+
+async def _interleaved(answers: list[AsyncGenerator[TextChunk, None]]) -> AsyncGenerator[TextChunk, None]:
+    """The others start once the first has a token, so that they find its prompt in the prefix cache."""
+    counts, usage = [0] * len(answers), None
+    pending = {asyncio.ensure_future(anext(answers[0]))}
+    try:
+        while pending:
+            done = next(iter((await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED))[0]))
+            pending.remove(done)
+            chunk = done.result()
+            following = [answers[chunk.choice]] * (not chunk.finish_reason) + ([] if usage else answers[1:])
+            pending |= {asyncio.ensure_future(anext(answer)) for answer in following}
+            counts[chunk.choice] = chunk.usage.completion_tokens
+            usage = replace(usage or chunk.usage, completion_tokens=sum(counts))
+            yield replace(chunk, usage=usage)
+    finally:
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)
+        for answer in answers:
+            await answer.aclose()

@@ -3,10 +3,12 @@
 import asyncio
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from triptych.adapters.tower import TowerAdapters
 from triptych.devices.device import Device
 from triptych.devices.transfer import to_embeddings
 from triptych.devices.tuning import tune_tower
@@ -18,21 +20,28 @@ from triptych.types import Embeddings
 _TILE_BYTES = 3 * 512 * 512
 
 
+class _Piece(NamedTuple):
+    pixels: np.ndarray
+    adapter: str | None
+    result: asyncio.Future[Embeddings]
+
+
 class Encoder:
     def __init__(self, family: VisionFamily, device: Device) -> None:
         self._device, self._tower = device, family.load_tower(device)
+        self._adapters = TowerAdapters(self._tower, family.model.adapters.values(), family.encoder_tensor)
         tune_tower(self._tower, device)
         # One such tile keeps a CPU busy, and a longer turn would stall the decoder's streams for longer.
         self._batch_bytes = _TILE_BYTES * min(max(device.memory // (256 * MIB), 1), 32)
-        self._queue: deque[tuple[np.ndarray, asyncio.Future[Embeddings]]] = deque()
+        self._queue: deque[_Piece] = deque()
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._draining: asyncio.Task[None] | None = None
         self._counts = {"encoded": 0, "pieces": 0, "batches": 0}
 
-    async def encode(self, pieces: list[np.ndarray]) -> Embeddings:
+    async def encode(self, pieces: list[np.ndarray], adapter: str | None = None) -> Embeddings:
         """Cancelling drops the pieces that have not started."""
         results: list[asyncio.Future[Embeddings]] = [asyncio.get_running_loop().create_future() for _ in pieces]
-        self._queue.extend(zip(pieces, results, strict=True))
+        self._queue.extend(_Piece(piece, adapter, result) for piece, result in zip(pieces, results, strict=True))
         if not self._draining or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
         try:
@@ -44,13 +53,13 @@ class Encoder:
         return Embeddings(np.concatenate([part.data for part in rows]), rows[0].dtype)
 
     def stats(self) -> dict[str, int]:
-        return {"queued": sum(not result.done() for _, result in self._queue), **self._counts}
+        return {"queued": sum(not piece.result.done() for piece in self._queue), **self._counts}
 
     async def _drain(self) -> None:
         while batch := self._next_batch():
-            pieces, results = zip(*batch, strict=True)
+            results = [piece.result for piece in batch]
             try:
-                outputs = await asyncio.get_running_loop().run_in_executor(self._thread, self._run, pieces)
+                outputs = await asyncio.get_running_loop().run_in_executor(self._thread, self._run, batch)
             except Exception as error:
                 failure = Unavailable(f"The encoder failed: {type(error).__name__}: {error}", "encoder_failed")
                 for result in results:
@@ -58,23 +67,27 @@ class Encoder:
                         result.set_exception(failure)
                 continue
             self._counts["batches"] += 1
-            self._counts["pieces"] += len(pieces)
+            self._counts["pieces"] += len(batch)
             for result, rows in zip(results, outputs, strict=True):
                 if not result.done():
                     result.set_result(rows)
 
-    def _next_batch(self) -> list[tuple[np.ndarray, asyncio.Future[Embeddings]]]:
-        batch: list[tuple[np.ndarray, asyncio.Future[Embeddings]]] = []
+    def _next_batch(self) -> list[_Piece]:
+        """A batch runs under one adapter."""
+        batch: list[_Piece] = []
         room = self._batch_bytes
-        while self._queue and (not batch or self._queue[0][0].nbytes <= room):
-            piece, result = self._queue.popleft()
-            if not result.done():
-                batch.append((piece, result))
-                room -= piece.nbytes
+        while self._queue:
+            piece = self._queue[0]
+            if batch and (piece.pixels.nbytes > room or piece.adapter != batch[0].adapter):
+                break
+            if not self._queue.popleft().result.done():
+                batch.append(piece)
+                room -= piece.pixels.nbytes
         return batch
 
     @torch.inference_mode()
-    def _run(self, pieces: tuple[np.ndarray, ...]) -> list[Embeddings]:
+    def _run(self, batch: list[_Piece]) -> list[Embeddings]:
+        self._adapters.active = batch[0].adapter
         with self._device.turn():
-            rows = self._tower([torch.tensor(piece, device=self._device.torch) for piece in pieces])
+            rows = self._tower([torch.tensor(piece.pixels, device=self._device.torch) for piece in batch])
             return [to_embeddings(part) for part in torch.cat(rows).cpu().split([len(part) for part in rows])]

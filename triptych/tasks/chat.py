@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from triptych.errors import BadRequest, TriptychError
@@ -31,7 +31,7 @@ class Chat:
 
         async def describe(image: ImageUrl) -> tuple[Medium, object | None]:
             data = await fetcher.fetch(image.url)
-            blobs[image] = Blob(await asyncio.to_thread(self.model.media_key, data, image.detail), data, image.detail)
+            blobs[image] = await asyncio.to_thread(self.model.blob, data, image.detail, options.adapter)
             return await self.stages.describe(blobs[image])
 
         async def embed(image: ImageUrl) -> object:
@@ -41,9 +41,10 @@ class Chat:
         with timing.stage("media"):
             found = dict(zip(images, await _for_each(describe, images), strict=True))
             described = [
-                Message(m.role, tuple(found[p][0] if isinstance(p, ImageUrl) else p for p in m.parts)) for m in messages
+                replace(m, parts=tuple(found[p][0] if isinstance(p, ImageUrl) else p for p in m.parts))
+                for m in messages
             ]
-            prompt = await self.stages.prompt(described, options.max_tokens)
+            prompt = await self.stages.prompt(described, options)
         with timing.stage("encoder"):
             embeddings = await _for_each(embed, images)
         blobs.clear()

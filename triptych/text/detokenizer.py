@@ -3,38 +3,37 @@
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from triptych.text.markers import split_at
+
 
 class Detokenizer:
     """Holds back half a character, and any text that may turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: tuple[str, ...]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
-        self._stream = DecodeStream(skip_special_tokens=True)
+    def __init__(self, tokenizer: Tokenizer, stops: tuple[str, ...], hidden: frozenset[int]) -> None:
+        self._tokenizer, self._stops, self._hidden = tokenizer, stops, hidden
+        self._stream = DecodeStream(skip_special_tokens=False)
         self._undecoded: list[int] = []
         self._held = ""
         self.stopped = False
 
     def add(self, token: int) -> str:
         """The text that is now certain."""
+        if token in self._hidden:
+            return ""
         try:
             piece = self._stream.step(self._tokenizer, token)
         except Exception:
             # With byte fallback, a stray byte changes how the bytes before it decode, and the stream gives up.
-            self._stream = DecodeStream([*self._undecoded, token], skip_special_tokens=True)
-            piece = self._tokenizer.decode([*self._undecoded, token], skip_special_tokens=True)
+            self._stream = DecodeStream([*self._undecoded, token], skip_special_tokens=False)
+            piece = self._tokenizer.decode([*self._undecoded, token], skip_special_tokens=False)
         if piece is None:
             self._undecoded.append(token)
             return ""
         self._undecoded.clear()
-        text = self._held + piece
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        certain = next((i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops)), len(text))
-        self._held = text[certain:]
-        return text[:certain]
+        text, stop, rest = split_at(self._held + piece, self._stops)
+        self.stopped, self._held = bool(stop), "" if stop else rest
+        return text
 
     def flush(self) -> str:
         """What was held back when the answer ended. A cut-off character becomes U+FFFD."""
-        return self._held + str(self._tokenizer.decode(self._undecoded, skip_special_tokens=True))
+        return self._held + str(self._tokenizer.decode(self._undecoded, skip_special_tokens=False))

@@ -6,7 +6,8 @@ mark, and the normaliser removes the mark again. All other text is tokenised in 
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -14,14 +15,15 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from triptych.errors import BadRequest, LoadError, context_exceeded
-from triptych.types import Message
+from triptych.types import Message, Tool
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: Any, context: int) -> None:
+    def __init__(self, tokenizer: Any, source: Any, context: int, takes_parts: bool = False) -> None:
+        """With `takes_parts`, the template reads a message's content as a list. Otherwise it reads a string."""
         if not source:
             raise LoadError("the checkpoint has no chat template; use its instruction-tuned variant")
-        self._tokenizer, self._source, self._context = tokenizer, source, context
+        self._tokenizer, self._source, self._context, self._takes_parts = tokenizer, source, context, takes_parts
         self._mark = f"\ufdd0{secrets.token_hex(8)}"
         backend = self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.no_truncation()
@@ -43,27 +45,24 @@ class ChatTemplate:
         self._openings = tuple({t.content[:end] for t in control for end in range(1, len(t.content))})
         self._longest_token = max(map(len, backend.get_vocab()))
 
-    def escape(self, messages: list[Message]) -> list[Message]:
-        letters = sum(len(part) for message in messages for part in message.parts if isinstance(part, str))
-        if letters > self._context * self._longest_token:
-            raise context_exceeded(f"over {letters // self._longest_token}", self._context)
-        return [
-            Message(m.role, tuple(self._escape(p, m.role) if isinstance(p, str) else p for p in m.parts))
-            for m in messages
-        ]
+    def mentions(self, text: str) -> bool:
+        return text in str(self._source)
 
-    def _escape(self, text: str, role: str) -> str:
-        pattern = self._in_answers if role == "assistant" else self._in_input
-        # The next part could complete a token that this one begins.
-        end = self._mark if text.endswith(self._openings) else ""
-        return pattern.sub(rf"\g<0>{self._mark}", text) + end
-
-    def render(self, turns: Any) -> str:
-        """`turns` are escaped messages, in the shape that the template reads."""
+    def render(self, messages: list[Message], tools: Sequence[Tool] = (), thinking: bool | None = None) -> str:
+        definitions = [tool.definition for tool in tools]
+        sizes: list[int] = []
+        _each_string([definitions, [(m.parts, m.extras) for m in messages]], lambda text: sizes.append(len(text)))
+        if sum(sizes) > self._context * self._longest_token:
+            raise context_exceeded(f"over {sum(sizes) // self._longest_token}", self._context)
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    turns, chat_template=self._source, tokenize=False, add_generation_prompt=True
+                    [self._turn(message) for message in messages],
+                    tools=_each_string(definitions, self._escape) or None,
+                    chat_template=self._source,
+                    tokenize=False,
+                    add_generation_prompt=True,
+                    **({} if thinking is None else {"enable_thinking": thinking}),
                 )
             )
         except TemplateError as error:
@@ -71,9 +70,29 @@ class ChatTemplate:
                 f"The model's chat template refused the messages: {error}", "invalid_value", "messages"
             ) from error
 
+    def _turn(self, message: Message) -> dict[str, Any]:
+        parts = _each_string(message.parts, partial(self._escape, own=message.role == "assistant"))
+        content: Any = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]
+        extras = _each_string(message.extras, self._escape)
+        return {"role": message.role, "content": content if self._takes_parts else "\n".join(parts), **extras}
+
+    def _escape(self, text: str, own: bool = False) -> str:
+        pattern = self._in_answers if own else self._in_input
+        # The next part could complete a token that this one begins.
+        end = self._mark if text.endswith(self._openings) else ""
+        return pattern.sub(rf"\g<0>{self._mark}", text) + end
+
     def encode(self, text: str) -> list[int]:
         # Unlike encode, the batch call releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
+def _each_string(value: Any, change: Callable[[str], Any]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _each_string(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_each_string(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _first_letters(tokens: Iterable[str]) -> re.Pattern[str]:

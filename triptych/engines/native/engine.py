@@ -4,9 +4,7 @@ import asyncio
 import logging
 import math
 import threading
-import time
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from triptych.devices.device import Device
@@ -16,41 +14,29 @@ from triptych.engines.native.request import Request
 from triptych.engines.native.runner import Runner
 from triptych.engines.native.scheduler import Scheduler
 from triptych.engines.native.sizing import size
-from triptych.errors import Unavailable, context_exceeded
+from triptych.engines.stream import Stream, merge_seconds
+from triptych.errors import Unavailable, context_exceeded, grammar_failed
 from triptych.models.llama import Llama
 from triptych.settings import DecoderSettings
+from triptych.text.vocabulary import Vocabulary
 from triptych.types import Embeddings, Prompt, Sampling, TokenChunk
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_MERGE_SECONDS = 0.25
-
-
-@dataclass(eq=False)
-class _Stream:
-    request: Request
-    loop: asyncio.AbstractEventLoop
-    chunks: asyncio.Queue[TokenChunk | Unavailable] = field(default_factory=asyncio.Queue)
-    sent: int = 0
-    sent_at: float = 0.0
-
-    def put(self, item: TokenChunk | Unavailable) -> None:
-        if not self.loop.is_closed():
-            self.loop.call_soon_threadsafe(self.chunks.put_nowait, item)
-
 
 class NativeEngine:
-    name = "native"
-
-    def __init__(self, network: Llama, device: Device, settings: DecoderSettings, context: int) -> None:
-        self._device, self._sizing = device, size(network, device, settings, context)
+    def __init__(
+        self, network: Llama, vocabulary: Vocabulary, device: Device, settings: DecoderSettings, context: int
+    ) -> None:
+        self.facts = {"engine": "native", **device.facts}
+        self._vocabulary, self._device, self._sizing = vocabulary, device, size(network, device, settings, context)
         self.context = min(context, self._sizing.pages * PAGE)
         pack_linears(network, device, rows=16)
         self._runner = Runner(network, device, self._sizing.pages, settings.max_running, self.context)
         self._scheduler = Scheduler(PagePool(self._sizing.pages), settings.max_running, self._sizing.step_tokens)
-        # Only the engine's thread changes the scheduler and the streams. (stream, False) aborts; None ends the loop.
-        self._inbox: SimpleQueue[tuple[_Stream, bool] | None] = SimpleQueue()
-        self._streams: set[_Stream] = set()
+        # Only the engine's thread changes the scheduler and the streams. (stream, None) aborts; None ends the loop.
+        self._inbox: SimpleQueue[tuple[Stream, Request | None] | None] = SimpleQueue()
+        self._streams: dict[Stream, Request] = {}
         self._failure: str | None = None
         self._warm_up()
         self._thread = threading.Thread(target=self._loop, name="native-engine", daemon=True)
@@ -61,19 +47,16 @@ class NativeEngine:
     ) -> AsyncGenerator[TokenChunk, None]:
         if (needed := len(prompt.token_ids) + sampling.max_tokens) > self.context:
             raise context_exceeded(str(needed), self.context)
-        stream = _Stream(Request(prompt, embeddings, sampling), asyncio.get_running_loop())
-        self._inbox.put((stream, True))
+        grammar = prompt.form.grammar
+        matcher = await asyncio.to_thread(self._vocabulary.matcher, grammar) if grammar else None
+        stream = Stream()
+        self._inbox.put((stream, Request(prompt, embeddings, sampling, matcher)))
         try:
             self.check_health()
-            while True:
-                chunk = await stream.chunks.get()
-                if isinstance(chunk, Unavailable):
-                    raise chunk
+            async for chunk in stream:
                 yield chunk
-                if chunk.finish_reason:
-                    return
         finally:
-            self._inbox.put((stream, False))
+            self._inbox.put((stream, None))
 
     def stats(self) -> dict[str, int]:
         scheduler = self._scheduler
@@ -115,7 +98,7 @@ class NativeEngine:
         self._failure = reason
         while not self._inbox.empty():
             if message := self._inbox.get():
-                self._streams.add(message[0])
+                message[0].put(Unavailable(reason, "engine_stopped"))
         for stream in self._streams:
             stream.put(Unavailable(reason, "engine_stopped"))
 
@@ -124,35 +107,31 @@ class NativeEngine:
         while not self._streams or not self._inbox.empty():
             if (message := self._inbox.get()) is None:
                 return False
-            stream, wanted = message
-            if wanted:
-                self._streams.add(stream)
-                self._scheduler.add(stream.request)
+            stream, request = message
+            if request:
+                self._streams[stream] = request
+                self._scheduler.add(request)
             elif stream in self._streams:
-                self._streams.remove(stream)
-                self._scheduler.remove(stream.request)
+                self._scheduler.remove(self._streams.pop(stream))
         return True
 
     def _step(self) -> None:
-        merge = min(len(self._streams) / self._sizing.chunks_a_second, _LONGEST_MERGE_SECONDS)
+        merge = merge_seconds(len(self._streams), self._device.is_gpu)
         works = self._scheduler.schedule()
         with self._device.turn():
-            tokens = self._runner.run(works)
+            sampled = self._runner.run(works)
         # Sending wakes threads that want the GIL. While a GPU runs the step, this thread can spare it.
         if self._device.is_gpu:
             self._send(merge)
-        self._scheduler.record(works, tokens.tolist())
+        self._scheduler.record(works, sampled.collect())
         self._send(math.inf if self._device.is_gpu else merge)
 
     def _send(self, merge: float) -> None:
-        """A first or last token goes out at once; others once `merge` seconds have passed since the last chunk."""
-        now = time.monotonic()
-        for stream in list(self._streams):
-            request = stream.request
-            due = not stream.sent or request.finish_reason or now - stream.sent_at >= merge
-            if due and request.generated > stream.sent:
-                new = request.tokens[request.prompt_length + stream.sent :]
-                stream.put(TokenChunk(new, request.finish_reason, request.cached_tokens or 0))
-                stream.sent, stream.sent_at = request.generated, now
+        for stream, request in list(self._streams.items()):
+            if request.generated > stream.sent and (request.finish_reason or stream.is_due(merge)):
+                tokens, scores = request.tokens[request.prompt_length + stream.sent :], request.scores[stream.sent :]
+                chunk = TokenChunk(tokens, request.finish_reason, request.cached_tokens or 0, scores)
+                failed = request.finish_reason and request.matcher and request.matcher.is_error()
+                stream.put(grammar_failed() if failed else chunk)
                 if request.finish_reason:
-                    self._streams.remove(stream)
+                    del self._streams[stream]

@@ -7,17 +7,21 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from llguidance import LLMatcher
 
 from triptych.engines.native.pages import PAGE
-from triptych.types import Embeddings, FinishReason, Prompt, Sampling
+from triptych.types import Embeddings, FinishReason, Prompt, Sampling, Scores
 
 
 class Request:
-    def __init__(self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling) -> None:
-        self.prompt, self.embeddings, self.sampling = prompt, embeddings, sampling
+    def __init__(
+        self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling, matcher: LLMatcher | None = None
+    ) -> None:
+        self.prompt, self.embeddings, self.sampling, self.matcher = prompt, embeddings, sampling, matcher
         self.prompt_length = len(prompt.token_ids)
         self.tokens = list(prompt.token_ids)
         self.output_counts: Counter[int] = Counter()
+        self.scores: list[Scores] = []
         self.finish_reason: FinishReason | None = None
         self.pages: list[int] = []
         self.computed = 0  # tokens whose keys and values are in `pages`
@@ -41,7 +45,8 @@ class Request:
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self.output_counts[token] += 1
-        if token in self.sampling.stop_token_ids:
+        # A matcher that has failed stays so, and the engine reports that in place of the last chunk.
+        if token in self.sampling.stop_token_ids or (self.matcher and not self.matcher.consume_token(token)):
             self.finish_reason = "stop"
         elif self.generated >= self.sampling.max_tokens:
             self.finish_reason = "length"

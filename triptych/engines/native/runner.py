@@ -10,7 +10,7 @@ from triptych.engines.native.attention import CpuAttention, FusedAttention
 from triptych.engines.native.batch import Batch, upload
 from triptych.engines.native.cuda_graphs import DecodeGraphs
 from triptych.engines.native.pages import PAGE, pages_for
-from triptych.engines.native.sampler import sample
+from triptych.engines.native.sampler import Sampled, sample
 from triptych.engines.native.scheduler import Work
 from triptych.models.llama import Attend, Llama
 
@@ -29,7 +29,7 @@ class Runner:
             )
 
     @torch.inference_mode()
-    def run(self, works: list[Work]) -> Tensor:
+    def run(self, works: list[Work]) -> Sampled:
         """A token for each work that samples. On a GPU this returns before they are ready."""
         batch = Batch.of(works, self._rotary.num_axes)
         if self._graphs and batch.singles == len(works) and all(w.start >= w.request.prompt_length for w in works):
@@ -38,7 +38,7 @@ class Runner:
             hidden = self._forward(works, batch)
         ends = [row + w.end - w.start - 1 for w, row in zip(works, batch.rows, strict=True) if w.samples]
         if not ends:
-            return torch.empty(0, dtype=torch.int64)
+            return Sampled(torch.empty(0))
         if ends != list(range(len(hidden))):
             hidden = hidden[upload(ends, self._device.torch)]
         return sample(self._network.lm_head(hidden), [work.request for work in works if work.samples])

@@ -5,6 +5,7 @@ pre-emption or on the replica, and there is no generator state to keep.
 """
 
 import hashlib
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,14 +13,50 @@ from torch import Tensor
 
 from triptych.engines.native.batch import upload
 from triptych.engines.native.request import Request
+from triptych.types import Scores
 
 # Below this, dividing by the temperature can overflow.
 _GREEDY = 1e-5
 
 
-def sample(logits: Tensor, requests: list[Request]) -> Tensor:
+@dataclass(frozen=True)
+class Sampled:
+    """Results that a GPU may still be working on. `scores` are for `scored`: chosen, best values, best ids."""
+
+    tokens: Tensor
+    scored: tuple[Request, ...] = ()
+    scores: tuple[Tensor, ...] = ()
+
+    def collect(self) -> list[int]:
+        """Waits for the tokens, and hands each request its scores."""
+        for request, chosen, values, ids in zip(self.scored, *(t.tolist() for t in self.scores), strict=True):
+            request.scores.append(Scores(chosen, list(zip(ids, values, strict=True))[: request.sampling.logprobs]))
+        return self.tokens.tolist()
+
+
+def sample(logits: Tensor, requests: list[Request]) -> Sampled:
     """`logits` is [requests, vocabulary], and may be overwritten."""
     logits = logits.float()
+    _constrain(logits, requests)
+    scored = {row: request for row, request in enumerate(requests) if request.sampling.logprobs is not None}
+    if not scored:
+        return Sampled(_choose(logits, requests))
+    index = upload(list(scored), logits.device)
+    logprobs = logits[index].log_softmax(-1)
+    tokens = _choose(logits, requests)
+    best = logprobs.topk(max(request.sampling.logprobs or 0 for request in scored.values()))
+    return Sampled(tokens, tuple(scored.values()), (logprobs.gather(1, tokens[index, None])[:, 0], *best))
+
+
+def _constrain(logits: Tensor, requests: list[Request]) -> None:
+    masks = {row: np.frombuffer(r.matcher.compute_bitmask(), np.uint8) for row, r in enumerate(requests) if r.matcher}
+    if masks:
+        index, packed = upload(list(masks), logits.device), upload(list(masks.values()), logits.device, np.uint8)
+        bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+        logits[index] = logits[index].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+
+def _choose(logits: Tensor, requests: list[Request]) -> Tensor:
     _penalise(logits, requests)
     tokens = logits.argmax(-1)
     # Only rows with top_k or top_p pay for a sort.
@@ -31,12 +68,15 @@ def sample(logits: Tensor, requests: list[Request]) -> Tensor:
         ]
         if rows:
             index = upload(rows, logits.device)
-            tokens[index] = _draw(logits[index], [requests[row] for row in rows], truncated)
+            drawn = _draw(logits[index], [requests[row] for row in rows], truncated)
+            # A GPU's parallel sum can round so that a forbidden token gets a sliver of the mass.
+            tokens[index] = drawn.where(logits[index, drawn].isfinite(), tokens[index])
     return tokens
 
 
 def _penalise(logits: Tensor, requests: list[Request]) -> None:
-    """Repetition scales the tokens of prompt and output; presence and frequency shift those of the output."""
+    """In vLLM's order: the bias; repetition, over prompt and output; presence and frequency, over the output."""
+    biased: list[tuple[np.ndarray, np.ndarray]] = []
     scaled: list[tuple[np.ndarray, np.ndarray]] = []
     shifted: list[tuple[np.ndarray, np.ndarray]] = []
     for row, request in enumerate(requests):
@@ -48,8 +88,10 @@ def _penalise(logits: Tensor, requests: list[Request]) -> None:
             amounts = s.presence_penalty + s.frequency_penalty * np.fromiter(counts.values(), float)
             shifted.append((base + np.fromiter(counts, np.int64), -amounts))
         if s.logit_bias:
-            shifted.append((base + np.fromiter(s.logit_bias, np.int64), np.fromiter(s.logit_bias.values(), float)))
+            biased.append((base + np.fromiter(s.logit_bias, np.int64), np.fromiter(s.logit_bias.values(), float)))
     flat = logits.view(-1)
+    if biased:
+        flat.index_add_(0, *_joined(biased, logits.device))
     if scaled:
         index, factor = _joined(scaled, logits.device)
         values = flat[index]

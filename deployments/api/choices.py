@@ -1,0 +1,62 @@
+"""One answer as an entry of OpenAI's `choices`."""
+
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from triptych.types import CallPiece, Logprob, TextChunk
+
+# OpenAI's value for a token that is as good as impossible. JSON has no infinity.
+_LEAST_LOGPROB = -9999.0
+
+
+def whole(chunks: list[TextChunk], logprobs: bool) -> dict[str, Any]:
+    content, reasoning = "".join(c.delta.content for c in chunks), "".join(c.delta.reasoning for c in chunks)
+    pieces = [piece for chunk in chunks for piece in chunk.delta.calls]
+    message: dict[str, Any] = {"role": "assistant", "content": content or (None if pieces else ""), "refusal": None}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if pieces:
+        message["tool_calls"] = [
+            _call(CallPiece(first.index, first.name, "".join(p.arguments for p in pieces if p.index == first.index)))
+            for first in pieces
+            if first.name
+        ]
+    scores = _logprobs([entry for chunk in chunks for entry in chunk.logprobs]) if logprobs else None
+    return {
+        "index": chunks[0].choice,
+        "message": message,
+        "logprobs": scores,
+        "finish_reason": chunks[-1].finish_reason,
+    }
+
+
+def opening(index: int) -> dict[str, Any]:
+    return {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+
+
+def streamed(chunk: TextChunk) -> Iterator[dict[str, Any]]:
+    calls = [{"index": piece.index, **_call(piece)} for piece in chunk.delta.calls]
+    parts = {"reasoning_content": chunk.delta.reasoning, "content": chunk.delta.content, "tool_calls": calls}
+    delta = {key: value for key, value in parts.items() if value}
+    if delta or chunk.logprobs:
+        scores = _logprobs(chunk.logprobs) if chunk.logprobs else None
+        yield {"index": chunk.choice, "delta": delta, "logprobs": scores, "finish_reason": None}
+    if chunk.finish_reason:
+        yield {"index": chunk.choice, "delta": {}, "logprobs": None, "finish_reason": chunk.finish_reason}
+
+
+def _call(piece: CallPiece) -> dict[str, Any]:
+    if not piece.name:
+        return {"function": {"arguments": piece.arguments}}
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+
+
+def _logprobs(entries: list[Logprob]) -> dict[str, Any]:
+    return {"content": [{**_token(e), "top_logprobs": list(map(_token, e.best))} for e in entries], "refusal": None}
+
+
+def _token(entry: Logprob) -> dict[str, Any]:
+    text = entry.token.decode(errors="replace")
+    return {"token": text, "bytes": list(entry.token), "logprob": max(_LEAST_LOGPROB, entry.value)}

@@ -1,0 +1,100 @@
+"""The parts of a chat request that carry JSON schemas: tools and response formats."""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, Json, model_validator
+
+from deployments.api.body import Body
+from triptych.types import Tool
+
+MOST_TOOLS = 128
+_MOST_SCHEMA_LETTERS = 100_000
+
+
+def _small(schema: dict[str, Any]) -> dict[str, Any]:
+    if len(json.dumps(schema, ensure_ascii=False)) > _MOST_SCHEMA_LETTERS:
+        raise ValueError(f"a schema may have at most {_MOST_SCHEMA_LETTERS:,} characters")
+    return schema
+
+
+Schema = Annotated[dict[str, Any], AfterValidator(_small)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+
+
+class Named(Body):
+    name: Name
+
+
+class Function(Named):
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = False
+
+    @model_validator(mode="after")
+    def _takes_an_object(self) -> Self:
+        if (self.parameters or {}).get("type", "object") != "object":
+            raise ValueError("parameters must have the type 'object'")
+        return self
+
+
+class ToolDefinition(Body):
+    type: Literal["function"]
+    function: Function
+
+    def tool(self) -> Tool:
+        function = self.function
+        definition = self.model_dump(exclude_none=True, exclude={"function": {"strict"}})
+        schema = {"additionalProperties": False} if function.parameters is None else function.parameters
+        return Tool(function.name, definition, schema, function.strict)
+
+
+class ToolChoice(Body):
+    type: Literal["none", "auto", "required", "function"]
+    function: Named | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.type == "function") != bool(self.function):
+            raise ValueError("the type 'function' needs a function's name, and no other type has one")
+        return self
+
+
+class CalledFunction(Named):
+    ignored: ClassVar = {"parsed_arguments"}
+
+    # Chat templates take the arguments as an object.
+    arguments: Annotated[Json[dict[str, Any]], BeforeValidator(lambda v: "{}" if v == "" else v)]
+
+
+class ToolCall(Body):
+    ignored: ClassVar = {"index"}
+
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class JsonSchema(Body):
+    """Every schema is kept strictly. None is shown to the model."""
+
+    ignored: ClassVar = {"name", "description", "strict"}
+
+    given: Schema = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("the type 'json_schema' needs the key json_schema, and no other type has it")
+        return self
+
+    @property
+    def wanted(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.given
+        return {"type": "object"} if self.type == "json_object" else None

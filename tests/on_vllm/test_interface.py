@@ -1,0 +1,125 @@
+"""Each argument and class that we use, against the installed vLLM. No engine starts.
+
+Without a GPU, the official wheel needs VLLM_TARGET_DEVICE=cpu.
+"""
+
+import dataclasses
+import inspect
+import json
+from functools import partial
+
+import torch
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.logprobs import Logprob
+from vllm.lora.peft_helper import PEFTHelper
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.models import ModelRegistry
+from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.renderers import renderer_from_config
+from vllm.v1.engine import FINISH_REASON_STRINGS
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.metrics.loggers import StatLoggerManager
+from vllm.v1.metrics.stats import IterationStats, SchedulerStats
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
+
+from tests import tiny
+from tests.pictures import noise
+from tests.pipeline import Pipeline
+from tests.tools import ORDER, tool
+from triptych.adapters.weights import write_decoder_part
+from triptych.engines.vllm import engine, requests
+from triptych.engines.vllm.arguments import engine_arguments
+from triptych.engines.vllm.stats import StepStats
+from triptych.families import FAMILIES
+from triptych.settings import _VLLM_RESERVED
+from triptych.types import Message, Options, Sampling, Scores
+
+
+def config_of(family, gpu_memory=0.5):
+    return AsyncEngineArgs(**engine_arguments(family, gpu_memory)).create_engine_config()
+
+
+def test_vllm_knows_our_architectures_and_the_reserved_arguments():
+    assert FAMILIES.keys() <= set(ModelRegistry.get_supported_archs())
+    assert _VLLM_RESERVED.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+
+
+def test_every_setting_reaches_vllms_config(checkpoints):
+    speculative = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+    decoder = {"tensor_parallel": 2, "speculative": speculative, "quantization": "fp8", "max_running": 7}
+    decoder |= {"kv_cache_tokens": 769, "vllm": {"max_num_batched_tokens": 4096}}
+    config = config_of(tiny.family(checkpoints["qwen3"], dtype="bfloat16", decoder=decoder))
+    parallel, cache, scheduler = config.parallel_config, config.cache_config, config.scheduler_config
+    assert (parallel.world_size, parallel.distributed_executor_backend) == (2, "mp")
+    assert (config.speculative_config.num_speculative_tokens, config.model_config.quantization[:3]) == (3, "fp8")
+    assert (scheduler.max_num_seqs, scheduler.max_num_batched_tokens) == (7, 4096)
+    # Two layers of keys and values, for one head of 32 values of two bytes.
+    assert (cache.kv_cache_memory_bytes, cache.gpu_memory_utilization) == (1024 * 2 * 2 * 32 * 2, 0.45)
+    assert (cache.enable_prefix_caching, config.model_config.logprobs_mode) == (True, "raw_logprobs")
+
+
+def test_a_replica_that_spans_nodes_uses_rays_executor(checkpoints):
+    family = tiny.family(checkpoints["qwen3"], decoder={"pipeline_parallel": 2, "span_nodes": True})
+    parallel = config_of(family).parallel_config
+    assert (parallel.pipeline_parallel_size, parallel.use_ray) == (2, True)
+
+
+async def test_vllm_takes_a_request_with_every_option(checkpoints, served_adapters, tmp_path):
+    family = tiny.family(checkpoints["smolvlm"], adapters=served_adapters)
+    config, stages = config_of(family), Pipeline(checkpoints["smolvlm"])
+    assert not config.model_config.supports_multimodal_inputs
+    folder = write_decoder_part(family.model.adapters["both"], checkpoints["smolvlm"], tmp_path / "adapter")
+    peft = PEFTHelper.from_dict(json.loads((folder / "adapter_config.json").read_text()))
+    peft.validate_legal(config.lora_config)
+    assert peft.vllm_lora_scaling_factor == 1
+
+    medium, pieces = stages.prepare(noise(0))
+    prompt = stages.media.prompt([Message("user", (medium,))], Options(schema=ORDER, tools=(tool("a"),)))
+    given = requests.engine_prompt(prompt, [await stages.encoder.encode(pieces)], config.model_config.dtype)
+    sampling = Sampling(5, 0.5, 0.9, 3, -1, 0.1, 0.2, 1.1, {4: 1.0}, frozenset({9}), logprobs=20)
+    renderer = renderer_from_config(config)
+    (rendered,) = await renderer.render_cmpl_async([given])
+    request = InputProcessor(config, renderer).process_inputs(
+        "id",
+        rendered,
+        requests.sampling_params(sampling, prompt.form.grammar),
+        supported_tasks=("generate",),
+        lora_request=LoRARequest("both", 1, str(folder)),
+    )
+    assert list(request.prompt_token_ids) == prompt.token_ids
+    assert request.prompt_is_token_ids.count(False) == medium.tokens
+    assert torch.equal(request.prompt_embeds, given["prompt_embeds"])
+    params = request.sampling_params
+    assert (params.stop_token_ids, params.eos_token_id, params.seed) == ([9], None, 2**63 - 1)
+
+
+def test_the_calls_fit_asyncllm():
+    inspect.signature(AsyncLLM.from_vllm_config).bind("config", stat_loggers=[], disable_log_stats=True)
+    inspect.signature(AsyncLLM.generate).bind("self", "prompt", "params", "id", lora_request=None)
+    inspect.signature(AsyncLLM.add_lora).bind("self", "request")
+    inspect.signature(AsyncLLM.shutdown).bind("self")
+    assert isinstance(AsyncLLM.errored, property)
+    assert {"renderer", "model_config"} <= set(AsyncLLM.__init__.__code__.co_names)
+    assert engine.AsyncLLM is AsyncLLM
+
+
+def test_vllms_outputs_have_what_we_read():
+    assert {"outputs", "num_cached_tokens"} <= inspect.signature(RequestOutput).parameters.keys()
+    assert {"token_ids", "logprobs", "finish_reason"} <= inspect.signature(CompletionOutput).parameters.keys()
+    assert {"stop", "length", "error"} <= set(FINISH_REASON_STRINGS)
+    logprobs = {7: Logprob(-3.0, rank=9), 1: Logprob(-0.1, rank=1)}
+    assert requests.scores(7, logprobs, 1) == Scores(-3.0, [(1, -0.1)])
+
+
+def test_vllm_calls_our_stat_logger(checkpoints):
+    config, counts = config_of(tiny.family(checkpoints["qwen3"])), {}
+    config.cache_config.num_gpu_blocks = 10
+    loggers = StatLoggerManager(config, [0], [partial(StepStats, counts=counts)], enable_default_loggers=False)
+    loggers.log_engine_initialized()
+    step, iteration = SchedulerStats(num_running_reqs=2, kv_cache_usage=0.5), IterationStats()
+    (holder,) = [stats for stats in (step, iteration) if hasattr(stats, "num_preempted_reqs")]
+    holder.num_preempted_reqs = 3
+    step.spec_decoding_stats = SpecDecodingStats(3, num_accepted_tokens=4)
+    loggers.record(step, iteration, engine_idx=0)
+    assert [counts[name] for name in ("running", "kv_pages_held", "preemptions", "accepted")] == [2, 5, 3, 4]

@@ -1,0 +1,77 @@
+"""Parallelism, speculation, quantisation and `auto`, each on an engine of its own."""
+
+import asyncio
+import shutil
+from contextlib import closing
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests import tiny
+from tests.contract.test_decoding import TALKS, expected
+from tests.on_vllm.probe import PROBE, tensor_sizes
+from tests.pipeline import BEST_DEVICE, EAGER, Pipeline
+from triptych.errors import LoadError
+
+needs_two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
+TEXTS = [[("user", ["what is this?" * n])] for n in (1, 9, 60)]
+
+
+def running(source, engine="vllm", vllm=(), **decoder):
+    return Pipeline(source, BEST_DEVICE, engine, decoder={"vllm": EAGER | PROBE | dict(vllm), **decoder})
+
+
+@needs_two_ranks
+@pytest.mark.parametrize("key", ["tensor_parallel", "pipeline_parallel"])
+async def test_two_ranks_each_hold_a_part_and_equal_transformers(checkpoints, key):
+    source = checkpoints["qwen3"]
+    model = running(source, **{key: 2})
+    with closing(model.engine):
+        assert await asyncio.gather(*map(model.tokens, TEXTS)) == [expected(source, talk) for talk in TEXTS]
+        layers = [sum(n for name, n in rank.items() if "mlp" in name) for rank in tensor_sizes(model.engine)]
+    assert layers == [3 * 96 * 80] * 2
+
+
+async def test_speculation_changes_no_token_and_auto_picks_vllm(checkpoints):
+    source = checkpoints["smolvlm"]
+    speculative = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
+    model = running(source, "auto", speculative=speculative)
+    with closing(model.engine):
+        answers = await asyncio.gather(*(model.tokens(talk, 60) for talk in TALKS))
+        assert model.engine.stats()["accepted"] > 0
+    assert answers == [expected(source, talk, 60) for talk in TALKS]
+
+
+async def test_a_quantised_checkpoint_stays_near_its_original(checkpoints, tmp_path):
+    """int8 weights by channel, with activations quantised as they come."""
+    source = checkpoints["smolvlm"]
+    folder = shutil.copytree(source, tmp_path / "int8")
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if "text_model" in name and name.endswith("_proj.weight")]:
+        scale = tensors[f"{name}_scale"] = tensors[name].abs().amax(1, keepdim=True) / 127
+        tensors[name] = (tensors[name] / scale).round().to(torch.int8)
+    save_file(tensors, folder / "model.safetensors")
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    scheme = {
+        "weights": int8 | {"strategy": "channel"},
+        "input_activations": int8 | {"strategy": "token", "dynamic": True},
+    }
+    config = {"quant_method": "compressed-tensors", "format": "int-quantized", "quantization_status": "compressed"}
+    config |= {"config_groups": {"all": {"targets": ["Linear"], **scheme}}, "ignore": ["lm_head"]}
+    tiny.edit_json(folder / "config.json", quantization_config=config)
+
+    from tests.contract.test_decoding import reference_logits
+
+    model = running(folder, quantization="compressed-tensors")
+    with closing(model.engine):
+        tokens = await model.tokens(TALKS[1], ignore_eos=True)
+    logits = reference_logits(source, TALKS[1], tokens)
+    # A wrong token would trail by about 4.
+    assert (logits.max(-1).values - logits[range(24), tokens]).max() < 0.5
+
+
+@pytest.mark.parametrize("argument", [{"enforce_eagre": True}, {"block_size": "many"}])
+def test_a_wrong_argument_is_named(checkpoints, argument):
+    with pytest.raises(LoadError, match=next(iter(argument))):
+        running(checkpoints["qwen3"], vllm=argument)

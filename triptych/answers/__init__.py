@@ -1,0 +1,1 @@
+"""Answers that are more than text: reasoning, tool calls and JSON. They are the same on every engine."""

@@ -1,0 +1,1 @@
+"""The vLLM engine. It uses only `AsyncLLM` and the types in its signatures, and patches nothing."""

@@ -1,0 +1,80 @@
+"""A model's settings as vLLM's engine arguments."""
+
+from typing import Any
+
+import torch
+
+from triptych.devices.device import cpu_cache_tokens, cpu_has_bfloat16
+from triptych.errors import LoadError
+from triptych.families.base import Family
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# vLLM keeps one block of its cache for padding, and rounds down to whole blocks, of up to 128 tokens.
+_SPARE_TOKENS = 255
+
+
+def engine_arguments(family: Family, gpu_memory: float) -> dict[str, Any]:
+    """`gpu_memory` is the replica's fraction of each of its GPUs. With 0, it runs on the CPU."""
+    model, decoder = family.model, family.model.settings.decoder
+    dtype = model.settings.dtype_of("decoder")
+    if dtype == "auto" and not gpu_memory:
+        dtype = "bfloat16" if cpu_has_bfloat16() else "float32"
+    arguments: dict[str, Any] = {
+        "dtype": dtype,
+        "generation_config": "vllm",  # The decoder stage has settled the checkpoint's defaults.
+        "max_model_len": -1,  # The model's context, or what the KV cache holds.
+        "max_num_seqs": decoder.max_running,
+        "enable_prefix_caching": True,
+        "structured_outputs_config": {"backend": "guidance"},
+        "skip_tokenizer_init": not family.has_tokenizer,
+        "load_format": "dummy" if model.seeded else "safetensors",
+        "use_tqdm_on_load": False,
+        "tensor_parallel_size": decoder.tensor_parallel,
+        "pipeline_parallel_size": decoder.pipeline_parallel,
+        "quantization": decoder.quantization,
+        "speculative_config": dict(decoder.speculative) if decoder.speculative else None,
+    }
+    spans_nodes = decoder.span_nodes and gpu_memory
+    if spans_nodes and model.checkpoint.on_hub:
+        # Each node downloads for itself.
+        arguments |= {"model": model.checkpoint.source, "revision": model.checkpoint.revision}
+    else:
+        arguments["model"] = str(model.download())
+    if decoder.ranks > 1:
+        arguments["distributed_executor_backend"] = "ray" if spans_nodes else "mp"
+    if model.has_encoder:
+        arguments |= {"language_model_only": True, "enable_prompt_embeds": True}
+    return arguments | _memory(family, gpu_memory, dtype) | _lora(family, bool(gpu_memory)) | decoder.vllm
+
+
+def _memory(family: Family, gpu_memory: float, dtype: str) -> dict[str, Any]:
+    model, decoder, config = family.model, family.model.settings.decoder, family.text_config
+    arguments: dict[str, Any] = {}
+    if gpu_memory:
+        beside_encoder = model.has_encoder and model.settings.placement == "together"
+        arguments["gpu_memory_utilization"] = round(gpu_memory * (0.7 if beside_encoder else 0.9), 3)
+    if decoder.kv_cache_tokens or not gpu_memory:
+        # What one rank stores for a token.
+        layers = -(-config.num_hidden_layers // decoder.pipeline_parallel)
+        heads = max(config.num_key_value_heads // decoder.tensor_parallel, 1)
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        token_bytes = layers * 2 * heads * width * (2 if dtype == "auto" else getattr(torch, dtype).itemsize)
+        tokens = decoder.kv_cache_tokens or min(cpu_cache_tokens(token_bytes), decoder.max_running * family.context)
+        arguments["kv_cache_memory_bytes"] = (tokens + _SPARE_TOKENS) * token_bytes
+    return arguments
+
+
+def _lora(family: Family, on_gpu: bool) -> dict[str, Any]:
+    ranks = [adapter.decoder_rank for adapter in family.model.adapters.values() if adapter.decoder_layers]
+    if not ranks:
+        return {}
+    if max(ranks) > _LORA_RANKS[-1]:
+        raise LoadError(f"an adapter has rank {max(ranks)}, and vLLM takes up to {_LORA_RANKS[-1]}")
+    # vLLM 0.32's CPU kernels give requests without an adapter the one in the last slot, so that slot stays empty.
+    slots = family.model.settings.decoder.vllm.get("max_loras", min(len(ranks), 4) if on_gpu else len(ranks) + 1)
+    return {
+        "enable_lora": True,
+        "max_lora_rank": next(rank for rank in _LORA_RANKS if rank >= max(ranks)),
+        "max_loras": slots,
+        "max_cpu_loras": max(len(ranks), slots),
+    }

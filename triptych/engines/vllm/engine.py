@@ -1,0 +1,202 @@
+"""vLLM's async engine, on an event loop and a thread of its own. The model runs in vLLM's child processes."""
+
+import asyncio
+import logging
+import os
+import tempfile
+import threading
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from triptych.adapters.weights import write_decoder_part
+from triptych.devices.cores import stage_threads
+from triptych.engines.stream import Stream, merge_seconds
+from triptych.engines.vllm import requests
+from triptych.engines.vllm.arguments import engine_arguments
+from triptych.engines.vllm.stats import StepStats
+from triptych.errors import (
+    BadRequest,
+    LoadError,
+    Overloaded,
+    TriptychError,
+    Unavailable,
+    context_exceeded,
+    grammar_failed,
+)
+from triptych.families.base import Family
+from triptych.types import Embeddings, Prompt, Sampling, TokenChunk
+
+logger = logging.getLogger(__name__)
+
+
+class VllmEngine:
+    def __init__(self, family: Family, gpu_memory: float) -> None:
+        self._on_gpu, device = bool(gpu_memory), "cuda" if gpu_memory else "cpu"
+        if current_platform.device_type != device:
+            raise LoadError(f"this build of vLLM does not run on the decoder's device, {device}")
+        _set_environment(self._on_gpu, family.model.settings.decoder.ranks)
+        try:
+            config = AsyncEngineArgs(**engine_arguments(family, gpu_memory)).create_engine_config()
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise LoadError(f"vLLM refused its arguments: {error}") from error
+        self._counts = {"queued": 0, "cache_hits": 0, "cache_lookups": 0}
+        self._vocabulary, self._active, self._closed = family.vocabulary, 0, False
+        self._llm: Any = None
+        self._folder = tempfile.TemporaryDirectory(prefix="triptych-adapters-")
+        self._adapters = self._write_adapters(family)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="vllm-engine", daemon=True).start()
+        self._processes: set[psutil.Process] = set()
+        try:
+            asyncio.run_coroutine_threadsafe(self._start(config), self._loop).result()
+        except BaseException:
+            self.close()
+            raise
+        self.context: int = config.model_config.max_model_len
+        self.facts = {
+            "engine": "vllm",
+            "device": device,
+            "dtype": str(config.model_config.dtype).removeprefix("torch."),
+        }
+
+    async def generate(
+        self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling
+    ) -> AsyncGenerator[TokenChunk, None]:
+        if (needed := len(prompt.token_ids) + sampling.max_tokens) > self.context:
+            raise context_exceeded(str(needed), self.context)
+        self.check_health()
+        stream = Stream()
+        running = asyncio.run_coroutine_threadsafe(self._run(stream, prompt, embeddings, sampling), self._loop)
+        try:
+            async for chunk in stream:
+                yield chunk
+        finally:
+            running.cancel()
+
+    def stats(self) -> dict[str, int]:
+        return dict(self._counts)
+
+    def check_health(self) -> None:
+        if self._closed or self._llm.errored:
+            raise self._stopped()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._llm:
+            self._llm.shutdown()
+        # A worker outlives a core that was killed, if it is stuck in a step.
+        for process in self._processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(self._processes, timeout=5)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._folder.cleanup()
+
+    def _write_adapters(self, family: Family) -> dict[str, LoRARequest]:
+        adapters = [adapter for adapter in family.model.adapters.values() if adapter.decoder_layers]
+        base = None if family.model.seeded else family.model.download()
+        return {
+            a.name: LoRARequest(a.name, number, str(write_decoder_part(a, base, Path(self._folder.name, str(number)))))
+            for number, a in enumerate(adapters, start=1)
+        }
+
+    async def _start(self, config: Any) -> None:
+        before = set(psutil.Process().children(recursive=True))
+        try:
+            logger_factory: Any = partial(StepStats, counts=self._counts)
+            self._llm = AsyncLLM.from_vllm_config(config, stat_loggers=[logger_factory], disable_log_stats=True)
+        finally:
+            started = set(psutil.Process().children(recursive=True)) - before
+            self._processes = {process for process in started if not _is_resource_tracker(process)}
+        for name, adapter in self._adapters.items():
+            try:
+                await self._llm.add_lora(adapter)
+            except Exception as error:
+                raise LoadError(f"vLLM refused the adapter '{name}': {error}") from error
+
+    async def _run(self, stream: Stream, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling) -> None:
+        queued, grammar, tokens, scores = len(prompt.token_ids), prompt.form.grammar, [], []
+        self._active += 1
+        self._counts["queued"] += queued
+        try:
+            async with aclosing(await self._submit(prompt, embeddings, sampling)) as outputs:
+                async for output in outputs:
+                    (new,), cached = output.outputs, output.num_cached_tokens or 0
+                    if queued:
+                        self._counts["cache_hits"] += cached
+                        self._counts["cache_lookups"] += queued
+                        self._counts["queued"], queued = self._counts["queued"] - queued, 0
+                    tokens += new.token_ids
+                    for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=False):
+                        scores.append(requests.scores(token, logprobs, sampling.logprobs or 0))
+                    if finish := new.finish_reason:
+                        await self._check_end(finish, grammar, tokens)
+                    if finish or (new.token_ids and stream.is_due(merge_seconds(self._active, self._on_gpu))):
+                        stream.put(TokenChunk(tokens[stream.sent :], finish, cached, scores[stream.sent :]))
+        except Exception as error:
+            stream.put(self._explain(error))
+        finally:
+            self._active -= 1
+            self._counts["queued"] -= queued
+
+    async def _check_end(self, reason: str, grammar: str | None, tokens: list[int]) -> None:
+        """When its grammar fails, vLLM reports an error, or just ends the answer as if it were whole."""
+        if grammar and reason == "error":
+            raise grammar_failed()
+        if grammar and reason == "stop" and not await asyncio.to_thread(self._vocabulary.accepts, grammar, tokens[:-1]):
+            raise grammar_failed()
+        if reason not in ("stop", "length"):
+            raise RuntimeError(f"it ended with '{reason}'")
+
+    async def _submit(self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling) -> Any:
+        given = requests.engine_prompt(prompt, embeddings, self._llm.model_config.dtype)
+        (rendered,) = await self._llm.renderer.render_cmpl_async([given])
+        adapter = self._adapters[sampling.adapter] if sampling.adapter else None
+        params = requests.sampling_params(sampling, prompt.form.grammar)
+        return self._llm.generate(rendered, params, uuid.uuid4().hex, lora_request=adapter)
+
+    def _explain(self, error: Exception) -> TriptychError:
+        if isinstance(error, TriptychError):
+            return error
+        if isinstance(error, VLLMClientError):
+            return BadRequest(f"The vllm engine refused the request: {error}", "unsupported_parameter")
+        if isinstance(error, GracefulHTTPError):
+            return Overloaded("The vllm engine's queue is full. Retry shortly.", "overloaded")
+        if self._closed or self._llm.errored:
+            return self._stopped()
+        logger.error("A request failed in vLLM", exc_info=error)
+        return TriptychError(f"The request failed in the vllm engine: {error.__cause__ or error}", "engine_failed")
+
+    def _stopped(self) -> Unavailable:
+        cause = "is shutting down" if self._closed else "has died; see its log"
+        return Unavailable(f"The decoder's vllm engine {cause}.", "engine_stopped")
+
+
+def _set_environment(on_gpu: bool, ranks: int) -> None:
+    """vLLM's processes inherit it."""
+    # This process has threads, which a fork would leave in a broken state.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    if not on_gpu:
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ["OMP_NUM_THREADS"] = str(max(stage_threads() // ranks, 1))
+
+
+def _is_resource_tracker(process: psutil.Process) -> bool:
+    """Python's own helper, which serves this whole process and ends with it."""
+    try:
+        return "resource_tracker" in " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,53 @@
+"""Our requests in vLLM's terms, and its scores in ours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+from triptych.devices.transfer import to_tensor
+from triptych.errors import BadRequest
+from triptych.types import Embeddings, Prompt, Sampling, Scores
+
+
+def engine_prompt(prompt: Prompt, embeddings: Sequence[Embeddings], dtype: torch.dtype) -> dict[str, Any]:
+    if prompt.positions is not None:
+        raise BadRequest("The vllm engine gives embeddings only the positions of text.", "unsupported_content")
+    if not prompt.media:
+        return {"prompt_token_ids": prompt.token_ids}
+    rows = [to_tensor(medium).to(dtype) for medium in embeddings]
+    # Zeros where there is text, because the prefix cache hashes every row.
+    embeds = torch.zeros(len(prompt.token_ids), rows[0].shape[1], dtype=dtype)
+    is_text = torch.ones(len(embeds), dtype=torch.bool)
+    for span, values in zip(prompt.media, rows, strict=True):
+        index = torch.tensor(span.indices)
+        embeds[index], is_text[index] = values, False
+    return {"prompt_embeds": embeds, "prompt_token_ids": prompt.token_ids, "prompt_is_token_ids": is_text.tolist()}
+
+
+def sampling_params(sampling: Sampling, grammar: str | None) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=sampling.max_tokens,
+        # vLLM takes no top_p of 0, and reads a seed of -1 as none.
+        temperature=sampling.temperature if sampling.top_p else 0.0,
+        top_p=sampling.top_p or 1.0,
+        top_k=sampling.top_k,
+        seed=sampling.seed % 2**63,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        logit_bias=sampling.logit_bias or None,
+        stop_token_ids=sorted(sampling.stop_token_ids),
+        ignore_eos=True,
+        logprobs=sampling.logprobs,
+        structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def scores(token: int, logprobs: dict[int, Any], count: int) -> Scores:
+    """vLLM lists the chosen token among the best, wherever it ranks."""
+    ranked = sorted(((other, entry.logprob) for other, entry in logprobs.items()), key=lambda pair: -pair[1])
+    return Scores(logprobs[token].logprob, ranked[:count])

@@ -1,0 +1,12 @@
+"""Finding markers in text that arrives in pieces."""
+
+from collections.abc import Collection
+
+
+def split_at(text: str, markers: Collection[str]) -> tuple[str, str, str]:
+    """As `str.partition`, at the first marker. Without one, the last part is the end of `text` that may begin one."""
+    if found := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
+        at, marker = min(found)
+        return text[:at], marker, text[at + len(marker) :]
+    certain = next((i for i in range(len(text)) if any(m.startswith(text[i:]) for m in markers)), len(text))
+    return text[:certain], "", text[certain:]
