@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from triptych.errors import BadRequest
 from triptych.text.template import ChatTemplate
 from triptych.types import Message, Tool
 
@@ -34,7 +33,7 @@ def call_style(template: ChatTemplate) -> CallStyle | None:
     ]
     try:
         text = template.render(messages, [Tool("probe", {"type": "function", "function": function}, {})])
-    except (BadRequest, TypeError):
+    except Exception:  # A template that knows no tools can fail in any way.
         return None
     if "a probe" not in text:
         return None

@@ -59,7 +59,8 @@ class ChatTemplate:
                 self._tokenizer.apply_chat_template(
                     [self._turn(message) for message in messages],
                     tools=_each_string(definitions, self._escape) or None,
-                    chat_template=self._source,
+                    # Of several named templates, the tokenizer picks the one for tools, or the default.
+                    chat_template=None if isinstance(self._source, dict) else self._source,
                     tokenize=False,
                     add_generation_prompt=True,
                     **({} if thinking is None else {"enable_thinking": thinking}),
