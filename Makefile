@@ -15,7 +15,7 @@ test: install
 
 # The official wheel cannot generate on a CPU, so it only has its interface checked. A CPU build runs the rest.
 test-vllm: .venv-vllm/installed .venv-vllm-cpu/installed
-	VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/pytest --engine vllm tests/on_vllm/test_interface.py
+	CUDA_VISIBLE_DEVICES= VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/pytest --engine vllm tests/on_vllm/test_interface.py
 	TORCH_COMPILE_DISABLE=1 .venv-vllm-cpu/bin/pytest --engine vllm tests/contract tests/on_vllm tests/graph
 
 test-vllm-gpu: .venv-vllm/installed

@@ -5,6 +5,7 @@ from contextlib import aclosing
 
 import pytest
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from tests import tiny
 from tests.client import eventually
@@ -117,8 +118,6 @@ async def test_presence_and_frequency_count_only_the_output(model, source):
 
 @pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(0.4, 0, 1), (1.5, 4, 1), (0.7, 5, 0.7)])
 async def test_draws_follow_transformers_distribution(model, source, temperature, top_k, top_p):
-    from transformers import TopKLogitsWarper, TopPLogitsWarper
-
     scores = reference_logits(source, HELLO, [0]) / temperature
     wanted = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 999)(None, scores)).softmax(-1)[0]
     options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "n": 16}

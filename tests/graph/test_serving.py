@@ -111,7 +111,9 @@ def test_a_prompt_that_is_too_long_encodes_nothing(graph):
     assert (work_done(graph) - before)["encoded"] == 0
 
 
-def test_polling_wakes_nothing_and_load_scales_up_and_back_to_zero(graph, checkpoints):
+def test_polling_wakes_nothing_and_load_scales_up_and_back_to_zero(graph, checkpoints, engine):
+    if engine != "native":
+        pytest.skip("this model is on the native engine in every run")
     for _ in range(30):
         assert graph.http.get("/health").json()["models"]["sleepy"] == "idle"
         graph.openai.models.list()

@@ -7,7 +7,13 @@ PROBE = {"worker_extension_cls": f"{__name__}.Probe"}
 
 class Probe:
     def tensor_sizes(self):
-        return {name: tensor.numel() for name, tensor in self.get_model().state_dict().items()}
+        model = self.get_model()
+        sizes = {name: tensor.numel() for name, tensor in model.state_dict().items()}
+        # On a CPU, a linear layer hands its weight over to oneDNN.
+        for name, layer in model.named_modules():
+            if hasattr(layer, "output_size_per_partition"):
+                sizes[f"{name}.weight"] = layer.input_size_per_partition * layer.output_size_per_partition
+        return sizes
 
 
 def tensor_sizes(engine):

@@ -1,6 +1,6 @@
 """Each argument and class that we use, against the installed vLLM. No engine starts.
 
-Without a GPU, the official wheel needs VLLM_TARGET_DEVICE=cpu.
+Without a GPU, the official wheel needs VLLM_TARGET_DEVICE=cpu, and CUDA_VISIBLE_DEVICES set but empty.
 """
 
 import dataclasses

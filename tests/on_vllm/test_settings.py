@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tests.contract.test_decoding import TALKS, expected
+from tests.contract.test_decoding import TALKS, expected, reference_logits
 from tests.on_vllm.probe import PROBE, tensor_sizes
 from tests.pipeline import BEST_DEVICE, EAGER, Pipeline
 from triptych.errors import LoadError
@@ -26,7 +26,11 @@ def running(source, engine="vllm", vllm=(), **decoder):
 @pytest.mark.parametrize("key", ["tensor_parallel", "pipeline_parallel"])
 async def test_two_ranks_each_hold_a_part_and_equal_transformers(checkpoints, key):
     source = checkpoints["qwen3"]
-    model = running(source, **{key: 2})
+    # In eager mode the CPU build skips its warm-up, which is where a pipeline's later ranks get their buffers.
+    warmed = (
+        {} if BEST_DEVICE.is_gpu else {"enforce_eager": False, "compilation_config": {"mode": 1, "backend": "eager"}}
+    )
+    model = running(source, vllm=warmed, **{key: 2})
     with closing(model.engine):
         assert await asyncio.gather(*map(model.tokens, TEXTS)) == [expected(source, talk) for talk in TEXTS]
         layers = [sum(n for name, n in rank.items() if "mlp" in name) for rank in tensor_sizes(model.engine)]
@@ -60,8 +64,6 @@ async def test_a_quantised_checkpoint_stays_near_its_original(checkpoints, tmp_p
     config = {"quant_method": "compressed-tensors", "format": "int-quantized", "quantization_status": "compressed"}
     config |= {"config_groups": {"all": {"targets": ["Linear"], **scheme}}, "ignore": ["lm_head"]}
     tiny.edit_json(folder / "config.json", quantization_config=config)
-
-    from tests.contract.test_decoding import reference_logits
 
     model = running(folder, quantization="compressed-tensors")
     with closing(model.engine):
