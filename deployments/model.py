@@ -28,6 +28,8 @@ def _load(model: Model, names: tuple[StageName, ...], gpu_memory: float) -> tupl
     start = time.monotonic()
     # Huge pages, for weights that a CPU streams through on every step. Torch reads this once, at its first use.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # vLLM's Ray executor runs in a child process, which must find this cluster.
+    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     from triptych.devices.device import claim
     from triptych.engines.choice import open_engine
     from triptych.families import open_family

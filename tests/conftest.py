@@ -51,5 +51,6 @@ def engine(request):
 
 @pytest.fixture(scope="session")
 def served_adapters(adapters, engine):
-    """The `adapters` setting, with those that the engine can run."""
-    return {name: str(folder / "adapter") for name, folder in adapters.items() if engine == "vllm" or name == "tower"}
+    """The `adapters` setting, with those that the engine can run in float32."""
+    in_decoder = engine == "vllm" and not torch.cuda.is_available()
+    return {name: str(folder / "adapter") for name, folder in adapters.items() if in_decoder or name == "tower"}

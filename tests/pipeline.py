@@ -27,7 +27,7 @@ EAGER = {"enforce_eager": not BEST_DEVICE.is_gpu}
 
 class Pipeline:
     def __init__(self, source, device=tiny.CPU, engine="native", **settings):
-        family = tiny.family(source, engine=engine, dtype="float32", **settings)
+        family = tiny.family(source, engine=engine, **{"dtype": "float32", **settings})
         self.model, self.media = family.model, Media(family.model, Limits())
         self.encoder = Encoder(family, device) if self.model.has_encoder else None
         if engine == "native":

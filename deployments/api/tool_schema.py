@@ -39,6 +39,8 @@ class Function(Named):
 
 
 class ToolDefinition(Body):
+    ignored: ClassVar = {"cache_control"}
+
     type: Literal["function"]
     function: Function
 

@@ -121,8 +121,9 @@ def test_what_the_grammar_allows(model, text, options, allowed):
 
 
 def test_a_bare_call_is_the_whole_answer():
-    texts = [f'{{"name": "order", "parameters": {a}}}' for a in (TEA, "{}")] + ['{"name": "Ann"}', "Hello"]
-    assert [LLAMA.allows(text, tools=TOOLS) for text in texts] == [True, False, True, True]
+    texts = [f'{{"name": "order", "parameters": {a}}}' for a in (TEA, "{}")] + ["Hello {}", '{"type": "function"']
+    texts += ["\n" + texts[1], texts[0].replace(": ", ":")]
+    assert [LLAMA.allows(text, tools=TOOLS) for text in texts] == [True, False, True, False, False, False]
 
 
 def test_a_template_may_open_the_thought():

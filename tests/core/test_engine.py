@@ -18,6 +18,7 @@ from tests.pictures import noise
 from triptych.devices import device, tuning
 from triptych.devices.cores import Turns
 from triptych.engines.native.engine import NativeEngine
+from triptych.engines.vllm.budget import Budget
 from triptych.errors import BadRequest, Unavailable
 from triptych.models.rotary import Rotary
 from triptych.settings import DecoderSettings
@@ -154,3 +155,17 @@ def test_turns_never_overlap_and_starve_no_one(tmp_path):
     [thread.join() for thread in threads]
     assert log[::2] == log[1::2]
     assert set(log[:20]) == {"a", "b"}
+
+
+async def test_a_budget_admits_in_order_and_an_oversized_share_alone():
+    budget, inside, seen = Budget(10), set(), []
+
+    async def work(share):
+        async with budget.hold(share):
+            inside.add(share)
+            seen.append(sorted(inside))
+            await asyncio.sleep(0.01 * share)
+            inside.remove(share)
+
+    await asyncio.gather(*map(work, (6, 4, 11, 1, 0)))
+    assert seen == [[6], [4, 6], [0, 4, 6], [11], [1]]

@@ -37,7 +37,7 @@ from triptych.types import Message, Options, Sampling, Scores
 
 
 def config_of(family, gpu_memory=0.5):
-    return AsyncEngineArgs(**engine_arguments(family, gpu_memory)).create_engine_config()
+    return AsyncEngineArgs(**engine_arguments(family, gpu_memory)).create_engine_config(engine._AS_A_SERVER)
 
 
 def test_vllm_knows_our_architectures_and_the_reserved_arguments():
@@ -65,8 +65,8 @@ def test_a_replica_that_spans_nodes_uses_rays_executor(checkpoints):
     assert (parallel.pipeline_parallel_size, parallel.use_ray) == (2, True)
 
 
-async def test_vllm_takes_a_request_with_every_option(checkpoints, served_adapters, tmp_path):
-    family = tiny.family(checkpoints["smolvlm"], adapters=served_adapters)
+async def test_vllm_takes_a_request_with_every_option(checkpoints, adapters, tmp_path):
+    family = tiny.family(checkpoints["smolvlm"], adapters={"both": str(adapters["both"] / "adapter")})
     config, stages = config_of(family), Pipeline(checkpoints["smolvlm"])
     assert not config.model_config.supports_multimodal_inputs
     folder = write_decoder_part(family.model.adapters["both"], checkpoints["smolvlm"], tmp_path / "adapter")
@@ -101,7 +101,7 @@ def test_the_calls_fit_asyncllm():
     inspect.signature(AsyncLLM.shutdown).bind("self")
     assert isinstance(AsyncLLM.errored, property)
     assert {"renderer", "model_config"} <= set(AsyncLLM.__init__.__code__.co_names)
-    assert engine.AsyncLLM is AsyncLLM
+    inspect.signature(engine.current_platform.get_device_total_memory).bind()
 
 
 def test_vllms_outputs_have_what_we_read():

@@ -73,6 +73,18 @@ async def test_a_quantised_checkpoint_stays_near_its_original(checkpoints, tmp_p
     assert (logits.max(-1).values - logits[range(24), tokens]).max() < 0.5
 
 
+@pytest.mark.skipif(not BEST_DEVICE.is_gpu, reason="on a CPU, the contract tests run adapters in float32")
+async def test_adapters_in_bfloat16_stay_near_pefts_merged_weights(checkpoints, adapters):
+    sources = {None: checkpoints["smolvlm"], "both": adapters["both"] / "merged"}
+    settings = {"dtype": "bfloat16", "adapters": {"both": str(adapters["both"] / "adapter")}}
+    model = Pipeline(sources[None], BEST_DEVICE, "vllm", decoder={"vllm": EAGER}, **settings)
+    with closing(model.engine):
+        answers = await asyncio.gather(*(model.tokens(TALKS[1], adapter=name, ignore_eos=True) for name in sources))
+    for source, tokens in zip(sources.values(), answers, strict=True):
+        logits = reference_logits(source, TALKS[1], tokens)
+        assert (logits.max(-1).values - logits[range(24), tokens]).max() < 0.5
+
+
 @pytest.mark.parametrize("argument", [{"enforce_eagre": True}, {"block_size": "many"}])
 def test_a_wrong_argument_is_named(checkpoints, argument):
     with pytest.raises(LoadError, match=next(iter(argument))):

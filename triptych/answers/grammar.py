@@ -38,7 +38,8 @@ class Grammar:
 
     def _text(self, form: AnswerForm, style: CallStyle | None) -> str:
         """Any text that does not pass for a call, or for a thought that never ends."""
-        barred = [f"ANY {_quoted(CALL)}"] if style and style.tagged else [_quoted(header) for header in form.calls]
+        # Without tags, an opening brace commits the model to a call, which the grammar then keeps to one spelling.
+        barred = [] if not style else [f"ANY {_quoted(CALL)}"] if style.tagged else [r"/[\s{]/"]
         barred += [f"GAP? {_quoted(THINK)}"] * (form.reasoning == "optional")
         return self._rule("TEXT", f"ANY & ~(({' | '.join(barred)}) ANY)") if barred else "ANY"
 

@@ -44,7 +44,7 @@ def engine_arguments(family: Family, gpu_memory: float) -> dict[str, Any]:
         arguments["distributed_executor_backend"] = "ray" if spans_nodes else "mp"
     if model.has_encoder:
         arguments |= {"language_model_only": True, "enable_prompt_embeds": True}
-    return arguments | _memory(family, gpu_memory, dtype) | _lora(family, bool(gpu_memory)) | decoder.vllm
+    return arguments | _memory(family, gpu_memory, dtype) | _lora(family, bool(gpu_memory), dtype) | decoder.vllm
 
 
 def _memory(family: Family, gpu_memory: float, dtype: str) -> dict[str, Any]:
@@ -64,10 +64,12 @@ def _memory(family: Family, gpu_memory: float, dtype: str) -> dict[str, Any]:
     return arguments
 
 
-def _lora(family: Family, on_gpu: bool) -> dict[str, Any]:
+def _lora(family: Family, on_gpu: bool, dtype: str) -> dict[str, Any]:
     ranks = [adapter.decoder_rank for adapter in family.model.adapters.values() if adapter.decoder_layers]
     if not ranks:
         return {}
+    if on_gpu and dtype == "float32":
+        raise LoadError("on a GPU, vLLM runs adapters only in 16-bit dtypes, and the decoder's is float32")
     if max(ranks) > _LORA_RANKS[-1]:
         raise LoadError(f"an adapter has rank {max(ranks)}, and vLLM takes up to {_LORA_RANKS[-1]}")
     # vLLM 0.32's CPU kernels give requests without an adapter the one in the last slot, so that slot stays empty.

@@ -17,6 +17,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from triptych.adapters.weights import write_decoder_part
@@ -24,6 +25,7 @@ from triptych.devices.cores import stage_threads
 from triptych.engines.stream import Stream, merge_seconds
 from triptych.engines.vllm import requests
 from triptych.engines.vllm.arguments import engine_arguments
+from triptych.engines.vllm.budget import Budget
 from triptych.engines.vllm.stats import StepStats
 from triptych.errors import (
     BadRequest,
@@ -39,6 +41,9 @@ from triptych.types import Embeddings, Prompt, Sampling, TokenChunk
 
 logger = logging.getLogger(__name__)
 
+# vLLM sizes its batches for the GPU only if it is told what it is used for.
+_AS_A_SERVER = UsageContext.OPENAI_API_SERVER
+
 
 class VllmEngine:
     def __init__(self, family: Family, gpu_memory: float) -> None:
@@ -47,12 +52,15 @@ class VllmEngine:
             raise LoadError(f"this build of vLLM does not run on the decoder's device, {device}")
         _set_environment(self._on_gpu, family.model.settings.decoder.ranks)
         try:
-            config = AsyncEngineArgs(**engine_arguments(family, gpu_memory)).create_engine_config()
+            config = AsyncEngineArgs(**engine_arguments(family, gpu_memory)).create_engine_config(_AS_A_SERVER)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise LoadError(f"vLLM refused its arguments: {error}") from error
         self._counts = {"queued": 0, "cache_hits": 0, "cache_lookups": 0}
         self._vocabulary, self._active, self._closed = family.vocabulary, 0, False
         self._llm: Any = None
+        # vLLM keeps a row for each token of a prompt with media, outside its own share of the memory.
+        room = current_platform.get_device_total_memory() * gpu_memory / 20 if gpu_memory else 2**30
+        self._rows = Budget(int(room) // (family.text_config.hidden_size * config.model_config.dtype.itemsize))
         self._folder = tempfile.TemporaryDirectory(prefix="triptych-adapters-")
         self._adapters = self._write_adapters(family)
         self._loop = asyncio.new_event_loop()
@@ -132,7 +140,10 @@ class VllmEngine:
         self._active += 1
         self._counts["queued"] += queued
         try:
-            async with aclosing(await self._submit(prompt, embeddings, sampling)) as outputs:
+            async with (
+                self._rows.hold(queued if prompt.media else 0),
+                aclosing(await self._submit(prompt, embeddings, sampling)) as outputs,
+            ):
                 async for output in outputs:
                     (new,), cached = output.outputs, output.num_cached_tokens or 0
                     if queued:
