@@ -63,7 +63,7 @@ def stock_vllm(source: str, *options: str, env: dict[str, str] | None = None) ->
     """vLLM's own OpenAI server, with the model `stock`."""
     port = free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", source, *options]
-    command += ["--served-model-name", "stock", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--trust-request-mm-kwargs", "--served-model-name", "stock", "--host", "127.0.0.1", "--port", str(port)]
     return _running(command, {**(env or os.environ), "VLLM_NO_USAGE_STATS": "1"}, port, _answers)
 
 
