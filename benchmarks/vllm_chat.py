@@ -9,9 +9,13 @@ import numpy as np
 import typer
 
 from benchmarks.client import ask_all, image_part, makespan, new_images
-from benchmarks.cpu_chat import CAPTION_TOKENS, CAPTIONS, PEER_OPTIONS, QUESTION, SIZE, SOURCE
+from benchmarks.cpu_chat import CAPTION_TOKENS, CAPTIONS, QUESTION, SOURCE
 from benchmarks.server import serving, stock_vllm
 from triptych.devices.device import cpu_has_bfloat16
+
+# At sizes that are not whole tiles, vLLM counts fewer tiles than the checkpoint's processor makes.
+SIZE = (1024, 768)
+PEER_OPTIONS = {"low": {"do_image_splitting": False}, "auto": {"size": {"longest_edge": 1024}}, "high": {}}
 
 
 def main(details: str = "auto,low", rounds: int = 3, eager: bool = False) -> None:

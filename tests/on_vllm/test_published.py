@@ -6,9 +6,15 @@ import pytest
 
 from benchmarks.server import serving, stock_vllm
 from tests.client import Client
+from tests.pictures import shape
 from tests.pipeline import BEST_DEVICE, EAGER
-from tests.test_published import SOURCE, STRIP, TALKS, TOKENS
+from tests.test_published import SOURCE, TOKENS
+from tests.test_published import TALKS as ALL_TALKS
 
+# At sizes that are not whole tiles, vLLM counts fewer tiles than the checkpoint's processor makes.
+STRIP = shape("ellipse", "green", (1024, 340))
+TALKS = [talk for talk in ALL_TALKS if talk[1] == "low"]
+TALKS.append(([("user", [STRIP, "Describe this image in detail."])], "auto", {"size": {"longest_edge": 1024}}))
 GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 2, "max_tokens": TOKENS}
 
 
