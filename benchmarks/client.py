@@ -5,10 +5,12 @@ import base64
 import io
 import json
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+import httpx
 import numpy as np
 from PIL import Image
 
@@ -73,3 +75,14 @@ def ask_all(url: str, model: str, contents: list[Any], tokens: int, **more: Any)
             return await asyncio.gather(*(ask(session, content) for content in contents))
 
     return asyncio.run(run())
+
+
+def ocr(url: str, document: bytes, **options: Any) -> Iterator[dict[str, Any]]:
+    """The model `parse`'s pages, as they arrive."""
+    source = {"document_url": f"data:application/pdf;base64,{base64.b64encode(document).decode()}"}
+    body = {"model": "parse", "document": source, "stream": True, **options}
+    with httpx.stream("POST", f"{url}/v1/ocr", json=body, timeout=3600, trust_env=False) as response:
+        assert response.is_success, response.read()
+        for line in response.iter_lines():
+            if line.startswith("data: {"):
+                yield from json.loads(line[6:])["pages"]

@@ -1,46 +1,53 @@
 """The media deployment, which all models share."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from deployments.loading import Loaded
 from deployments.report import Report
+from deployments.wire import receive
 from triptych.devices.cores import stage_threads
+from triptych.documents.page import Page
 from triptych.errors import TriptychError
 from triptych.model import Model
 from triptych.settings import Limits
-from triptych.types import Blob, Message, Options, Prompt
+from triptych.tasks.timing import Stopwatch
+from triptych.types import Blob, Document, Message, Options, PageFacts, PageOf, Prompt, Reading
 
 
 class MediaReplica:
     def __init__(self, models: list[Model], limits: Limits) -> None:
         import torch
 
+        from triptych.documents.source import PageSource
         from triptych.stages.media import Media
 
         # An image a thread. They have a pool of their own, so that prompts and refusals never wait behind them.
         torch.set_num_threads(1)
         self._image_threads = ThreadPoolExecutor(stage_threads(), "images")
-        self._stages = {model.name: Loaded(model.name, partial(Media, model, limits)) for model in models}
-        self._counts = {"queued": 0, "decoded": 0}
+        pages = PageSource(limits, processes=stage_threads() + 1)
+        self._stages = {model.name: Loaded(model.name, partial(Media, model, limits, pages)) for model in models}
+        self._counts, self._busy = {"queued": 0, "decoded": 0}, Stopwatch()
 
     async def prepare(self, model: str, blob: Blob) -> AsyncGenerator[Any, None]:
         self._counts["queued"] += 1
         try:
             stage = self._stages[model].get()
+            if isinstance(blob.data, PageOf):
+                blob = replace(blob, data=replace(blob.data, document=await _at_hand(blob.data.document)))
             await asyncio.to_thread(stage.check, blob)
-            loop = asyncio.get_running_loop()
-            medium, pieces = await loop.run_in_executor(self._image_threads, stage.prepare, blob)
+            medium, pieces = await self._in_turn(stage.prepare, blob)
         except TriptychError as error:
             yield error
             return
         finally:
             self._counts["queued"] -= 1
         self._counts["decoded"] += 1
-        yield medium, sum(piece.nbytes for piece in pieces)
+        yield medium, medium.nbytes + sum(piece.nbytes for piece in pieces)
         yield pieces
 
     async def prompt(self, model: str, messages: list[Message], options: Options) -> Prompt | TriptychError:
@@ -49,5 +56,28 @@ class MediaReplica:
         except TriptychError as error:
             return error
 
+    async def count_pages(self, model: str, document: Document, to_parse: bool) -> int | TriptychError:
+        try:
+            return await asyncio.to_thread(self._stages[model].get().count_pages, await _at_hand(document), to_parse)
+        except TriptychError as error:
+            return error
+
+    async def lay_out(
+        self, model: str, page: PageOf, facts: PageFacts, reading: Reading, with_images: bool
+    ) -> Page | TriptychError:
+        try:
+            page = replace(page, document=await _at_hand(page.document))
+            return await self._in_turn(self._stages[model].get().lay_out, page, facts, reading, with_images)
+        except TriptychError as error:
+            return error
+
     async def report(self) -> Report:
-        return Report({name: stage.failure for name, stage in self._stages.items() if stage.failure}, self._counts)
+        failures = {name: stage.failure for name, stage in self._stages.items() if stage.failure}
+        return Report(failures, self._counts | {"busy_ms": self._busy.milliseconds})
+
+    async def _in_turn(self, work: Callable[..., Any], *args: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._image_threads, self._busy.running()(work), *args)
+
+
+async def _at_hand(document: Document) -> Document:
+    return replace(document, data=await receive(document.data))

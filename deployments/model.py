@@ -18,7 +18,7 @@ from triptych.errors import TriptychError
 from triptych.media.store import Held
 from triptych.model import Model
 from triptych.settings import StageName
-from triptych.types import Options, Prompt, TextChunk
+from triptych.types import Medium, Options, PageOptions, Prompt, Reading, TextChunk
 
 logger = logging.getLogger("ray.serve")
 
@@ -61,7 +61,7 @@ class ModelReplica:
         except TriptychError as error:
             yield error
         else:
-            yield pixels.medium, embeddings.data.nbytes
+            yield pixels.medium, embeddings.data.nbytes + pixels.medium.nbytes
             yield embeddings
 
     async def generate(
@@ -75,6 +75,12 @@ class ModelReplica:
                     yield chunk
         except TriptychError as error:
             yield error
+
+    async def read(self, medium: Medium, references: list[Any], options: PageOptions) -> Reading | TriptychError:
+        try:
+            return await self._stage("decoder").pages.read(medium, [await receive(r) for r in references], options)
+        except TriptychError as error:
+            return error
 
     async def report(self) -> Report:
         if not self._loaded.value:

@@ -1,14 +1,31 @@
 """One model's stages, reached through Serve handles."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+import asyncio
+import hashlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 
+import numpy as np
+import ray
 from ray.serve.handle import DeploymentHandle
 
 from deployments import wire
+from triptych.documents.page import Page
 from triptych.errors import Unavailable
-from triptych.types import Blob, Medium, Message, Options, Prompt, TextChunk
+from triptych.types import (
+    Blob,
+    Document,
+    Medium,
+    Message,
+    Options,
+    PageFacts,
+    PageOf,
+    PageOptions,
+    Prompt,
+    Reading,
+    TextChunk,
+)
 
 
 @dataclass(frozen=True)
@@ -31,11 +48,36 @@ class RemoteStages:
     async def generate(
         self, prompt: Prompt, embeddings: list[object], options: Options
     ) -> AsyncGenerator[TextChunk, None]:
+        async with (
+            self._forgetting([span.key for span in prompt.media]),
+            aclosing(wire.stream(self.decoder, "generate", prompt, embeddings, options)) as chunks,
+        ):
+            async for chunk in chunks:
+                yield chunk
+
+    async def open(self, data: bytes, password: str | None, to_parse: bool) -> tuple[Document, int]:
+        def share() -> Document:
+            # As an array, so that each page's call reads it from shared memory without a copy.
+            return Document(
+                hashlib.sha256(data).hexdigest(), len(data), ray.put(np.frombuffer(data, np.uint8)), password
+            )
+
+        document = await asyncio.to_thread(share)
+        return document, await wire.call(self.media, "count_pages", self.model, document, to_parse)
+
+    async def read(self, medium: Medium, embeddings: object, options: PageOptions) -> Reading:
+        async with self._forgetting([medium.key]):
+            return await wire.call(self.decoder, "read", medium, [embeddings], options)
+
+    async def lay_out(self, page: PageOf, facts: PageFacts, reading: Reading, with_images: bool) -> Page:
+        return await wire.call(self.media, "lay_out", self.model, page, facts, reading, with_images)
+
+    @asynccontextmanager
+    async def _forgetting(self, keys: list[str]) -> AsyncIterator[None]:
+        """If the decoder finds that these media are lost, the cache drops them."""
         try:
-            async with aclosing(wire.stream(self.decoder, "generate", prompt, embeddings, options)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
+            yield
         except Unavailable as error:
             if error.code == wire.MEDIA_LOST:
-                await wire.call(self.cache, "forget", [span.key for span in prompt.media])
+                await wire.call(self.cache, "forget", keys)
             raise

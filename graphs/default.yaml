@@ -11,3 +11,5 @@ applications:
       models:
         vision:
           source: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+        parse:
+          source: ibm-granite/granite-docling-258M

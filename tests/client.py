@@ -51,6 +51,10 @@ class Client:
     def post(self, timeout=300, **body):
         return self.http.post("/v1/chat/completions", json=body, timeout=timeout)
 
+    def ocr(self, data, model="parse", timeout=300, **options):
+        body = {"model": model, "document": {"document_url": data_url(data, "application/pdf")}, **options}
+        return self.http.post("/v1/ocr", json=body, timeout=timeout)
+
     def stage(self, name):
         return self.http.get("/v1/graph").json()["stages"][name]
 

@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
 
 from hypothesis import settings
 
-from tests import tiny
+from tests import tiny, tiny_parse
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -34,6 +34,11 @@ def adapters(checkpoints, tmp_path_factory):
         name: tiny.write_adapter(checkpoints["smolvlm"], tmp_path_factory.mktemp(name), targets, len(name), **options)
         for name, (targets, options) in kinds.items()
     }
+
+
+@pytest.fixture(scope="session")
+def nemotron(tmp_path_factory):
+    return tiny_parse.write(tmp_path_factory.mktemp("nemotron"))
 
 
 def pytest_addoption(parser):

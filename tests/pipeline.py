@@ -1,6 +1,7 @@
 """A model's stages in one process, with no Ray."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,13 +9,14 @@ import torch
 from tests import tiny
 from tests.pictures import saved
 from triptych.devices.device import Device
+from triptych.documents.source import PageSource
 from triptych.engines.choice import open_engine
 from triptych.engines.native.engine import NativeEngine
 from triptych.settings import Limits
 from triptych.stages.decoder import Decoder
 from triptych.stages.encoder import Encoder
 from triptych.stages.media import Media
-from triptych.types import Message, Options
+from triptych.types import Message, Options, PageFacts, PageOptions
 
 DEVICES = {"cpu": tiny.CPU}
 if torch.cuda.is_available():
@@ -23,12 +25,13 @@ if torch.cuda.is_available():
 BEST_DEVICE = DEVICES.get("cuda", tiny.CPU)
 # On a CPU, compiling a model takes vLLM minutes.
 EAGER = {"enforce_eager": not BEST_DEVICE.is_gpu}
+PAGES = PageSource(Limits(), 2)
 
 
 class Pipeline:
     def __init__(self, source, device=tiny.CPU, engine="native", **settings):
         family = tiny.family(source, engine=engine, **{"dtype": "float32", **settings})
-        self.model, self.media = family.model, Media(family.model, Limits())
+        self.model, self.media = family.model, Media(family.model, Limits(), PAGES)
         self.encoder = Encoder(family, device) if self.model.has_encoder else None
         if engine == "native":
             decoder = self.model.settings.decoder
@@ -48,6 +51,12 @@ class Pipeline:
         media = [prepared[id(image)] for image in images]
         embeddings = [await self.encoder.encode(pieces, medium.adapter) for medium, pieces in media]
         return self.decoder.generate(self.media.prompt(messages, options), embeddings, options)
+
+    async def read(self, image, text="", **options):
+        """As a page whose text layer is `text`."""
+        medium, pieces = self.prepare(image)
+        medium = replace(medium, page=PageFacts(*image.size, 150, text, turns=(0,)))
+        return await self.decoder.pages.read(medium, [await self.encoder.encode(pieces)], PageOptions(**options))
 
     async def chunks(self, turns, count=24, **options):
         return [chunk async for chunk in await self.stream(turns, count, **options)]

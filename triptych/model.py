@@ -9,7 +9,7 @@ from triptych.checkpoints.source import Checkpoint, resolve
 from triptych.errors import LoadError
 from triptych.families import Registration, lookup
 from triptych.settings import ModelSettings
-from triptych.types import Blob, Detail
+from triptych.types import Blob, Detail, PageOf
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,16 @@ class Model:
         """A local folder with everything that the model's stages read."""
         return self.checkpoint.folder(weights=not self.seeded)
 
-    def blob(self, data: bytes, detail: Detail, adapter: str | None = None) -> Blob:
+    def decoder_adapter(self, adapter: str | None) -> str | None:
+        return adapter if adapter and self.adapters[adapter].decoder_layers else None
+
+    def blob(self, data: bytes | PageOf, detail: Detail, adapter: str | None = None) -> Blob:
         """An adapter that leaves the encoder alone shares the base model's embeddings."""
         changes = (adapter, self.adapters[adapter].checkpoint.revision) if adapter else ()
         if not (adapter and self.adapters[adapter].encoder_layers):
             adapter, changes = None, ()
         settings = (self.name, self.checkpoint.revision, self.seeded, self.settings.dtype_of("encoder"), detail)
-        digest = hashlib.sha256(repr(settings + changes).encode())
-        digest.update(data)
+        page = (data.document.digest, data.index, data.attempt) if isinstance(data, PageOf) else ()
+        digest = hashlib.sha256(repr((settings, changes, page)).encode())
+        digest.update(b"" if isinstance(data, PageOf) else data)
         return Blob(digest.hexdigest(), data, detail, adapter)

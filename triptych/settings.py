@@ -80,6 +80,7 @@ class DecoderSettings(StageSettings):
     gpus: Annotated[float, Field(ge=0)] | None = None
     max_running: PositiveInt = 64
     kv_cache_tokens: Annotated[int, Field(ge=32)] | None = None
+    drafters: tuple[Literal["text", "mtp"], ...] = ("text", "mtp")
     tensor_parallel: PositiveInt = 1
     pipeline_parallel: PositiveInt = 1
     span_nodes: bool = False
@@ -161,6 +162,8 @@ class Limits(Settings):
     max_body_bytes: PositiveInt = 32 * MIB
     max_pixels: PositiveInt = 80_000_000
     max_images: PositiveInt = 64
+    max_pages: PositiveInt = 2000
+    render_seconds: PositiveFloat = 30.0
     max_requests: PositiveInt = 128
     fetch_seconds: PositiveFloat = 10.0
     allowed_networks: tuple[IPv4Network | IPv6Network, ...] = ()

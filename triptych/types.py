@@ -7,23 +7,69 @@ import numpy as np
 
 Detail = Literal["auto", "low", "high"]
 FinishReason = Literal["stop", "length", "tool_calls"]
+ReadingEnd = Literal["ok", "truncated", "repeated"]
+# Left, top, right and bottom, as fractions of a page.
+Box = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True)
+class Document:
+    """A file with pages. `data` is its bytes, or between deployments a reference to them."""
+
+    digest: str
+    size: int
+    data: Any = field(repr=False, compare=False)
+    password: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class PageOf:
+    """A page to parse has an `attempt`, which picks one of its likely turns. Any other is shown as it is."""
+
+    document: Document
+    index: int
+    attempt: int | None = None
+
+
+@dataclass(frozen=True)
+class PageFacts:
+    """A page as it is displayed, in pixels. `text` is its text layer, and `fields` are its form's entries.
+
+    `turns` are the quarter turns anticlockwise that may set it upright, the likeliest first. The model sees `turn`.
+    """
+
+    width: int
+    height: int
+    dpi: int
+    text: str = ""
+    fields: tuple[tuple[str, Box], ...] = ()
+    missing_fonts: bool = False
+    blank: bool = False
+    turns: tuple[int, ...] = ()
+    turn: int = 0
 
 
 @dataclass(frozen=True)
 class ImageUrl:
     """An image as a request names it. `param` is its place in the request, for error messages."""
 
-    url: str
+    url: str | PageOf
     detail: Detail
     param: str
 
 
 @dataclass(frozen=True)
+class FileUrl:
+    url: str
+    param: str
+
+
+@dataclass(frozen=True)
 class Blob:
-    """An image's file. `key` covers its bytes, the model's revision and every setting that changes its embeddings."""
+    """An image or a page. `key` covers its bytes, the model's revision and all else that changes its embeddings."""
 
     key: str
-    data: bytes
+    data: bytes | PageOf
     detail: Detail
     adapter: str | None = None  # only one that changes the encoder
 
@@ -36,6 +82,12 @@ class Medium:
     grid: tuple[int, ...]
     tokens: int
     adapter: str | None = None
+    page: PageFacts | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly what a cache spends on it."""
+        return 1024 + len(self.page.text) + sum(len(value) for value, _ in self.page.fields) if self.page else 0
 
 
 @dataclass(frozen=True)
@@ -53,7 +105,7 @@ class Message:
     """`extras` are keys that chat templates read: `tool_calls`, `tool_call_id` and `reasoning_content`."""
 
     role: str
-    parts: tuple[str | ImageUrl | Medium, ...]
+    parts: tuple[str | ImageUrl | FileUrl | Medium, ...]
     extras: dict[str, Any] = field(default_factory=dict)
 
 
@@ -88,6 +140,14 @@ class AnswerForm:
 
 
 @dataclass(frozen=True)
+class Hint:
+    """Text that the answer may quote. It speeds an engine up, and changes no token. `opens` is as in `Dialect`."""
+
+    text: str
+    opens: str
+
+
+@dataclass(frozen=True)
 class Prompt:
     """`positions` is [axes, tokens] for M-RoPE. Without it, a token's position is its index."""
 
@@ -95,6 +155,7 @@ class Prompt:
     media: tuple[MediaSpan, ...] = ()
     positions: np.ndarray | None = None
     form: AnswerForm = AnswerForm()
+    hint: Hint | None = None
 
 
 @dataclass(frozen=True)
@@ -204,3 +265,28 @@ class TextChunk:
     logprobs: list[Logprob]
     finish_reason: FinishReason | None
     usage: Usage
+
+
+@dataclass(frozen=True)
+class PageOptions:
+    """With `ignore_eos`, each page runs to `max_tokens`, whatever it writes."""
+
+    max_tokens: int | None = None
+    ignore_eos: bool = False
+    with_images: bool = False
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A parser's output for a page. `confidence` is its mean probability for the `words` tokens outside tags.
+
+    Those two are 0 for a page that has only one likely turn.
+    """
+
+    text: str
+    end: ReadingEnd
+    tokens: int
+    retries: int = 0
+    words: int = 0
+    confidence: float = 0.0

@@ -1,7 +1,7 @@
 """The routes."""
 
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
@@ -10,13 +10,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from deployments.api.auth import check_key
+from deployments.api.body import Body
 from deployments.api.catalog import Catalog
 from deployments.api.chat import complete
 from deployments.api.chat_schema import ChatRequest
 from deployments.api.errors import error_response, refusal
+from deployments.api.ocr import recognise
+from deployments.api.ocr_schema import OcrRequest
 from deployments.monitor import Monitor
 from triptych.errors import BadRequest, TooLarge, TriptychError
 from triptych.settings import Limits
+
+B = TypeVar("B", bound=Body)
 
 
 def create_app(catalog: Catalog, monitor: Monitor, limits: Limits, key_digest: bytes | None) -> FastAPI:
@@ -33,11 +38,11 @@ def create_app(catalog: Catalog, monitor: Monitor, limits: Limits, key_digest: b
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        try:
-            body = ChatRequest.model_validate_json(await _read(request, limits.max_body_bytes))
-        except ValidationError as error:
-            raise refusal(error) from None
-        return await complete(catalog, body)
+        return await complete(catalog, await _body(ChatRequest, request, limits.max_body_bytes))
+
+    @v1.post("/ocr")
+    async def ocr(request: Request) -> Response:
+        return await recognise(catalog, await _body(OcrRequest, request, limits.max_body_bytes))
 
     @v1.get("/models")
     async def models() -> dict[str, Any]:
@@ -60,6 +65,13 @@ def create_app(catalog: Catalog, monitor: Monitor, limits: Limits, key_digest: b
 
     app.include_router(v1)
     return app
+
+
+async def _body(schema: type[B], request: Request, limit: int) -> B:
+    try:
+        return schema.model_validate_json(await _read(request, limit))
+    except ValidationError as error:
+        raise refusal(error) from None
 
 
 async def _read(request: Request, limit: int) -> bytearray:

@@ -3,20 +3,27 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from triptych.errors import NotFound, Overloaded, Unavailable
 from triptych.tasks.chat import Chat
+from triptych.tasks.parse import Parse
+
+
+class Tasks(NamedTuple):
+    chat: Chat
+    parse: Parse
 
 
 class Catalog:
     def __init__(
-        self, chats: dict[str, Chat], failures: dict[str, str], parents: dict[str, str], max_requests: int
+        self, tasks: dict[str, Tasks], failures: dict[str, str], parents: dict[str, str], max_requests: int
     ) -> None:
-        self._chats, self._failures, self._max_requests = chats, failures, max_requests
+        self._tasks, self._failures, self._max_requests = tasks, failures, max_requests
         self._active: Counter[str] = Counter()
         # An adapter's name leads to its model.
         self.parents = parents
-        self.names = [*chats, *failures, *parents]
+        self.names = [*tasks, *failures, *parents]
 
     def check_known(self, name: str) -> None:
         if name not in self.names:
@@ -24,8 +31,11 @@ class Catalog:
                 f"There is no model '{name}'. The models are: {', '.join(self.names)}.", "model_not_found", "model"
             )
 
+    def adapter(self, name: str) -> str | None:
+        return name if name in self.parents else None
+
     @contextmanager
-    def admit(self, name: str) -> Iterator[Chat]:
+    def admit(self, name: str) -> Iterator[Tasks]:
         self.check_known(name)
         name = self.parents.get(name, name)
         if name in self._failures:
@@ -36,6 +46,6 @@ class Catalog:
             )
         self._active[name] += 1
         try:
-            yield self._chats[name]
+            yield self._tasks[name]
         finally:
             self._active[name] -= 1

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from deployments.api.body import Body
 from deployments.api.tool_schema import MOST_TOOLS, ResponseFormat, ToolCall, ToolChoice, ToolDefinition
 from triptych.errors import BadRequest
-from triptych.types import Detail, ImageUrl, Message, Options
+from triptych.types import Detail, FileUrl, ImageUrl, Message, Options
 
 # Validation runs on the event loop, so its work is bounded.
 _MOST_PARTS, _MOST_BIASES = 4096, 1024
@@ -40,13 +40,24 @@ class ImagePart(Part):
     image_url: Annotated[ImageSource, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)]
 
 
+class FileSource(Body):
+    ignored: ClassVar = {"filename"}
+
+    file_data: str
+
+
+class FilePart(Part):
+    type: Literal["file"]
+    file: FileSource
+
+
 class ChatMessage(Body):
     ignored: ClassVar = {"name", "annotations", "parsed"}
     neutral: ClassVar = {"tool_calls": [[]]}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
+        list[Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")]],
         BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v),
     ] = []
     reasoning_content: str | None = None
@@ -73,6 +84,16 @@ class StreamOptions(Body):
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+def _part(part: TextPart | ImagePart | FilePart, param: str) -> str | ImageUrl | FileUrl:
+    if isinstance(part, TextPart):
+        return part.text
+    if isinstance(part, ImagePart):
+        return ImageUrl(part.image_url.url, part.image_url.detail, f"{param}.image_url")
+    # Clients send a URL here, or bare base64, which has no colon.
+    data = part.file.file_data
+    return FileUrl(data if ":" in data[:16] else f"data:;base64,{data}", f"{param}.file")
 
 
 def _few_parts(messages: Any) -> Any:
@@ -132,12 +153,7 @@ class ChatRequest(Body):
         return [
             Message(
                 "system" if message.role == "developer" else message.role,
-                tuple(
-                    part.text
-                    if isinstance(part, TextPart)
-                    else ImageUrl(part.image_url.url, part.image_url.detail, f"messages[{i}].content[{j}].image_url")
-                    for j, part in enumerate(message.content)
-                ),
+                tuple(_part(part, f"messages[{i}].content[{j}]") for j, part in enumerate(message.content)),
                 message.model_dump(include={"reasoning_content", "tool_calls", "tool_call_id"}, exclude_none=True),
             )
             for i, message in enumerate(self.messages)

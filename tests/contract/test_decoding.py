@@ -29,10 +29,12 @@ def expected(source, talk, count=24, **options):
 
 def reference_logits(source, talk, tokens):
     """For each of `tokens`, the logits that it was drawn from."""
-    inputs = tiny.reference_inputs(source, talk)
-    ids = torch.cat((inputs["input_ids"], torch.tensor([tokens[:-1]], dtype=torch.int64)), dim=1)
+    model, inputs = tiny.reference(source)[0], tiny.reference_inputs(source, talk)
+    # In two calls, because an image token in the answer stands for no image.
     with torch.no_grad():
-        return tiny.reference(source)[0](ids, pixel_values=inputs.get("pixel_values")).logits[0, -len(tokens) :]
+        prompt = model(**inputs, use_cache=True)
+        answer = model(torch.tensor([tokens]), past_key_values=prompt.past_key_values)
+    return torch.cat((prompt.logits[0, -1:], answer.logits[0, :-1]))
 
 
 def is_idle(model):

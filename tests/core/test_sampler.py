@@ -3,7 +3,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from triptych.engines.native.request import Request
-from triptych.engines.native.sampler import sample
+from triptych.engines.native.sampler import Row, sample
 from triptych.types import Prompt, Sampling
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0])
@@ -18,7 +18,7 @@ def request(output=(), **sampling):
 
 def draw(requests):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return sample(LOGITS.repeat(len(requests), 1).to(device), requests).collect()
+    return sample(LOGITS.repeat(len(requests), 1).to(device), list(map(Row, requests))).collect()[0]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def request(tokens, count=4, key=None, at=(3,)):
 
 def meaning(r, end):
     """All that a token's keys and values depend on."""
-    return hash((*r.tokens[:end], *(span.key for span in r.prompt.media if span.indices[0] < end)))
+    return hash((*(r.tokens + r.draft)[:end], *(span.key for span in r.prompt.media if span.indices[0] < end)))
 
 
 def step(scheduler, memory):
@@ -28,8 +28,15 @@ def step(scheduler, memory):
         memory.update({batch.slots[row + i - start]: meaning(r, i + 1) for i in range(start, end)})
     for r, _, end in works:
         assert all(memory[r.pages[i // PAGE] * PAGE + i % PAGE] == meaning(r, i + 1) for i in range(end))
-    scheduler.record(works, [meaning(w.request, w.end) % 3 for w in works if w.samples])
+    scheduler.record(works, [meaning(w.request, w.end - i) % 3 for w in works for i in reversed(range(w.samples))])
     return works
+
+
+def guess(r, right):
+    """A draft whose first tokens are right."""
+    for _ in range(right):
+        r.draft.append(meaning(r, len(r.tokens) + len(r.draft)) % 3)
+    r.draft += [7] * 18
 
 
 def finish(scheduler, memory):
@@ -43,7 +50,7 @@ arrivals = st.tuples(st.integers(0, 1), st.integers(20, 60), st.integers(1, 36),
 @given(
     st.lists(st.one_of(arrivals, st.integers(0, 9), st.none(), st.none()), min_size=10, max_size=60), st.integers(6, 12)
 )
-def test_any_mix_of_arrivals_and_aborts_reads_the_right_pages_and_leaks_none(events, pages):
+def test_any_mix_of_arrivals_drafts_and_aborts_reads_the_right_pages_and_leaks_none(events, pages):
     scheduler, memory, requests, aborted = Scheduler(PagePool(pages), 4, 24), {}, [], set()
     for event in events:
         if isinstance(event, tuple):
@@ -56,7 +63,11 @@ def test_any_mix_of_arrivals_and_aborts_reads_the_right_pages_and_leaks_none(eve
         elif scheduler.running or scheduler.waiting:
             assert sum(work.end - work.start for work in step(scheduler, memory)) <= 24
             assert len(scheduler.running) <= 4
+            for r in scheduler.running:
+                if r.generated:
+                    guess(r, len(r.tokens) % 7)
     finish(scheduler, memory)
+    assert all(r.tokens[i] == meaning(r, i) % 3 for r in requests for i in range(r.prompt_length, len(r.tokens)))
     assert all(r.generated == r.sampling.max_tokens for r in requests if r not in aborted)
     assert scheduler.pool.held == 0
 

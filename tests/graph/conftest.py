@@ -9,12 +9,12 @@ from tests.client import Client
 from tests.pipeline import EAGER
 
 KEY = "a key"
-LIMITS = {"max_requests": 24, "max_body_bytes": 2**20, "max_pixels": 10**6, "max_images": 8}
+LIMITS = {"max_requests": 24, "max_body_bytes": 2**20, "max_pixels": 10**6, "max_images": 8, "max_pages": 300}
 
 
 @pytest.fixture(scope="package")
-def graph(checkpoints, tmp_path_factory, engine, served_adapters):
-    """One graph of tiny models under `triptych serve`, for all tests in this folder. `vision` is on `engine`."""
+def graph(checkpoints, tmp_path_factory, engine, served_adapters, nemotron):
+    """One graph of tiny models under `triptych serve`, for this folder's tests. `vision` and `parse` use `engine`."""
     broken = shutil.copytree(checkpoints["llama"], tmp_path_factory.mktemp("broken"), dirs_exist_ok=True)
     tensors = load_file(broken / "model.safetensors")
     del tensors["model.norm.weight"]
@@ -30,6 +30,13 @@ def graph(checkpoints, tmp_path_factory, engine, served_adapters):
             adapters=served_adapters,
             encoder={"min_replicas": 2},
             decoder={"kv_cache_tokens": 2048, "vllm": EAGER if engine == "vllm" else {}},
+        ),
+        "parse": model(
+            "smolvlm",
+            source=str(nemotron),
+            engine=engine,
+            placement="together",
+            decoder={"vllm": EAGER if engine == "vllm" else {}},
         ),
         "joined": model("idefics3", placement="together"),
         "sleepy": model("qwen3", decoder={"min_replicas": 0, "max_replicas": 2, "max_running": 1}),

@@ -28,11 +28,12 @@ ENDLESS = {"max_tokens": 900, "extra_body": {"ignore_eos": True}}
 def test_the_deployments(graph):
     replicas = {name: stage["replicas"] for name, stage in graph.http.get("/v1/graph").json()["stages"].items()}
     shared = {"ingress": 1, "media": 1, "cache": 1, "sleepy-decoder": replicas["sleepy-decoder"]}
+    shared["parse-decoder"] = 1
     assert replicas == {**shared, "vision-encoder": 2, "vision-decoder": 1, "joined-decoder": 1, "broken-decoder": 1}
 
 
 def test_models_and_unknown_names(graph, served_adapters, engine):
-    names = {"vision", "joined", "sleepy", "broken", "absent", *served_adapters}
+    names = {"vision", "parse", "joined", "sleepy", "broken", "absent", *served_adapters}
     assert {model.id for model in graph.openai.models.list()} == names
     assert graph.stage("vision-decoder")["engine"] == engine
     assert graph.openai.models.retrieve("vision").id == "vision"

@@ -9,6 +9,9 @@ import json
 from functools import partial
 
 import torch
+from safetensors.torch import load_file
+from vllm.config import set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.logprobs import Logprob
 from vllm.lora.peft_helper import PEFTHelper
@@ -36,12 +39,12 @@ from triptych.settings import _VLLM_RESERVED
 from triptych.types import Message, Options, Sampling, Scores
 
 
-def config_of(family, gpu_memory=0.5):
-    return AsyncEngineArgs(**engine_arguments(family, gpu_memory)).create_engine_config(engine._AS_A_SERVER)
+def config_of(family, gpu_memory=0.5, scratch=None):
+    return AsyncEngineArgs(**engine_arguments(family, gpu_memory, scratch)).create_engine_config(engine._AS_A_SERVER)
 
 
 def test_vllm_knows_our_architectures_and_the_reserved_arguments():
-    assert FAMILIES.keys() <= set(ModelRegistry.get_supported_archs())
+    assert FAMILIES.keys() - {"RadioMBartPrefixForCausalLM"} <= set(ModelRegistry.get_supported_archs())
     assert _VLLM_RESERVED.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
 
 
@@ -92,6 +95,18 @@ async def test_vllm_takes_a_request_with_every_option(checkpoints, adapters, tmp
     assert torch.equal(request.prompt_embeds, given["prompt_embeds"])
     params = request.sampling_params
     assert (params.stop_token_ids, params.eos_token_id, params.seed) == ([9], None, 2**63 - 1)
+
+
+def test_the_nemotron_plugin_is_registered_and_fits_vllms_layers(nemotron, tmp_path):
+    """It builds on this build's layers, in a group of one process, and takes every tensor."""
+    config = config_of(tiny.family(nemotron, dtype="float32"), scratch=tmp_path)
+    network, _ = ModelRegistry.resolve_model_cls(config.model_config.architectures, config.model_config)
+    with set_current_vllm_config(config):
+        init_distributed_environment(1, 0, f"file://{tmp_path}/group", 0, "gloo")
+        initialize_model_parallel()
+        model = network(vllm_config=config)
+    loaded = model.load_weights(load_file(nemotron / "model.safetensors").items())
+    assert loaded == dict(model.named_parameters()).keys()
 
 
 def test_the_calls_fit_asyncllm():

@@ -1,5 +1,6 @@
 """Speed-ups that are applied to a loaded network from outside."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -73,7 +74,7 @@ def pack_linears(network: nn.Module, device: Device, rows: int) -> None:
 
 
 def tune_tower(tower: nn.Module, device: Device) -> None:
-    """For a transformers tower whose pieces are all one size, so that attention needs no mask."""
+    """A transformers tower also gets faster attention. Its pieces must be of one size, so that it needs no mask."""
     pack_linears(tower, device, rows=1024)
     for mlp in list(tower.modules()):
         first = getattr(mlp, "fc1", None)
@@ -83,6 +84,10 @@ def tune_tower(tower: nn.Module, device: Device) -> None:
     for module in tower.children():
         if hasattr(module, "set_attn_implementation"):
             module.config._attn_implementation = _TOWER_ATTENTION  # type: ignore[union-attr]
+
+
+def fastest_attention() -> AbstractContextManager[None]:
+    return sdpa_kernel(_FASTEST_FIRST, set_priority=True)
 
 
 def _tower_attention(
@@ -97,5 +102,4 @@ def _tower_attention(
             for head in range(q.shape[1]):
                 out[piece, :, head] = (q[piece, head] @ k[piece, head].T).softmax(-1) @ v[piece, head]
         return out, None
-    with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
-        return F.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2), None
+    return F.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2), None

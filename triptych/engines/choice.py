@@ -13,10 +13,15 @@ from triptych.families.base import Family
 
 
 def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Callable[[str], None]) -> Engine:
-    """`auto` is vLLM where that is installed and can run the model. The arguments are those of `claim`."""
+    """`auto` is vLLM where that is installed and can run the model, except for parsers, which `native` drafts for.
+
+    The arguments are those of `claim`.
+    """
     model, settings = family.model, family.model.settings
     reason = "the config says so"
-    if settings.engine != "native":
+    if settings.engine == "auto" and family.dialect and not model.needs_vllm:
+        reason = "it is a parser"
+    elif settings.engine != "native":
         try:
             engine = _open_vllm(family, gpu_memory)
             log(f"'{model.name}' runs on vLLM")

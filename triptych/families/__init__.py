@@ -29,6 +29,7 @@ FAMILIES = {
     "Qwen3ForCausalLM": _TEXT,
     "Idefics3ForConditionalGeneration": _IDEFICS3,
     "SmolVLMForConditionalGeneration": _IDEFICS3,
+    "RadioMBartPrefixForCausalLM": Registration("triptych.families.nemotron_parse:NemotronParse", ("encoder.",)),
 }
 
 

@@ -14,9 +14,11 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from triptych.checkpoints import weights
 from triptych.checkpoints.source import read_json
 from triptych.devices.device import Device
+from triptych.documents.dialect import Dialect
 from triptych.errors import LoadError
 from triptych.model import Model
 from triptych.models.llama import Llama
+from triptych.models.network import Network
 from triptych.text.standin import standin_tokenizer
 from triptych.text.template import ChatTemplate
 from triptych.text.vocabulary import Vocabulary
@@ -24,17 +26,27 @@ from triptych.types import Detail, Medium, Message, Options, Prompt
 
 M = TypeVar("M", bound=nn.Module)
 
-# Some checkpoints store this function of the config.
-_DERIVED = "rotary_emb.inv_freq"
-
 
 class Family:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.folder = model.checkpoint.folder()
-        self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        self.config = self.read_config()
         self.text_config: PreTrainedConfig = self.config.get_text_config()
         self.context: int = self.text_config.max_position_embeddings
+
+    def read_config(self) -> PreTrainedConfig:
+        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+
+    @property
+    def dialect(self) -> Dialect | None:
+        """How the model parses pages, if it does."""
+        return None
+
+    @property
+    def vllm_config(self) -> dict[str, Any] | None:
+        """For a decoder that runs on our vLLM plugin, the config that takes the place of the checkpoint's."""
+        return None
 
     @property
     def has_tokenizer(self) -> bool:
@@ -77,13 +89,20 @@ class Family:
     def is_encoder_tensor(self, name: str) -> bool:
         return name.startswith(self.model.registration.encoder_prefixes)
 
-    def load_decoder(self, device: Device) -> Llama:
+    def is_derived(self, name: str) -> bool:
+        """Some checkpoints store tensors that follow from their config."""
+        return name.endswith("rotary_emb.inv_freq")
+
+    def build_decoder(self) -> Network:
+        return Llama(self.text_config)
+
+    def load_decoder(self, device: Device) -> Network:
         tied = self.config.tie_word_embeddings
 
         def skip(name: str) -> bool:
-            return self.is_encoder_tensor(name) or name.endswith(_DERIVED) or (tied and name == "lm_head.weight")
+            return self.is_encoder_tensor(name) or (tied and name == "lm_head.weight")
 
-        decoder = _allocate(lambda: Llama(self.text_config), device)
+        decoder = _allocate(self.build_decoder, device)
         if tied:
             decoder.lm_head.weight = decoder.embed_tokens.weight
         self._fill(weights.slots(decoder, self.decoder_tensor), skip)
@@ -93,7 +112,7 @@ class Family:
         if self.model.seeded:
             weights.seed(targets)
         else:
-            weights.load(self.model.download(), targets, skip)
+            weights.load(self.model.download(), targets, lambda name: skip(name) or self.is_derived(name))
 
 
 class VisionFamily(Family, ABC):
@@ -105,6 +124,10 @@ class VisionFamily(Family, ABC):
     @abstractmethod
     def build_tower(self) -> nn.Module:
         """A module that maps a list of pieces to a list of [tokens, width] rows."""
+
+    def page_prompt(self, medium: Medium) -> Prompt:
+        """For a family with a dialect, the prompt that has it parse a page."""
+        raise NotImplementedError
 
     def load_tower(self, device: Device) -> nn.Module:
         tower = _allocate(self.build_tower, device)

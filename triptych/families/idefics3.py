@@ -11,6 +11,8 @@ from torchvision.transforms.v2.functional import normalize
 from transformers import AutoImageProcessor, PreTrainedConfig, ProcessorMixin
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
+from triptych.documents.dialect import Dialect
+from triptych.documents.doctags import DOCTAGS, INSTRUCTION
 from triptych.errors import BadRequest
 from triptych.families.base import VisionFamily
 from triptych.text.template import ChatTemplate
@@ -46,6 +48,10 @@ class Idefics3(VisionFamily):
         return ChatTemplate(self.tokenizer, source, self.context, takes_parts=True)
 
     @property
+    def dialect(self) -> Dialect | None:
+        return DOCTAGS if "<doctag>" in self.vocabulary.added else None
+
+    @property
     def tile_tokens(self) -> int:
         vision: PreTrainedConfig = self.config.vision_config
         return int(vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
@@ -78,6 +84,9 @@ class Idefics3(VisionFamily):
         indices = np.flatnonzero(np.array(token_ids) == self.config.image_token_id)
         each = np.split(indices, np.cumsum([medium.tokens for medium in media], dtype=int))
         return Prompt(token_ids, tuple(MediaSpan(m.key, rows) for m, rows in zip(media, each[:-1], strict=True)))
+
+    def page_prompt(self, medium: Medium) -> Prompt:
+        return self.prompt([Message("user", (medium, INSTRUCTION))], Options())
 
     def _placeholder(self, medium: Medium) -> str:
         rows, columns = medium.grid

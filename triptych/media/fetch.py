@@ -76,7 +76,7 @@ class Fetcher:
                 ) from None
             raise _refused(f"the URL could not be fetched: {type(error).__name__}: {error}") from None
         if data[:256].lstrip().lower().startswith((b"<!doctype html", b"<html")):
-            raise _refused("the URL leads to an HTML page. Link to the image file itself.")
+            raise _refused("the URL leads to an HTML page. Link to the file itself.")
         return data
 
     def _read_file(self, url: str) -> bytes:

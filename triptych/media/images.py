@@ -36,14 +36,27 @@ def open_image(data: bytes, max_pixels: int) -> Image.Image:
         raise BadRequest("the file is empty.", "invalid_image")
     with _refusing(max_pixels):
         image = Image.open(io.BytesIO(_without_avif_exif(data)), formats=FORMATS)
-    if image.width * image.height > max_pixels or max(image.size) > MAX_SIDE:
-        raise _too_large(f"is {image.width} x {image.height}, which is", max_pixels)
+    _check_size(image, max_pixels)
     return image
 
 
-def decode_image(data: bytes, max_pixels: int) -> Image.Image:
-    """The first frame, upright, on white."""
+def count_pages(data: bytes, max_pixels: int, most: int) -> int:
+    """Up to `most`. Only a TIFF has several: other formats' frames are those of an animation."""
+    image, count = open_image(data, max_pixels), 1
+    with _refusing(max_pixels), suppress(EOFError):
+        while image.format == "TIFF" and count < most:
+            image.seek(count)
+            count += 1
+    return count
+
+
+def decode_image(data: bytes, max_pixels: int, page: int = 0) -> Image.Image:
+    """A page, or the first frame, upright, on white."""
     image = open_image(data, max_pixels)
+    if page:
+        with _refusing(max_pixels):
+            image.seek(page)
+        _check_size(image, max_pixels)
     with _refusing(max_pixels):
         _scale_png_key(image, data)
         image.load()
@@ -72,6 +85,11 @@ def _refusing(max_pixels: int) -> Iterator[None]:
         raise BadRequest(f"the file is not a readable image ({', '.join(FORMATS)}).", "invalid_image") from error
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise BadRequest(f"the image is damaged or cut off: {error}", "invalid_image") from error
+
+
+def _check_size(image: Image.Image, max_pixels: int) -> None:
+    if image.width * image.height > max_pixels or max(image.size) > MAX_SIDE:
+        raise _too_large(f"is {image.width} x {image.height}, which is", max_pixels)
 
 
 def _too_large(size: str, max_pixels: int) -> BadRequest:

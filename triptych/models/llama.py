@@ -1,6 +1,5 @@
 """The Llama decoder, with Qwen2's biases and Qwen3's query and key norms, over a flat batch of tokens."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,11 +8,8 @@ from torch import Tensor, nn
 from triptych import kernels
 from triptych.errors import LoadError
 from triptych.models.linear import Stacked
+from triptych.models.network import Attend, Network
 from triptych.models.rotary import Rotary
-
-# (layer, queries [tokens, heads, dim], keys then values [tokens, 2 * kv_heads, dim]) to [tokens, heads * dim].
-# The engine supplies it: it stores the keys and values, and knows which tokens belong to which sequence.
-Attend = Callable[[int, Tensor, Tensor], Tensor]
 
 
 class Attention(nn.Module):
@@ -63,28 +59,22 @@ class Layer(nn.Module):
         return self.mlp(add_norm(residual, x, self.post_attention_layernorm.weight, self.eps))
 
 
-class Llama(nn.Module):
+class Llama(Network):
     def __init__(self, config: Any) -> None:
-        super().__init__()
         if config.model_type not in ("llama", "qwen2", "qwen3"):
             raise LoadError(f"the decoder type '{config.model_type}' is not supported")
         if config.hidden_act != "silu":
             raise LoadError(f"hidden_act '{config.hidden_act}' is not supported; silu is")
         if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
             raise LoadError("sliding-window attention is not supported")
-        self.config = config
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // self.heads
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        super().__init__(config, getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
         self.layers = nn.ModuleList(Layer(config, self.head_dim, i) for i in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
     def rotary(self, device: torch.device) -> Rotary:
         return Rotary(self.config, self.head_dim, device)
 
     def forward(self, x: Tensor, angles: Tensor, attend: Attend) -> Tensor:
-        """Embeddings [tokens, width] to normed hidden states. The caller applies `lm_head` to the rows it wants."""
         residual = torch.zeros_like(x)
         for layer in self.layers:
             x = layer(x, residual, angles, attend)

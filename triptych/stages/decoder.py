@@ -12,7 +12,8 @@ from triptych.answers.markup import CALL, END_THINK, THINK
 from triptych.answers.parser import AnswerParser
 from triptych.engines.protocol import Engine
 from triptych.errors import BadRequest
-from triptych.families.base import Family
+from triptych.families.base import Family, VisionFamily
+from triptych.stages.reader import PageReader
 from triptych.text.detokenizer import Detokenizer
 from triptych.types import Embeddings, Logprob, Options, Prompt, Sampling, Scores, TextChunk, Usage
 
@@ -20,7 +21,9 @@ from triptych.types import Embeddings, Logprob, Options, Prompt, Sampling, Score
 class Decoder:
     def __init__(self, family: Family, engine: Engine) -> None:
         self.engine = engine
-        self._vocabulary, self._defaults, self._adapters = family.vocabulary, family.generation, family.model.adapters
+        self._vocabulary, self._defaults, self._model = family.vocabulary, family.generation, family.model
+        if isinstance(family, VisionFamily) and family.dialect:
+            self.pages = PageReader(family, family.dialect, engine)
 
     async def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], options: Options
@@ -97,7 +100,7 @@ class Decoder:
             logit_bias=options.logit_bias or {},
             stop_token_ids=frozenset() if options.ignore_eos else self._vocabulary.ends,
             logprobs=options.logprobs,
-            adapter=options.adapter if options.adapter and self._adapters[options.adapter].decoder_layers else None,
+            adapter=self._model.decoder_adapter(options.adapter),
         )
 
 

@@ -11,10 +11,11 @@ import torch
 from triptych.adapters.tower import TowerAdapters
 from triptych.devices.device import Device
 from triptych.devices.transfer import to_embeddings
-from triptych.devices.tuning import tune_tower
+from triptych.devices.tuning import fastest_attention, tune_tower
 from triptych.errors import Unavailable
 from triptych.families.base import VisionFamily
 from triptych.settings import MIB
+from triptych.tasks.timing import Stopwatch
 from triptych.types import Embeddings
 
 _TILE_BYTES = 3 * 512 * 512
@@ -36,6 +37,7 @@ class Encoder:
         self._queue: deque[_Piece] = deque()
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._draining: asyncio.Task[None] | None = None
+        self._busy = Stopwatch()
         self._counts = {"encoded": 0, "pieces": 0, "batches": 0}
 
     async def encode(self, pieces: list[np.ndarray], adapter: str | None = None) -> Embeddings:
@@ -53,7 +55,8 @@ class Encoder:
         return Embeddings(np.concatenate([part.data for part in rows]), rows[0].dtype)
 
     def stats(self) -> dict[str, int]:
-        return {"queued": sum(not piece.result.done() for piece in self._queue), **self._counts}
+        queued = sum(not piece.result.done() for piece in self._queue)
+        return {"queued": queued, "busy_ms": self._busy.milliseconds, **self._counts}
 
     async def _drain(self) -> None:
         while batch := self._next_batch():
@@ -88,6 +91,6 @@ class Encoder:
     @torch.inference_mode()
     def _run(self, batch: list[_Piece]) -> list[Embeddings]:
         self._adapters.active = batch[0].adapter
-        with self._device.turn():
+        with self._device.turn(), self._busy.running(), fastest_attention():
             rows = self._tower([torch.tensor(piece.pixels, device=self._device.torch) for piece in batch])
             return [to_embeddings(part) for part in torch.cat(rows).cpu().split([len(part) for part in rows])]

@@ -1,33 +1,65 @@
-"""The media stage, on CPUs: files become pieces, and messages become token ids. Its methods are safe in threads."""
+"""The media stage, on CPUs: files become pieces, messages become token ids, and a parser's output becomes a page.
+
+Its methods are safe in threads.
+"""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from triptych.answers.form import Forms
-from triptych.errors import context_exceeded
+from triptych.documents.layout import lay_out
+from triptych.documents.page import Page
+from triptych.documents.source import PageSource
+from triptych.errors import BadRequest, context_exceeded
 from triptych.families import open_family
 from triptych.families.base import VisionFamily
 from triptych.media.images import decode_image, open_image
 from triptych.model import Model
 from triptych.settings import Limits
-from triptych.types import Blob, Medium, Message, Options, Prompt
+from triptych.types import Blob, Document, Medium, Message, Options, PageFacts, PageOf, Prompt, Reading
+
+# For a model that has no wish of its own.
+_DPI = 144
 
 
 class Media:
-    def __init__(self, model: Model, limits: Limits) -> None:
-        self._family, self._limits = open_family(model), limits
+    def __init__(self, model: Model, limits: Limits, pages: PageSource) -> None:
+        self._family, self._limits, self._pages = open_family(model), limits, pages
         self._family.load_preprocessing()
-        self._forms = Forms(self._family.template, self._family.vocabulary)
+        self._dialect = self._family.dialect
+        self._dpi = self._dialect.dpi if self._dialect else _DPI
+
+    def count_pages(self, document: Document, to_parse: bool) -> int:
+        if to_parse and not self._dialect:
+            raise BadRequest(f"'{self._family.model.name}' does not parse pages.", "unsupported_model").at("model")
+        return self._pages.count(document)
 
     def check(self, blob: Blob) -> None:
         """Refuses what the file's header gives away, without decoding it."""
-        open_image(blob.data, self._limits.max_pixels)
+        if isinstance(blob.data, bytes):
+            open_image(blob.data, self._limits.max_pixels)
 
     def prepare(self, blob: Blob) -> tuple[Medium, list[np.ndarray]]:
+        """A blank page that is to be parsed has no pieces."""
         assert isinstance(self._family, VisionFamily)
-        medium, pieces = self._family.prepare(blob.key, decode_image(blob.data, self._limits.max_pixels), blob.detail)
-        return replace(medium, adapter=blob.adapter), pieces
+        facts = None
+        if not isinstance(blob.data, PageOf):
+            image = decode_image(blob.data, self._limits.max_pixels)
+        elif blob.data.attempt is None:
+            image, _ = self._pages.render(blob.data, self._dpi)
+        else:
+            image, facts = self._pages.inspect(blob.data, self._dpi)
+            if facts.blank:
+                return Medium(blob.key, (), 0, page=facts), []
+        medium, pieces = self._family.prepare(blob.key, image, blob.detail)
+        return replace(medium, adapter=blob.adapter, page=facts), pieces
+
+    def lay_out(self, page: PageOf, facts: PageFacts, reading: Reading, with_images: bool) -> Page:
+        assert self._dialect
+        picture = (lambda: self._pages.render(page, self._dpi)[0]) if with_images else None
+        return lay_out(page.index, facts, reading, self._dialect, picture)
 
     def prompt(self, messages: list[Message], options: Options) -> Prompt:
         """Refuses a prompt that is too long, or a schema that cannot be kept, before any image is encoded for it."""
@@ -36,3 +68,7 @@ class Media:
         if (needed := len(prompt.token_ids) + (options.max_tokens or 1)) > self._family.context:
             raise context_exceeded(str(needed), self._family.context)
         return replace(prompt, form=self._forms.form(prompt.token_ids, options))
+
+    @cached_property
+    def _forms(self) -> Forms:
+        return Forms(self._family.template, self._family.vocabulary)

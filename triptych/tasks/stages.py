@@ -3,7 +3,20 @@
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
-from triptych.types import Blob, Medium, Message, Options, Prompt, TextChunk
+from triptych.documents.page import Page
+from triptych.types import (
+    Blob,
+    Document,
+    Medium,
+    Message,
+    Options,
+    PageFacts,
+    PageOf,
+    PageOptions,
+    Prompt,
+    Reading,
+    TextChunk,
+)
 
 
 class Stages(Protocol):
@@ -19,3 +32,10 @@ class Stages(Protocol):
     def generate(
         self, prompt: Prompt, embeddings: list[object], options: Options
     ) -> AsyncGenerator[TextChunk, None]: ...
+
+    async def open(self, data: bytes, password: str | None, to_parse: bool) -> tuple[Document, int]:
+        """The document, and how many pages it has."""
+
+    async def read(self, medium: Medium, embeddings: object, options: PageOptions) -> Reading: ...
+
+    async def lay_out(self, page: PageOf, facts: PageFacts, reading: Reading, with_images: bool) -> Page: ...

@@ -1,5 +1,6 @@
-"""Where a request's time went."""
+"""Where the time went."""
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,3 +18,23 @@ class Timing:
             yield
         finally:
             self.seconds[name] += time.perf_counter() - start
+
+
+class Stopwatch:
+    """How long a stage has worked, summed over its threads."""
+
+    def __init__(self) -> None:
+        self._seconds, self._lock = 0.0, threading.Lock()
+
+    @property
+    def milliseconds(self) -> int:
+        return round(self._seconds * 1000)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._seconds += time.perf_counter() - start

@@ -1,6 +1,6 @@
 """A step's work as flat arrays, one row a token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -46,7 +46,7 @@ class Batch:
                 positions[row : row + len(given)] = given
 
         return cls(
-            token_ids=np.fromiter(chain.from_iterable(r.tokens[start:end] for r, start, end in ordered), np.int64),
+            token_ids=np.fromiter(chain.from_iterable(work.token_ids for work in ordered), np.int64),
             positions=positions,
             slots=pages[tables.repeat(counts) + indices // PAGE] * PAGE + indices % PAGE,
             pages=pages,
@@ -54,3 +54,10 @@ class Batch:
             singles=int((counts == 1).sum()),
             rows=first_rows[np.argsort(order)].tolist(),
         )
+
+    def as_singles(self) -> "Batch":
+        """Each token as a span of its own. That is the same, because keys are stored before any query reads them."""
+        first_rows, counts, starts, tables = self.spans.T
+        rows = np.arange(len(self.token_ids))
+        spans = rows, np.ones_like(rows), rows + (starts - first_rows).repeat(counts), tables.repeat(counts)
+        return replace(self, spans=np.stack(spans, axis=1), singles=len(rows))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from triptych.engines.native.attention import FusedAttention
 from triptych.engines.native.batch import Batch
-from triptych.models.llama import Attend
+from triptych.models.network import Attend
 
 # (token ids, positions, attention) to hidden states.
 Step = Callable[[Tensor, Tensor, Attend], Tensor]
@@ -18,6 +18,7 @@ class DecodeGraphs:
     """One graph for each of several batch sizes. All read one buffer, so that a step needs one copy to the GPU."""
 
     def __init__(self, step: Step, layers: Sequence[Tensor], max_running: int, max_pages: int, axes: int) -> None:
+        self.most_rows = max_running
         self._sizes = (
             [size for size in (1, 2, 4) if size < max_running] + list(range(8, max_running, 8)) + [max_running]
         )
@@ -45,7 +46,7 @@ class DecodeGraphs:
             self._graphs[size] = graph, hidden
 
     def run(self, batch: Batch) -> Tensor:
-        """Every work must be one token of text. The result lasts until the next call."""
+        """Every span must be one token of text. The result lasts until the next call."""
         count = len(batch.token_ids)
         size = next(size for size in self._sizes if size >= count)
         self._pad()

@@ -1,4 +1,4 @@
-"""The engine's loop, on a thread of its own: choose, run, record, send."""
+"""The engine's loop, on a thread of its own: choose, run, record, draft, send."""
 
 import asyncio
 import logging
@@ -7,37 +7,53 @@ import threading
 from collections.abc import AsyncGenerator, Sequence
 from queue import SimpleQueue
 
+from torch import Tensor
+
 from triptych.devices.device import Device
 from triptych.devices.tuning import pack_linears
+from triptych.engines.native.drafts.drafter import Drafter
+from triptych.engines.native.drafts.mtp import MtpDrafter
+from triptych.engines.native.drafts.text import TextDrafter
 from triptych.engines.native.pages import PAGE, PagePool
 from triptych.engines.native.request import Request
 from triptych.engines.native.runner import Runner
-from triptych.engines.native.scheduler import Scheduler
+from triptych.engines.native.scheduler import Scheduler, Work
 from triptych.engines.native.sizing import size
 from triptych.engines.stream import Stream, merge_seconds
 from triptych.errors import Unavailable, context_exceeded, grammar_failed
-from triptych.models.llama import Llama
+from triptych.models.network import Network
 from triptych.settings import DecoderSettings
+from triptych.tasks.timing import Stopwatch
 from triptych.text.vocabulary import Vocabulary
-from triptych.types import Embeddings, Prompt, Sampling, TokenChunk
+from triptych.types import Embeddings, Prompt, Sampling, Scores, TokenChunk
 
 logger = logging.getLogger(__name__)
 
 
 class NativeEngine:
     def __init__(
-        self, network: Llama, vocabulary: Vocabulary, device: Device, settings: DecoderSettings, context: int
+        self, network: Network, vocabulary: Vocabulary, device: Device, settings: DecoderSettings, context: int
     ) -> None:
         self.facts = {"engine": "native", **device.facts}
         self._vocabulary, self._device, self._sizing = vocabulary, device, size(network, device, settings, context)
         self.context = min(context, self._sizing.pages * PAGE)
+        self._drafters: list[Drafter] = [
+            TextDrafter(vocabulary.backend, vocabulary.size) if name == "text" else MtpDrafter(network)
+            for name in settings.drafters
+            if name == "text" or network.has_mtp
+        ]
+        network.taps = tuple(sorted({tap for drafter in self._drafters for tap in drafter.taps}))
         pack_linears(network, device, rows=16)
         self._runner = Runner(network, device, self._sizing.pages, settings.max_running, self.context)
-        self._scheduler = Scheduler(PagePool(self._sizing.pages), settings.max_running, self._sizing.step_tokens)
+        self._new_scheduler = lambda: Scheduler(
+            PagePool(self._sizing.pages), settings.max_running, self._sizing.step_tokens
+        )
+        self._scheduler = self._new_scheduler()
         # Only the engine's thread changes the scheduler and the streams. (stream, None) aborts; None ends the loop.
         self._inbox: SimpleQueue[tuple[Stream, Request | None] | None] = SimpleQueue()
         self._streams: dict[Stream, Request] = {}
         self._failure: str | None = None
+        self._busy = Stopwatch()
         self._warm_up()
         self._thread = threading.Thread(target=self._loop, name="native-engine", daemon=True)
         self._thread.start()
@@ -67,6 +83,8 @@ class NativeEngine:
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
             "preemptions": scheduler.preemptions,
+            **{name: getattr(scheduler, name) for name in ("steps", "generated", "drafted", "accepted")},
+            "busy_ms": self._busy.milliseconds,
             "kv_pages": scheduler.pool.size,
             "kv_pages_held": scheduler.pool.held,
         }
@@ -80,11 +98,11 @@ class NativeEngine:
         self._thread.join()
 
     def _warm_up(self) -> None:
-        """Compile kernels before the first request. The prompt is shorter than a page, so nothing is cached."""
+        """Compile kernels before the first request. It leaves no trace in the counts."""
         self._scheduler.add(Request(Prompt([0] * 8), (), Sampling(2, temperature=1, top_p=0.5)))
         while self._scheduler.waiting or self._scheduler.running:
             self._step()
-        self._scheduler.prompt_tokens = 0
+        self._scheduler, self._busy = self._new_scheduler(), Stopwatch()
 
     def _loop(self) -> None:
         reason = "The decoder is shutting down."
@@ -118,13 +136,28 @@ class NativeEngine:
     def _step(self) -> None:
         merge = merge_seconds(len(self._streams), self._device.is_gpu)
         works = self._scheduler.schedule()
-        with self._device.turn():
-            sampled = self._runner.run(works)
-        # Sending wakes threads that want the GIL. While a GPU runs the step, this thread can spare it.
-        if self._device.is_gpu:
-            self._send(merge)
-        self._scheduler.record(works, sampled.collect())
+        with self._device.turn(), self._busy.running():
+            sampled, hidden = self._runner.run(works)
+            # Sending wakes threads that want the GIL. While a GPU runs the step, this thread can spare it.
+            if self._device.is_gpu:
+                self._send(merge)
+            tokens, scores = sampled.collect()
+            taken = self._scheduler.record(works, tokens)
+            for work, rows in zip(works, taken, strict=True) if scores else ():
+                if (count := work.request.sampling.logprobs) is not None:
+                    work.request.scores += [Scores(scores[row].chosen, scores[row].best[:count]) for row in rows]
+            self._draft(works, taken, hidden)
         self._send(math.inf if self._device.is_gpu else merge)
+
+    def _draft(self, works: list[Work], taken: list[range], hidden: Tensor) -> None:
+        """Each request takes the draft of the first drafter that has one."""
+        floor = len(works) / (len(works) + self._sizing.free_rows)
+        going_on = {w.request: rows[-1] for w, rows in zip(works, taken, strict=True) if rows and w.request.pages}
+        for drafter in self._drafters:
+            if requests := [request for request in going_on if not request.draft and not request.matcher]:
+                drafts = drafter.propose(requests, hidden, [going_on[request] for request in requests], floor)
+                for request, draft in zip(requests, drafts, strict=True):
+                    request.draft = draft
 
     def _send(self, merge: float) -> None:
         for stream, request in list(self._streams.items()):

@@ -21,6 +21,7 @@ class Request:
         self.prompt_length = len(prompt.token_ids)
         self.tokens = list(prompt.token_ids)
         self.output_counts: Counter[int] = Counter()
+        self.draft: list[int] = []  # guesses at the tokens after `tokens`
         self.scores: list[Scores] = []
         self.finish_reason: FinishReason | None = None
         self.pages: list[int] = []
@@ -39,10 +40,13 @@ class Request:
         return len(self.tokens) - self.prompt_length
 
     @cached_property
-    def prompt_vocabulary(self) -> np.ndarray:
-        return np.unique(self.prompt.token_ids)
+    def vocabulary(self) -> np.ndarray:
+        """For the repetition penalty, each token so far, once or twice."""
+        return np.unique(self.tokens)
 
     def append(self, token: int) -> None:
+        if self.sampling.repetition_penalty != 1 and token not in self.output_counts:
+            self.vocabulary = np.append(self.vocabulary, token)
         self.tokens.append(token)
         self.output_counts[token] += 1
         # A matcher that has failed stays so, and the engine reports that in place of the last chunk.

@@ -10,45 +10,53 @@ from triptych.engines.native.attention import CpuAttention, FusedAttention
 from triptych.engines.native.batch import Batch, upload
 from triptych.engines.native.cuda_graphs import DecodeGraphs
 from triptych.engines.native.pages import PAGE, pages_for
-from triptych.engines.native.sampler import Sampled, sample
+from triptych.engines.native.sampler import Row, Sampled, sample
 from triptych.engines.native.scheduler import Work
-from triptych.models.llama import Attend, Llama
+from triptych.models.network import Attend, Network
 
 
 class Runner:
     @torch.inference_mode()
-    def __init__(self, network: Llama, device: Device, pages: int, max_running: int, context: int) -> None:
+    def __init__(self, network: Network, device: Device, pages: int, max_running: int, context: int) -> None:
         self._network, self._device, self._rotary = network, device, network.rotary(device.torch)
+        self._axes = self._rotary.num_axes if self._rotary else 1
         # Zeros, because masked entries are still multiplied, and must be finite.
         shape = (len(network.layers), pages + 1, PAGE, 2 * network.kv_heads, network.head_dim)
         self._layers = torch.zeros(shape, dtype=device.dtype, device=device.torch).unbind()
         self._graphs = None
         if device.is_gpu:
-            self._graphs = DecodeGraphs(
-                self._decode, self._layers, max_running, pages_for(context), self._rotary.num_axes
-            )
+            self._graphs = DecodeGraphs(self._decode, self._layers, max_running, pages_for(context), self._axes)
 
     @torch.inference_mode()
-    def run(self, works: list[Work]) -> Sampled:
-        """A token for each work that samples. On a GPU this returns before they are ready."""
-        batch = Batch.of(works, self._rotary.num_axes)
-        if self._graphs and batch.singles == len(works) and all(w.start >= w.request.prompt_length for w in works):
-            hidden = self._graphs.run(batch)
+    def run(self, works: list[Work]) -> tuple[Sampled, Tensor]:
+        """A token and a hidden state for each row that samples. On a GPU this returns before they are ready."""
+        batch = Batch.of(works, self._axes)
+        decoding = all(work.start >= work.request.prompt_length for work in works)
+        if self._graphs and decoding and len(batch.token_ids) <= self._graphs.most_rows:
+            hidden = self._graphs.run(batch.as_singles())
         else:
             hidden = self._forward(works, batch)
-        ends = [row + w.end - w.start - 1 for w, row in zip(works, batch.rows, strict=True) if w.samples]
+        rows = [Row(work.request, ahead) for work in works for ahead in range(work.samples)]
+        ends = [
+            row + w.end - w.start - left
+            for w, row in zip(works, batch.rows, strict=True)
+            for left in range(w.samples, 0, -1)
+        ]
         if not ends:
-            return Sampled(torch.empty(0))
+            return Sampled(torch.empty(0)), hidden[:0]
         if ends != list(range(len(hidden))):
             hidden = hidden[upload(ends, self._device.torch)]
-        return sample(self._network.lm_head(hidden), [work.request for work in works if work.samples])
+        return sample(self._network.lm_head(hidden[:, : self._network.config.hidden_size]), rows), hidden
 
     def _decode(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self._network(self._network.embed_tokens(token_ids), self._rotary(positions), attend)
+        return self._network(self._network.embed(token_ids), self._angles(positions), attend)
+
+    def _angles(self, positions: Tensor) -> Tensor | None:
+        return self._rotary(positions) if self._rotary else None
 
     def _forward(self, works: list[Work], batch: Batch) -> Tensor:
         network, device = self._network, self._device.torch
-        x = network.embed_tokens(upload(batch.token_ids, device))
+        x = network.embed(upload(batch.token_ids, device))
         for (request, start, end), row in zip(works, batch.rows, strict=True):
             for span, embeddings in zip(request.prompt.media, request.embeddings, strict=True):
                 rows = slice(*np.searchsorted(span.indices, (start, end)))
@@ -59,4 +67,4 @@ class Runner:
             attend = FusedAttention.of(self._layers, batch, network.heads // network.kv_heads)
         else:
             attend = CpuAttention(self._layers, batch)
-        return network(x, self._rotary(upload(batch.positions, device)), attend)
+        return network(x, self._angles(upload(batch.positions, device)), attend)

@@ -5,7 +5,9 @@ pre-emption or on the replica, and there is no generator state to keep.
 """
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,33 +21,40 @@ from triptych.types import Scores
 _GREEDY = 1e-5
 
 
+class Row(NamedTuple):
+    """Chooses the token that follows the request's own, and `ahead` of its draft."""
+
+    request: Request
+    ahead: int = 0
+
+
 @dataclass(frozen=True)
 class Sampled:
-    """Results that a GPU may still be working on. `scores` are for `scored`: chosen, best values, best ids."""
+    """Results that a GPU may still be working on. `scores` are for the rows `scored`: chosen, best values, best ids."""
 
     tokens: Tensor
-    scored: tuple[Request, ...] = ()
+    scored: tuple[int, ...] = ()
     scores: tuple[Tensor, ...] = ()
 
-    def collect(self) -> list[int]:
-        """Waits for the tokens, and hands each request its scores."""
-        for request, chosen, values, ids in zip(self.scored, *(t.tolist() for t in self.scores), strict=True):
-            request.scores.append(Scores(chosen, list(zip(ids, values, strict=True))[: request.sampling.logprobs]))
-        return self.tokens.tolist()
+    def collect(self) -> tuple[list[int], dict[int, Scores]]:
+        scores = zip(self.scored, *(tensor.tolist() for tensor in self.scores), strict=True)
+        return self.tokens.tolist(), {
+            row: Scores(chosen, list(zip(ids, values, strict=True))) for row, chosen, values, ids in scores
+        }
 
 
-def sample(logits: Tensor, requests: list[Request]) -> Sampled:
-    """`logits` is [requests, vocabulary], and may be overwritten."""
+def sample(logits: Tensor, rows: list[Row]) -> Sampled:
+    """`logits` is [rows, vocabulary], and may be overwritten. A request with a grammar has no draft."""
     logits = logits.float()
-    _constrain(logits, requests)
-    scored = {row: request for row, request in enumerate(requests) if request.sampling.logprobs is not None}
+    _constrain(logits, [row.request for row in rows])
+    scored = {i: count for i, row in enumerate(rows) if (count := row.request.sampling.logprobs) is not None}
     if not scored:
-        return Sampled(_choose(logits, requests))
+        return Sampled(_choose(logits, rows))
     index = upload(list(scored), logits.device)
     logprobs = logits[index].log_softmax(-1)
-    tokens = _choose(logits, requests)
-    best = logprobs.topk(max(request.sampling.logprobs or 0 for request in scored.values()))
-    return Sampled(tokens, tuple(scored.values()), (logprobs.gather(1, tokens[index, None])[:, 0], *best))
+    tokens = _choose(logits, rows)
+    best = logprobs.topk(max(scored.values()))
+    return Sampled(tokens, tuple(scored), (logprobs.gather(1, tokens[index, None])[:, 0], *best))
 
 
 def _constrain(logits: Tensor, requests: list[Request]) -> None:
@@ -56,35 +65,36 @@ def _constrain(logits: Tensor, requests: list[Request]) -> None:
         logits[index] = logits[index].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
 
-def _choose(logits: Tensor, requests: list[Request]) -> Tensor:
-    _penalise(logits, requests)
+def _choose(logits: Tensor, rows: list[Row]) -> Tensor:
+    _penalise(logits, rows)
     tokens = logits.argmax(-1)
     # Only rows with top_k or top_p pay for a sort.
     for truncated in (False, True):
-        rows = [
-            row
-            for row, r in enumerate(requests)
+        drawing = [
+            i
+            for i, (r, _) in enumerate(rows)
             if r.sampling.temperature >= _GREEDY and (r.sampling.top_k > 0 or r.sampling.top_p < 1) == truncated
         ]
-        if rows:
-            index = upload(rows, logits.device)
-            drawn = _draw(logits[index], [requests[row] for row in rows], truncated)
+        if drawing:
+            index = upload(drawing, logits.device)
+            drawn = _draw(logits[index], [rows[i] for i in drawing], truncated)
             # A GPU's parallel sum can round so that a forbidden token gets a sliver of the mass.
             tokens[index] = drawn.where(logits[index, drawn].isfinite(), tokens[index])
     return tokens
 
 
-def _penalise(logits: Tensor, requests: list[Request]) -> None:
+def _penalise(logits: Tensor, rows: list[Row]) -> None:
     """In vLLM's order: the bias; repetition, over prompt and output; presence and frequency, over the output."""
     biased: list[tuple[np.ndarray, np.ndarray]] = []
     scaled: list[tuple[np.ndarray, np.ndarray]] = []
     shifted: list[tuple[np.ndarray, np.ndarray]] = []
-    for row, request in enumerate(requests):
-        s, counts, base = request.sampling, request.output_counts, row * logits.shape[1]
+    for i, (request, ahead) in enumerate(rows):
+        s, guessed, base = request.sampling, request.draft[:ahead], i * logits.shape[1]
         if s.repetition_penalty != 1:
-            seen = np.concatenate((request.prompt_vocabulary, np.fromiter(counts, np.int64)))
+            seen = np.append(request.vocabulary, guessed) if guessed else request.vocabulary
             scaled.append((base + seen, np.full(len(seen), s.repetition_penalty)))
         if s.presence_penalty or s.frequency_penalty:
+            counts = request.output_counts + Counter(guessed) if guessed else request.output_counts
             amounts = s.presence_penalty + s.frequency_penalty * np.fromiter(counts.values(), float)
             shifted.append((base + np.fromiter(counts, np.int64), -amounts))
         if s.logit_bias:
@@ -105,11 +115,11 @@ def _joined(pairs: list[tuple[np.ndarray, np.ndarray]], device: torch.device) ->
     return upload(index, device), upload(values, device, np.float32)
 
 
-def _draw(logits: Tensor, requests: list[Request], truncated: bool) -> Tensor:
+def _draw(logits: Tensor, rows: list[Row], truncated: bool) -> Tensor:
     vocabulary = logits.shape[1]
     settings = [
-        (r.sampling.temperature, min(r.sampling.top_k or vocabulary, vocabulary), r.sampling.top_p, _uniform(r))
-        for r in requests
+        (r.sampling.temperature, min(r.sampling.top_k or vocabulary, vocabulary), r.sampling.top_p, _uniform(r, ahead))
+        for r, ahead in rows
     ]
     temperature, top_k, top_p, uniform = upload(settings, logits.device, np.float32).split(1, dim=1)
     if truncated:
@@ -122,6 +132,6 @@ def _draw(logits: Tensor, requests: list[Request], truncated: bool) -> Tensor:
     return (order.gather(1, chosen) if truncated else chosen).squeeze(1)
 
 
-def _uniform(request: Request) -> float:
-    digest = hashlib.blake2b(f"{request.sampling.seed}:{request.generated}".encode(), digest_size=3).digest()
+def _uniform(request: Request, ahead: int) -> float:
+    digest = hashlib.blake2b(f"{request.sampling.seed}:{request.generated + ahead}".encode(), digest_size=3).digest()
     return int.from_bytes(digest) / 2**24

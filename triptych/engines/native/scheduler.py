@@ -8,15 +8,20 @@ from triptych.engines.native.request import Request
 
 
 class Work(NamedTuple):
-    """Run a request's tokens from `start` to before `end`."""
+    """Run a request's tokens from `start` to before `end`. Those past its own are its draft."""
 
     request: Request
     start: int
     end: int
 
     @property
-    def samples(self) -> bool:
-        return self.end == len(self.request.tokens)
+    def samples(self) -> int:
+        """How many of its last rows choose a token."""
+        return max(self.end - len(self.request.tokens) + 1, 0)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.request.tokens[self.start : self.end] + self.request.draft[: max(self.samples - 1, 0)]
 
 
 class Scheduler:
@@ -27,6 +32,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self.steps = self.drafted = self.accepted = self.generated = 0
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -46,18 +52,41 @@ class Scheduler:
             end = min(len(request.tokens), request.computed + budget)
             works.append(Work(request, request.computed, end))
             budget -= end - request.computed
+        for index, (request, start, end) in enumerate(works):
+            if request.draft and end == len(request.tokens):
+                extra = self._room_for_draft(request, budget)
+                works[index], budget = Work(request, start, end + extra), budget - extra
         return works
 
-    def record(self, works: list[Work], tokens: list[int]) -> None:
-        """`tokens` has one for each work that samples."""
-        for work, token in zip([work for work in works if work.samples], tokens, strict=True):
-            work.request.append(token)
-        for request, start, end in works:
-            request.computed = end
-            for page in range(start // PAGE, end // PAGE):
+    def record(self, works: list[Work], tokens: list[int]) -> list[range]:
+        """`tokens` has one for each row that samples. Returns, for each work, which of them became output."""
+        taken, row = [], 0
+        for work in works:
+            request, samples, count = work.request, work.samples, 0
+            # A row stands if the guesses before it were right.
+            while count < samples and not request.finish_reason:
+                if count and request.draft[count - 1] != request.tokens[-1]:
+                    break
+                request.append(tokens[row + count])
+                count += 1
+            taken.append(range(row, row + count))
+            row += samples
+            request.computed, request.draft = work.end - (samples - count), []
+            if samples:
+                self.steps, self.generated = self.steps + 1, self.generated + count
+                self.drafted, self.accepted = self.drafted + samples - 1, self.accepted + count - 1
+            for page in range(work.start // PAGE, request.computed // PAGE):
                 self.pool.publish(request.pages[page], request.digest(page))
             if request.finish_reason:
                 self._suspend(request)
+        return taken
+
+    def _room_for_draft(self, request: Request, budget: int) -> int:
+        """A draft gets only what is left over. It pre-empts no one."""
+        extra = min(len(request.draft), budget, request.sampling.max_tokens - request.generated - 1)
+        missing = pages_for(len(request.tokens) + extra) - len(request.pages)
+        request.pages += self.pool.take([], max(missing, 0)) or []
+        return min(extra, len(request.pages) * PAGE - len(request.tokens))
 
     def _grow(self, index: int) -> bool:
         """Find room for a running request's next token, by pre-empting the newest. False if that was itself."""
@@ -94,4 +123,4 @@ class Scheduler:
     def _suspend(self, request: Request) -> None:
         self.running.remove(request)
         self.pool.release(request.pages)
-        request.pages, request.computed = [], 0
+        request.pages, request.computed, request.draft = [], 0, []

@@ -7,7 +7,7 @@ import torch
 from triptych.devices.device import Device, cpu_cache_tokens
 from triptych.engines.native.pages import PAGE, pages_for
 from triptych.errors import LoadError
-from triptych.models.llama import Llama
+from triptych.models.network import Network
 from triptych.settings import DecoderSettings
 
 _LEAST_TOKENS = 256
@@ -17,14 +17,18 @@ _LEAST_TOKENS = 256
 class Sizing:
     pages: int
     step_tokens: int
+    # A step costs about as much as this many more rows in it, which decides how bold a draft may be.
+    free_rows: int
 
 
-def size(network: Llama, device: Device, settings: DecoderSettings, context: int) -> Sizing:
+def size(network: Network, device: Device, settings: DecoderSettings, context: int) -> Sizing:
     tokens = settings.kv_cache_tokens or min(_affordable(network, device, settings), settings.max_running * context)
-    return Sizing(pages_for(tokens), max(2048 if device.is_gpu else 512, 2 * settings.max_running))
+    return Sizing(
+        pages_for(tokens), max(2048 if device.is_gpu else 512, 2 * settings.max_running), 128 if device.is_gpu else 10
+    )
 
 
-def _affordable(network: Llama, device: Device, settings: DecoderSettings) -> int:
+def _affordable(network: Network, device: Device, settings: DecoderSettings) -> int:
     token_bytes = len(network.layers) * 2 * network.kv_heads * network.head_dim * device.dtype.itemsize
     if not device.is_gpu:
         return cpu_cache_tokens(token_bytes)

@@ -1,5 +1,7 @@
 """A model's settings as vLLM's engine arguments."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +15,8 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _SPARE_TOKENS = 255
 
 
-def engine_arguments(family: Family, gpu_memory: float) -> dict[str, Any]:
-    """`gpu_memory` is the replica's fraction of each of its GPUs. With 0, it runs on the CPU."""
+def engine_arguments(family: Family, gpu_memory: float, scratch: Path) -> dict[str, Any]:
+    """`gpu_memory` is the replica's fraction of each of its GPUs, or 0. `scratch` must last as long as the engine."""
     model, decoder = family.model, family.model.settings.decoder
     dtype = model.settings.dtype_of("decoder")
     if dtype == "auto" and not gpu_memory:
@@ -35,7 +37,11 @@ def engine_arguments(family: Family, gpu_memory: float) -> dict[str, Any]:
         "speculative_config": dict(decoder.speculative) if decoder.speculative else None,
     }
     spans_nodes = decoder.span_nodes and gpu_memory
-    if spans_nodes and model.checkpoint.on_hub:
+    if family.vllm_config and spans_nodes:
+        raise LoadError("this model does not go with span_nodes")
+    if family.vllm_config:
+        arguments["model"] = str(_with_config(model.download(), family.vllm_config, scratch / "model"))
+    elif spans_nodes and model.checkpoint.on_hub:
         # Each node downloads for itself.
         arguments |= {"model": model.checkpoint.source, "revision": model.checkpoint.revision}
     else:
@@ -45,6 +51,16 @@ def engine_arguments(family: Family, gpu_memory: float) -> dict[str, Any]:
     if model.has_encoder:
         arguments |= {"language_model_only": True, "enable_prompt_embeds": True}
     return arguments | _memory(family, gpu_memory, dtype) | _lora(family, bool(gpu_memory), dtype) | decoder.vllm
+
+
+def _with_config(checkpoint: Path, config: dict[str, Any], folder: Path) -> Path:
+    """Links to the checkpoint's files, beside another config."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    for file in checkpoint.iterdir():
+        if file.name != "config.json":
+            (folder / file.name).symlink_to(file)
+    return folder
 
 
 def _memory(family: Family, gpu_memory: float, dtype: str) -> dict[str, Any]:

@@ -51,8 +51,10 @@ class VllmEngine:
         if current_platform.device_type != device:
             raise LoadError(f"this build of vLLM does not run on the decoder's device, {device}")
         _set_environment(self._on_gpu, family.model.settings.decoder.ranks)
+        self._folder = tempfile.TemporaryDirectory(prefix="triptych-vllm-")
+        arguments = engine_arguments(family, gpu_memory, Path(self._folder.name))
         try:
-            config = AsyncEngineArgs(**engine_arguments(family, gpu_memory)).create_engine_config(_AS_A_SERVER)
+            config = AsyncEngineArgs(**arguments).create_engine_config(_AS_A_SERVER)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise LoadError(f"vLLM refused its arguments: {error}") from error
         self._counts = {"queued": 0, "cache_hits": 0, "cache_lookups": 0}
@@ -61,7 +63,6 @@ class VllmEngine:
         # vLLM keeps a row for each token of a prompt with media, outside its own share of the memory.
         room = current_platform.get_device_total_memory() * gpu_memory / 20 if gpu_memory else 2**30
         self._rows = Budget(int(room) // (family.text_config.hidden_size * config.model_config.dtype.itemsize))
-        self._folder = tempfile.TemporaryDirectory(prefix="triptych-adapters-")
         self._adapters = self._write_adapters(family)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm-engine", daemon=True).start()

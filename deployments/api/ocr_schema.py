@@ -1,0 +1,68 @@
+"""The body of an OCR request, in Mistral's shape."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+
+from deployments.api.body import Body
+from triptych.types import FileUrl, PageOptions
+
+_MOST_SELECTIONS = 10_000
+
+
+class Source(Body):
+    ignored: ClassVar = {"document_name"}
+
+    type: Literal["document_url", "image_url"] | None = None
+    document_url: str | None = None
+    image_url: Annotated[str | None, BeforeValidator(lambda v: v.get("url") if isinstance(v, dict) else v)] = None
+
+    @model_validator(mode="after")
+    def _one_url(self) -> Self:
+        if (self.document_url is None) == (self.image_url is None):
+            raise ValueError("give either a document_url or an image_url")
+        return self
+
+    def file(self) -> FileUrl:
+        key = "image_url" if self.document_url is None else "document_url"
+        return FileUrl(getattr(self, key), f"document.{key}")
+
+
+def _spans(pages: Any) -> Any:
+    """From [0, 2, 3] or "0, 2-3" to first and last pages."""
+    entries = pages.split(",", _MOST_SELECTIONS) if isinstance(pages, str) else pages
+    if not isinstance(entries, list) or not 0 < len(entries) <= _MOST_SELECTIONS:
+        raise ValueError(f"give a list of 1 to {_MOST_SELECTIONS:,} page numbers, or a string such as '0,2-4'")
+    spans = []
+    for entry in entries:
+        match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[-\u2013]\s*([0-9]{1,9})\s*)?", str(entry))
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError("pages are whole numbers from 0, or rising ranges such as 2-4")
+        spans.append((int(match[1]), int(match[2] or match[1])))
+    return spans
+
+
+class OcrRequest(Body):
+    ignored: ClassVar = {"id"}
+
+    model: Annotated[str, Field(max_length=256)]
+    document: Source
+    pages: Annotated[list[tuple[int, int]], BeforeValidator(_spans)] | None = None
+    include_image_base64: bool = False
+    image_limit: NonNegativeInt | None = None
+    image_min_size: NonNegativeInt = 0
+    table_format: Literal["markdown", "html"] | None = None
+    extract_header: bool = False
+    extract_footer: bool = False
+    include_blocks: bool = True
+    password: str | None = Field(None, max_length=1024, repr=False)
+    stream: bool = False
+    max_tokens: PositiveInt | None = None
+    ignore_eos: bool = False
+
+    def wanted(self) -> list[range] | None:
+        return [range(first, last + 1) for first, last in self.pages] if self.pages else None
+
+    def options(self, adapter: str | None) -> PageOptions:
+        return PageOptions(self.max_tokens, self.ignore_eos, self.include_image_base64, adapter)

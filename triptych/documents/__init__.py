@@ -1,0 +1,1 @@
+"""Documents: pages in, Markdown and boxes out. Nothing here imports torch."""

@@ -1,0 +1,60 @@
+"""A PDF, an image or a multi-page TIFF, as pages of pixels."""
+
+from dataclasses import replace
+
+from PIL import Image
+
+from triptych.documents.ink import find_ink, is_blank, likely_turns
+from triptych.documents.pdf_pool import PdfPool
+from triptych.errors import BadRequest
+from triptych.media.images import count_pages, decode_image
+from triptych.settings import Limits
+from triptych.types import Document, PageFacts, PageOf
+
+
+class PageSource:
+    """Safe in threads."""
+
+    def __init__(self, limits: Limits, processes: int) -> None:
+        self._limits, self._pdfs = limits, PdfPool(processes, limits.render_seconds)
+
+    def count(self, document: Document) -> int:
+        most = self._limits.max_pages
+        if _is_pdf(document):
+            count = self._pdfs.call(document, "count")
+        else:
+            try:
+                count = count_pages(bytes(document.data), self._limits.max_pixels, most + 1)
+            except BadRequest as error:
+                raise BadRequest(error.message.replace("not a", "not a PDF or a"), error.code) from None
+        if count > most:
+            raise BadRequest(f"the document has more than {most:,} pages, which is the limit.", "too_many_pages")
+        return int(count)
+
+    def render(self, page: PageOf, dpi: int) -> tuple[Image.Image, PageFacts]:
+        """As it is displayed. `dpi` is for PDFs."""
+        if _is_pdf(page.document):
+            pixels, facts = self._pdfs.call(page.document, "render", page.index, dpi)
+            return Image.fromarray(pixels), facts
+        image = decode_image(bytes(page.document.data), self._limits.max_pixels, page.index)
+        across, down = (float(d) if 10 <= d <= 10_000 else 72.0 for d in image.info.get("dpi", (72, 72)))
+        # A fax has fewer lines to the inch than it has dots.
+        if 1.5 < across / down < 2.5:
+            image = image.resize((image.width, round(image.height * across / down)))
+        return image, PageFacts(*image.size, round(across))
+
+    def inspect(self, page: PageOf, dpi: int) -> tuple[Image.Image, PageFacts]:
+        """Turned as the page's `attempt` says, with what its pixels give away."""
+        image, facts = self.render(page, dpi)
+        ink = find_ink(image)
+        if is_blank(ink):
+            return image, replace(facts, blank=True, turns=(0,))
+        turns = likely_turns(ink)
+        # Where the pixels leave doubt, the text layer's direction is tried first.
+        turns = turns if turns == (0,) else tuple(dict.fromkeys(facts.turns + turns))
+        turn = turns[page.attempt or 0]
+        return image.rotate(90 * turn, expand=True) if turn else image, replace(facts, turns=turns, turn=turn)
+
+
+def _is_pdf(document: Document) -> bool:
+    return b"%PDF-" in bytes(document.data[:1024])

@@ -1,0 +1,10 @@
+"""vLLM calls this in each of its processes, through the entry point group `vllm.general_plugins`."""
+
+PREFIX_MBART = "TriptychPrefixMBart"
+
+
+def register() -> None:
+    from vllm import ModelRegistry
+
+    # By name, so that a process which runs another model never imports ours.
+    ModelRegistry.register_model(PREFIX_MBART, "triptych.engines.vllm.mbart:PrefixMBart")

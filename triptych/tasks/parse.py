@@ -1,0 +1,127 @@
+"""The parse task: a document in, its pages out, in order. Many pages are in its stages at once."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import replace
+
+from triptych.documents.page import Page
+from triptych.errors import BadRequest
+from triptych.media.fetch import Fetcher
+from triptych.model import Model
+from triptych.settings import Limits
+from triptych.tasks.stages import Stages
+from triptych.tasks.timing import Timing
+from triptych.types import Document, FileUrl, PageFacts, PageOf, PageOptions, Reading
+
+# The model's mean probability for the words that it wrote. Above the first, the page was upright.
+_SURE, _GUESSING = 0.9, 0.7
+
+
+class Parse:
+    """All of a model's documents share its room: for pages whose pixels are held, and for pages in any stage."""
+
+    def __init__(self, model: Model, stages: Stages, limits: Limits, drawn: int, in_stages: int) -> None:
+        self._model, self._stages, self._limits = model, stages, limits
+        self._drawn, self._in_stages = asyncio.Semaphore(drawn), asyncio.Semaphore(in_stages)
+        self._most_unsent = 2 * in_stages
+
+    async def open(
+        self, file: FileUrl, password: str | None, wanted: Sequence[range] | None
+    ) -> tuple[Document, list[int]]:
+        """The document, and the numbers of the pages to parse."""
+        try:
+            data = await Fetcher(self._limits).fetch(file.url)
+            document, count = await self._stages.open(data, password, to_parse=True)
+        except BadRequest as error:
+            raise (error if error.param else error.at(file.param)) from None
+        if wanted and (last := max(pages[-1] for pages in wanted)) >= count:
+            raise BadRequest(f"there is no page {last}; this document's are 0 to {count - 1}.", "invalid_value").at(
+                "pages"
+            )
+        return document, sorted(set().union(*set(wanted or [range(count)])))
+
+    async def run(
+        self, document: Document, pages: list[int], options: PageOptions, timing: Timing
+    ) -> AsyncGenerator[Page, None]:
+        """Closing the generator stops the work. A fault in one page fails only that page."""
+        started: asyncio.Queue[asyncio.Task[Page]] = asyncio.Queue()
+        unsent = asyncio.Semaphore(self._most_unsent)
+
+        async def feed() -> None:
+            # A document waits in line with one page at a time, so a short one never waits for all of a long one.
+            for index in pages:
+                await unsent.acquire()
+                leave = await _enter(self._in_stages)
+                try:
+                    encoded = await _enter(self._drawn)
+                except asyncio.CancelledError:
+                    leave()
+                    raise
+                task = asyncio.create_task(self._page(PageOf(document, index, 0), options, timing, encoded))
+                task.add_done_callback(leave)
+                task.add_done_callback(encoded)
+                started.put_nowait(task)
+
+        tasks = [asyncio.create_task(feed())]
+        try:
+            for _ in pages:
+                yield await (await started.get())
+                unsent.release()
+        finally:
+            tasks += [started.get_nowait() for _ in range(started.qsize())]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _page(self, page: PageOf, options: PageOptions, timing: Timing, encoded: Callable[[], None]) -> Page:
+        try:
+            facts, reading = await self._read(page, options, timing, encoded)
+            if reading is None:
+                return Page(page.index, "missing_fonts" if facts.missing_fonts else "blank", replace(facts, text=""))
+            readings = [(facts, reading)]
+            while len(readings) < len(facts.turns) and not (reading.end != "repeated" and reading.confidence >= _SURE):
+                encoded = await _enter(self._drawn)
+                try:
+                    facts, reading = await self._read(replace(page, attempt=len(readings)), options, timing, encoded)
+                finally:
+                    encoded()
+                assert reading
+                readings.append((facts, reading))
+            # The most words that the model was sure of. With none, the page stays as it is.
+            facts, reading = max(readings, key=lambda r: (max(_evidence(r[1]), 0), r[0].turn == 0))
+            with timing.stage("media"):
+                return await self._stages.lay_out(page, facts, reading, options.with_images)
+        except BadRequest as error:
+            return Page(page.index, "failed", error=error.message)
+
+    async def _read(
+        self, page: PageOf, options: PageOptions, timing: Timing, encoded: Callable[[], None]
+    ) -> tuple[PageFacts, Reading | None]:
+        """A blank page is not read."""
+        blob = self._model.blob(page, "high", options.adapter)
+        with timing.stage("media"):
+            medium, embeddings = await self._stages.describe(blob)
+        assert medium.page
+        if medium.page.blank:
+            return medium.page, None
+        with timing.stage("encoder"):
+            embeddings = await self._stages.embed(blob) if embeddings is None else embeddings
+        encoded()
+        with timing.stage("decoder"):
+            return medium.page, await self._stages.read(medium, embeddings, options)
+
+
+def _evidence(reading: Reading) -> float:
+    return 0.0 if reading.end == "repeated" else reading.words * (reading.confidence - _GUESSING)
+
+
+async def _enter(room: asyncio.Semaphore) -> Callable[..., None]:
+    """Returns a function that leaves the room. Only its first call counts."""
+    await room.acquire()
+    inside = [room]
+
+    def leave(*_: object) -> None:
+        if inside:
+            inside.pop().release()
+
+    return leave
