@@ -77,7 +77,9 @@ def test_rotate(case, normed):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 24), (2, 2, 64), (8, 2, 128)])
-@pytest.mark.parametrize("spans", [[(140, 141)], [(0, 50), (0, 1), (70, 71), (35, 100), (15, 16)]])
+@pytest.mark.parametrize(
+    "spans", [[(140, 141)], [(0, 50), (0, 1), (70, 71), (35, 100), (15, 16)], [(0, 3), (60, 76), (14, 21), (31, 33)]]
+)
 def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans):
     ops, random = case
     monkeypatch.setattr(kernels, "on", lambda tensor: ops)

@@ -2,6 +2,9 @@
 
 import base64
 import json
+import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -12,6 +15,7 @@ from tests import tiny, tiny_parse
 from tests.client import at_once, eventually, messages, summary
 from tests.core.test_nemotron import GOLDEN, PAGES
 from tests.documents import SMALL, document, locked, numbered
+from tests.graph.conftest import KEY
 from tests.pictures import data_url, saved
 from tests.pipeline import PAGES as SOURCE
 from triptych.documents import markdown, nemotron
@@ -109,6 +113,13 @@ def test_refusals_name_the_part_and_the_cause(graph, data, options, param, cause
     response = graph.ocr(data, stream=stream, **options)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
     assert cause in response.json()["error"]["message"]
+
+
+def test_the_example_works(graph, tmp_path):
+    (path := tmp_path / "blank.pdf").write_bytes(pdf(["", ""], SMALL))
+    command = [sys.executable, Path(__file__).parents[2] / "examples/parse.py", path, "--url", graph.server.url]
+    result = subprocess.run(command, env={**os.environ, "TRIPTYCH_API_KEY": KEY}, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "Page 0: blank\nPage 1: blank\n")
 
 
 def test_a_parser_without_a_chat_template_says_where_to_go(graph):

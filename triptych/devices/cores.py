@@ -6,7 +6,8 @@ for a partner that the system has set aside, and both stages crawl. So on a smal
 
 import fcntl
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,6 +34,15 @@ def stage_threads() -> int:
 
 def must_take_turns() -> bool:
     return _cores() < 2 * stage_threads()
+
+
+def give_way(processes: Iterable[psutil.Process]) -> None:
+    """For processes that cannot take turns: they get the cores when no stage wants them."""
+    for process in processes:
+        # On Linux, each thread has a priority of its own.
+        for thread in [thread.id for thread in process.threads()] if sys.platform == "linux" else [process.pid]:
+            with suppress(ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, thread, 19)
 
 
 class Turns:

@@ -10,6 +10,7 @@ from PIL import Image
 from triptych.documents.dialect import Dialect
 from triptych.documents.markdown import block_markdown, escape
 from triptych.documents.page import Block, Page, Status
+from triptych.errors import BadRequest
 from triptych.types import Box, PageFacts, Reading
 
 
@@ -17,7 +18,10 @@ def lay_out(
     index: int, facts: PageFacts, reading: Reading, dialect: Dialect, picture: Callable[[], Image.Image] | None
 ) -> Page:
     """With `picture`, which gives the page as it is displayed, pictures are cut out of it."""
-    blocks = [replace(block, box=_turned_back(block.box, facts.turn)) for block in dialect.read(reading.text)]
+    try:
+        blocks = [replace(block, box=_turned_back(block.box, facts.turn)) for block in dialect.read(reading.text)]
+    except (IndexError, ValueError) as error:  # docling-core's, on tags in an order that it does not expect
+        raise BadRequest(f"the model's output for the page cannot be read: {error}") from error
     blocks = _with_fields(blocks, facts)
     if picture and any(block.label == "picture" for block in blocks):
         page = picture()

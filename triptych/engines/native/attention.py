@@ -6,6 +6,7 @@ The cache is a tensor a layer, [pages, PAGE, 2 * kv_heads, dim], with the key he
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,18 +16,22 @@ from triptych import kernels
 from triptych.engines.native.batch import Batch, upload
 from triptych.engines.native.pages import pages_for
 
-_PREFILL_ROWS = 128
+_PREFILL_ROWS, _FEW = 128, 16
 
 
 class CpuAttention:
-    """Single tokens read their pages in place, where a kernel for that exists. The rest gather them for SDPA."""
+    """A few tokens read their pages in place, where a kernel for that exists. The rest gather them for SDPA."""
 
     def __init__(self, layers: Sequence[Tensor], batch: Batch) -> None:
         self._layers, self._slots, self._pages = layers, torch.from_numpy(batch.slots), torch.from_numpy(batch.pages)
-        self._attend = getattr(kernels.on(layers[0]), "attend", None)
-        self._singles, rest = torch.from_numpy(batch.spans).tensor_split([batch.singles if self._attend else 0])
+        self._kernels: Any = kernels.on(layers[0])
+        most = _FEW if hasattr(self._kernels, "attend") else 0
+        counts, most = batch.spans[:, 1], min(most, 1) if layers[0].shape[-1] % 8 else most
+        in_place = counts <= most
+        self._singles = torch.from_numpy(batch.spans[in_place & (counts == 1)])
+        self._few = torch.from_numpy(batch.spans[in_place & (counts > 1)])
         self._gathered = []
-        for row, count, start, table in rest.tolist():
+        for row, count, start, table in batch.spans[~in_place].tolist():
             mask = torch.full((count, start + count), -torch.inf).triu_(start + 1)
             wanted = self._pages[table : table + pages_for(start + count)]
             self._gathered.append((slice(row, row + count), wanted, mask))
@@ -34,8 +39,10 @@ class CpuAttention:
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
         pages, out = self._layers[layer], queries.new_empty(queries.shape)
         pages.flatten(0, 1).index_copy_(0, self._slots, kv)
-        if self._attend and len(self._singles):
-            self._attend(queries, pages, self._singles, self._pages, out)
+        if len(self._singles):
+            self._kernels.attend(queries, pages, self._singles, self._pages, out)
+        if len(self._few):
+            self._kernels.attend_few(queries, pages, self._few, self._pages, out)
         for rows, wanted, mask in self._gathered:
             # On a CPU, SDPA is no faster in bfloat16.
             stored = pages.index_select(0, wanted).flatten(0, 1)[None, : mask.shape[1]].float()

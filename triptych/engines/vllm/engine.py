@@ -21,7 +21,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from triptych.adapters.weights import write_decoder_part
-from triptych.devices.cores import stage_threads
+from triptych.devices.cores import give_way, must_take_turns, stage_threads
 from triptych.engines.stream import Stream, merge_seconds
 from triptych.engines.vllm import requests
 from triptych.engines.vllm.arguments import engine_arguments
@@ -72,6 +72,8 @@ class VllmEngine:
         except BaseException:
             self.close()
             raise
+        if not self._on_gpu and family.model.has_encoder and must_take_turns():
+            give_way(self._processes)
         self.context: int = config.model_config.max_model_len
         self.facts = {
             "engine": "vllm",

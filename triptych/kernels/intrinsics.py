@@ -1,0 +1,86 @@
+"""What the compiled kernels are built from: threads, raw memory, bfloat16, and one small matrix product."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+LIKE = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
+OPTIONS: dict[str, Any] = {"cache": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+_I32 = ir.IntType(32)
+f32 = np.float32
+# The tile of `accumulate`, which fits the vector registers.
+LANES, TILE_ROWS = 16, 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 4
+
+# Torch's own OpenMP threads. Numba's `parallel` would turn on nested teams, which slows torch's attention tenfold.
+_start_threads = ctypes.CDLL(None).GOMP_parallel
+thread_number = types.ExternalFunction("omp_get_thread_num", types.int32())
+thread_count = types.ExternalFunction("omp_get_num_threads", types.int32())
+THREAD = types.void(types.CPointer(types.int64))
+
+
+def in_parallel(kernel: Any, *args: int) -> None:
+    _start_threads(ctypes.c_void_p(kernel.address), (ctypes.c_int64 * len(args))(*args), torch.get_num_threads(), 0)
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, like: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(like)(address, like), emit
+
+
+@intrinsic
+def widen(typing: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if value == types.float32:
+            return args[0]
+        return builder.bitcast(builder.shl(builder.zext(args[0], _I32), _I32(16)), ir.FloatType())
+
+    return types.float32(value), emit
+
+
+@intrinsic
+def narrow(typing: Any, value: Any, like: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if like == types.float32:
+            return args[0]
+        # Round to nearest, ties to even.
+        bits = builder.bitcast(args[0], _I32)
+        bias = builder.add(builder.and_(builder.lshr(bits, _I32(16)), _I32(1)), _I32(0x7FFF))
+        return builder.trunc(builder.lshr(builder.add(bits, bias), _I32(16)), ir.IntType(16))
+
+    return like(types.float32, like), emit
+
+
+@intrinsic
+def accumulate(typing: Any, c: Any, a: Any, a_row: Any, a_step: Any, b: Any, steps: Any) -> Any:
+    """c[r, :] += a[r * a_row + i * a_step] * b[i, :] for each i below `steps`, on addresses of float32.
+
+    `c` has TILE_ROWS rows, and both it and `b` have LANES columns.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector, whole = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
+        c, b = (builder.inttoptr(args[i], vector.as_pointer()) for i in (0, 4))
+        a, (a_row, a_step) = builder.inttoptr(args[1], ir.FloatType().as_pointer()), args[2:4]
+        places = [builder.gep(c, [whole(row)]) for row in range(TILE_ROWS)]
+        sums = [cgutils.alloca_once_value(builder, builder.load(place, align=4)) for place in places]
+        blank, first = ir.Constant(vector, ir.Undefined), ir.Constant(ir.VectorType(_I32, LANES), None)
+        with cgutils.for_range(builder, args[5]) as loop:
+            lanes = builder.load(builder.gep(b, [loop.index]), align=4)
+            for row, total in enumerate(sums):
+                at = builder.add(builder.mul(whole(row), a_row), builder.mul(loop.index, a_step))
+                one = builder.insert_element(blank, builder.load(builder.gep(a, [at])), _I32(0))
+                product = builder.fmul(builder.shuffle_vector(one, blank, first), lanes, flags=["contract"])
+                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+        for place, total in zip(places, sums, strict=True):
+            builder.store(builder.load(total), place, align=4)
+
+    return types.void(*[types.int64] * 6), emit
