@@ -106,6 +106,42 @@ def test_any_output_makes_a_page(pieces):
         assert "\ufdd1" not in page(blocks)
 
 
+def item(text):
+    return f"<list_item>{AT}{text}</list_item>"
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        (f"<unordered_list>{item('a')}<ordered_list>{item('b')}</ordered_list>{item('c')}", "- a\n1. b\n- c"),
+        (f"<ordered_list><list_item>{AT}a<unordered_list>{item('b')}</unordered_list></list_item>", "1. a\n- b"),
+        (f"<ordered_list>{item('a')}{item('b')}<text>{AT}c</text>{item('(d) e')}", "1. a\n2. b\n\nc\n\n- (d) e"),
+        (f"<unordered_list>{item('a')}</ordered_list><picture>{AT}<logo><text>{AT}b<text>{AT}c", "- a\n\nb\n\nc"),
+        (f"<otsl>{AT}<ched><ched>b<nl><fcel>1<fcel>", "|  | b |\n| --- | --- |\n| 1 |  |"),
+        (f"<otsl>{AT}<caption>{AT}T</caption><fcel>a<nl></otsl>", "| a |\n| --- |\n\nT"),
+        (f"<document_index>{AT}<fcel>Intro<fcel>1<nl></document_index>", "| Intro | 1 |\n| --- | --- |"),
+        (f"<text>{AT}Use <title> or <form> here</text>", "Use \\<title> or \\<form> here"),
+        (f"<code>{AT}<_XML_><title>a</title><p></code>", "```xml\n<title>a</title><p>\n```"),
+        (f"<code>{AT}x<caption>{AT}Listing 1</caption></code>", "```\nx\n```\n\nListing 1"),
+        (f"<inline>{AT}<text>If</text><formula>x</formula><text>holds</text></inline>", "If $x$ holds"),
+        (f"<key_value_region>{AT}<key_0>{AT}Name<link_1></key_0><value_1>{AT}Bo", "Name Bo"),
+        (f"<handwritten_text>{AT}a</handwritten_text>stray", "a\n\nstray"),
+        (f"<formula>{AT}x % c\ny</formula>", "$$\nx % c\ny\n$$"),
+    ],
+    ids=range(14),
+)
+def test_doctags_that_are_nested_or_faulty_lose_no_word(output, expected):
+    assert page(doctags.read(f"<doctag>{output}")) == expected
+
+
+def test_nemotrons_formulas_and_neighbouring_tables_stay_whole():
+    table = "\\begin{tabular}{cc}a{ & b \\\\ c & d\\end{tabular}"
+    blocks = nemotron.read(parse_block(f"{table} if $x<y$ and `<p>` {table}", "Table"))
+    assert [[cell.text for cell in block.cells] or block.text for block in blocks] == [
+        ["a{", "b", "c", "d"], "if $x< y$ and `<p>`", ["a{", "b", "c", "d"],
+    ]  # fmt: skip
+
+
 def test_cells_keep_their_characters_and_columns():
     otsl = f"<otsl>{AT}{'<ched>h' * 4}<nl>{''.join(f'<fcel>{cell}' for cell in CELLS)}<nl></otsl>"
     latex = parse_block("\\begin{tabular}{llll}h&h&h&h\\\\" + " & ".join(CELLS) + "\\end{tabular}", "Table")

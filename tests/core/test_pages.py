@@ -55,8 +55,8 @@ def test_blank_pages_and_pages_that_are_nearly_so():
         saved(Image.fromarray(paper)),
         saved(noise(0, (1, 1))),
     ]
-    faint = [pdf([text(["7"], size=9)]), pdf(["0.75 g " + text(["in pencil"])])]
-    assert [inspect(data)[1].blank for data in blank + faint] == [True] * 4 + [False] * 2
+    faint = [pdf([text(["7"], size=9)]), pdf(["0.75 g " + text(["in pencil"])]), pdf(["1 1 0 rg " + text(["yellow"])])]
+    assert [inspect(data)[1].blank for data in blank + faint] == [True] * 4 + [False] * 3
 
 
 def test_a_forms_visible_entries_are_drawn_and_listed():

@@ -180,9 +180,12 @@ async def test_where_the_pixels_leave_doubt_the_model_decides_the_turn(legible, 
     assert (page["markdown"], page["rotation"]) == (f"turn {legible or 0}", rotation)
 
 
-@pytest.mark.parametrize(("written", "expected"), [("Name", "Name\n\nAlice"), ("Name: Alice", "Name: Alice")])
-async def test_a_forms_entry_is_there_once(written, expected):
-    (page,) = await saying(f"<text><loc_50><loc_30><loc_90><loc_40>{written}</text>").pages(form())
+@pytest.mark.parametrize(
+    ("written", "top", "expected"),
+    [("Name", 85, "Name\n\nAlice"), ("Name: Alice", 85, "Name: Alice"), ("Dear Alice", 30, "Dear Alice\n\nAlice")],
+)
+async def test_a_forms_entry_is_there_once(written, top, expected):
+    (page,) = await saying(f"<text><loc_50><loc_{top}><loc_200><loc_{top + 10}>{written}</text>").pages(form())
     assert page["markdown"] == expected
 
 

@@ -38,11 +38,10 @@ def must_take_turns() -> bool:
 
 def give_way(processes: Iterable[psutil.Process]) -> None:
     """For processes that cannot take turns: they get the cores when no stage wants them."""
-    for process in processes:
-        # On Linux, each thread has a priority of its own.
-        for thread in [thread.id for thread in process.threads()] if sys.platform == "linux" else [process.pid]:
-            with suppress(ProcessLookupError):
-                os.setpriority(os.PRIO_PROCESS, thread, 19)
+    # A nice value would not do, because Ray's workers have one of 15 by default. Each thread has a policy of its own.
+    for thread in [thread for process in processes for thread in process.threads()] if sys.platform == "linux" else []:
+        with suppress(ProcessLookupError):
+            os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
 
 
 class Turns:

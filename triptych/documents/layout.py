@@ -8,9 +8,8 @@ from dataclasses import replace
 from PIL import Image
 
 from triptych.documents.dialect import Dialect
-from triptych.documents.markdown import block_markdown, escape
+from triptych.documents.markdown import escape
 from triptych.documents.page import Block, Page, Status
-from triptych.errors import BadRequest
 from triptych.types import Box, PageFacts, Reading
 
 
@@ -18,10 +17,7 @@ def lay_out(
     index: int, facts: PageFacts, reading: Reading, dialect: Dialect, picture: Callable[[], Image.Image] | None
 ) -> Page:
     """With `picture`, which gives the page as it is displayed, pictures are cut out of it."""
-    try:
-        blocks = [replace(block, box=_turned_back(block.box, facts.turn)) for block in dialect.read(reading.text)]
-    except (IndexError, ValueError) as error:  # docling-core's, on tags in an order that it does not expect
-        raise BadRequest(f"the model's output for the page cannot be read: {error}") from error
+    blocks = [replace(block, box=_turned_back(block.box, facts.turn)) for block in dialect.read(reading.text)]
     blocks = _with_fields(blocks, facts)
     if picture and any(block.label == "picture" for block in blocks):
         page = picture()
@@ -45,13 +41,19 @@ def _turned_back(box: Box, turn: int) -> Box:
 
 def _with_fields(blocks: list[Block], facts: PageFacts) -> list[Block]:
     """A model may pass over what was entered in a form. That comes after the last block that begins above its end."""
-    written = " ".join(" ".join(block_markdown(b) for b in blocks if b.label not in ("header", "footer")).split())
+    read = [block for block in blocks if block.label not in ("header", "footer")]
     for value, box in facts.fields:
+        near = [block for block in read if _touch(block.box, box)]
+        written = " ".join(" ".join([b.text, *(escape(cell.text) for cell in b.cells)]) for b in near)
         text = escape(" ".join(value.split()))
-        if not re.search(rf"(?<!\w){re.escape(text)}(?!\w)", written):
+        if not re.search(rf"(?<!\w){re.escape(text)}(?!\w)", " ".join(written.split())):
             place = max((i + 1 for i, block in enumerate(blocks) if block.box[1] < box[3]), default=0)
             blocks.insert(place, Block("form_value", box, text))
     return blocks
+
+
+def _touch(one: Box, other: Box) -> bool:
+    return all(one[axis] < other[axis + 2] and other[axis] < one[axis + 2] for axis in (0, 1))
 
 
 def _crop(page: Image.Image, box: tuple[int, int, int, int]) -> bytes:

@@ -23,11 +23,21 @@ def escape(text: str) -> str:
     return re.sub(rf"(?P<math>{_MATH})|{_SPECIAL}", escaped, text, flags=re.VERBOSE)
 
 
+def without_html(markdown: str) -> str:
+    """A model's own Markdown. It marks raised, lowered and underlined text, and line breaks; other tags are text."""
+
+    def changed(match: re.Match[str]) -> str:
+        return _inert(match["math"]) if match["math"] else match["code"] or "&lt;"
+
+    spans = rf"(?P<math>{_MATH}|\\\(.*?\\\))|(?P<code>(?<![`\\])`[^`\n]+`(?!`))"
+    return re.sub(rf"{spans}|<(?!/?(?:su[pb]|u|br)>)(?=[A-Za-z/!?])", changed, markdown)
+
+
 def list_item(block: Block, otherwise: str = "-") -> Block:
     """The page's own number or bullet takes the place of Markdown's."""
     if own := re.match(r"(?:(\d{1,9}[.)])|[-+•·●▪◦\u2013]|\\?\*)\s+", block.text):
         return replace(block, text=block.text[own.end() :], mark=own[1] or "-")
-    return replace(block, mark=otherwise)
+    return replace(block, mark="-" if re.match(r"[(\[]?\w{1,4}[.)\]]\s", block.text) else otherwise)
 
 
 def block_markdown(block: Block) -> str:
@@ -40,7 +50,9 @@ def block_markdown(block: Block) -> str:
                 else html_table(block.cells)
             )
         case "formula":
-            return f"$${_inert(' '.join(block.text.split()))}$$"
+            # A comment ends with its line.
+            lines = [" ".join(line.split()) for line in _inert(block.text).splitlines() if line.strip()]
+            return "\n".join(("$$", *lines, "$$")) if re.search(r"(?<!\\)%", block.text) else f"$${' '.join(lines)}$$"
         case "code":
             fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", block.text)))
             return f"{fence}{block.mark}\n{block.text}\n{fence}"

@@ -3,9 +3,9 @@
 import re
 
 from triptych.documents.dialect import Dialect
-from triptych.documents.markdown import list_item
+from triptych.documents.markdown import list_item, without_html
 from triptych.documents.page import Block, Label
-from triptych.documents.tabular import read_tabular
+from triptych.documents.tabular import read_tabular, table_end
 from triptych.types import Box
 
 TASK = "</s><s><predict_bbox><predict_classes><output_markdown><predict_text_in_pic>"
@@ -38,21 +38,15 @@ def _blocks(label: Label, box: Box, body: str) -> list[Block]:
         fenced = re.fullmatch(r"(?s)```([\w+#-]*)\n(.*?)\n?```", body)
         return [Block(label, box, fenced[2], fenced[1]) if fenced else Block(label, box, body)]
     if start := re.search(r"\\begin\{tabular\}", body):
-        table, end, after = body[start.start() :].rpartition(r"\end{tabular}")
-        cells = read_tabular(table if end else after)
-        before = _blocks(label, box, body[: start.start()].strip())
-        return [*before, Block("table", box, cells=cells), Block(label, box, _without_html(after.strip() * bool(end)))]
-    body = _without_html(body)
+        end = table_end(body, start.start())
+        table = Block("table", box, cells=read_tabular(body[start.start() : end]))
+        return [*_blocks(label, box, body[: start.start()].strip()), table, *_blocks(label, box, body[end:].strip())]
+    body = without_html(body)
     if label in ("title", "heading"):
         hashes = re.match(r"#{1,6}(?=\s)", body)
         mark = hashes[0] if hashes else "#" if label == "title" else "##"
         return [Block(label, box, body.removeprefix(f"{mark} ").strip(), mark)]
     return [list_item(Block(label, box, body)) if label == "list_item" else Block(label, box, body)]
-
-
-def _without_html(markdown: str) -> str:
-    """The model marks raised, lowered and underlined text, and line breaks. Any other tag was text on the page."""
-    return re.sub(r"<(?!/?(?:su[pb]|u|br)>)(?=[A-Za-z/!?])", "&lt;", markdown)
 
 
 NEMOTRON = Dialect(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 from PIL import Image
 
 from triptych.documents.ink import find_ink, is_blank, likely_turns
@@ -47,7 +48,8 @@ class PageSource:
         """Turned as the page's `attempt` says, with what its pixels give away."""
         image, facts = self.render(page, dpi)
         ink = find_ink(image)
-        if is_blank(ink):
+        # Yellow on white, or red on green, stands out in only some of the colours.
+        if is_blank(ink) and is_blank(ink := np.any([find_ink(channel) for channel in image.split()], axis=0)):
             return image, replace(facts, blank=True, turns=(0,))
         turns = likely_turns(ink)
         # Where the pixels leave doubt, the text layer's direction is tried first.

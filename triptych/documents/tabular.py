@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import accumulate
 
 from triptych.documents.page import Cell
 
@@ -31,6 +32,16 @@ def read_tabular(latex: str) -> tuple[Cell, ...]:
     return tuple(cells)
 
 
+def table_end(text: str, start: int) -> int:
+    """Where the table that begins at `start` ends, or the text if it does not."""
+    depth = 0
+    for match in re.compile(r"\\(begin|end)\{tabular\}").finditer(text, start):
+        depth += 1 if match[1] == "begin" else -1
+        if not depth:
+            return match.end()
+    return len(text)
+
+
 def _body(latex: str) -> str:
     if begin := re.search(r"\\begin\{tabular\}(?:\[\w*\])?", latex):
         latex = _group(latex[begin.end() :])[1]
@@ -39,9 +50,16 @@ def _body(latex: str) -> str:
 
 def _split(body: str) -> list[list[str]]:
     """Rows of cells. A separator inside braces or an inner environment is none."""
-    rows, depth = [[""]], 0
-    for token in re.findall(r"(?s)\\\\(?:\[[\d.]+\w\w\])?|\\(?:begin|end)\b|\\.|.", re.sub(_RULES, "", body)):
-        depth = max(depth + (token in ("{", r"\begin")) - (token in ("}", r"\end")), 0)
+    tokens = re.findall(r"(?s)\\\\(?:\[[\d.]+\w\w\])?|\\(?:begin|end)\b|\\.|.", re.sub(_RULES, "", body))
+    # A brace that is never closed is text.
+    steps, opened = [0] * len(tokens), []
+    for place, token in enumerate(tokens):
+        if token in ("{", r"\begin"):
+            opened.append(place)
+        elif token in ("}", r"\end") and opened:
+            steps[opened.pop()], steps[place] = 1, -1
+    rows = [[""]]
+    for token, depth in zip(tokens, accumulate(steps), strict=True):
         if depth == 0 and token == "&":
             rows[-1].append("")
         elif depth == 0 and token.startswith("\\\\"):

@@ -34,7 +34,9 @@ def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Calla
             reason = str(error)
     log(f"'{model.name}' runs on the native engine, because {reason}")
     device = claim("decoder", settings.dtype_of("decoder"), gpu_memory, lock_folder)
-    return NativeEngine(family.load_decoder(device), family.vocabulary, device, settings.decoder, family.context)
+    # Only pages have anything to draft from.
+    decoder = settings.decoder if family.dialect else settings.decoder.model_copy(update={"drafters": ()})
+    return NativeEngine(family.load_decoder(device), family.vocabulary, device, decoder, family.context)
 
 
 def _open_vllm(family: Family, gpu_memory: float) -> Engine:

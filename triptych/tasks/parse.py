@@ -1,17 +1,20 @@
 """The parse task: a document in, its pages out, in order. Many pages are in its stages at once."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 
 from triptych.documents.page import Page
-from triptych.errors import BadRequest
+from triptych.errors import BadRequest, TriptychError
 from triptych.media.fetch import Fetcher
 from triptych.model import Model
 from triptych.settings import Limits
 from triptych.tasks.stages import Stages
 from triptych.tasks.timing import Timing
 from triptych.types import Document, FileUrl, PageFacts, PageOf, PageOptions, Reading
+
+logger = logging.getLogger(__name__)
 
 # The model's mean probability for the words that it wrote. Above the first, the page was upright.
 _SURE, _GUESSING = 0.9, 0.7
@@ -78,21 +81,34 @@ class Parse:
             facts, reading = await self._read(page, options, timing, encoded)
             if reading is None:
                 return Page(page.index, "missing_fonts" if facts.missing_fonts else "blank", replace(facts, text=""))
-            readings = [(facts, reading)]
-            while len(readings) < len(facts.turns) and not (reading.end != "repeated" and reading.confidence >= _SURE):
-                encoded = await _enter(self._drawn)
-                try:
-                    facts, reading = await self._read(replace(page, attempt=len(readings)), options, timing, encoded)
-                finally:
-                    encoded()
-                assert reading
-                readings.append((facts, reading))
-            # The most words that the model was sure of. With none, the page stays as it is.
-            facts, reading = max(readings, key=lambda r: (max(_evidence(r[1]), 0), r[0].turn == 0))
+            facts, reading = await self._upright(page, facts, reading, options, timing)
             with timing.stage("media"):
                 return await self._stages.lay_out(page, facts, reading, options.with_images)
         except BadRequest as error:
             return Page(page.index, "failed", error=error.message)
+        except TriptychError:
+            raise  # A stage is down, which is no fault of the page.
+        except Exception:
+            logger.exception("A page failed")
+            return Page(page.index, "failed", error="The server failed on this page; see its log.")
+
+    async def _upright(
+        self, page: PageOf, facts: PageFacts, reading: Reading, options: PageOptions, timing: Timing
+    ) -> tuple[PageFacts, Reading]:
+        """Reads the page at its other likely turns, until the model is sure of one."""
+        readings = [(facts, reading)]
+        while reading.confidence < _SURE or reading.end == "repeated":
+            if len(readings) == len(facts.turns):
+                # The most words that the model was sure of. With none, the page stays as it is.
+                return max(readings, key=lambda r: (max(r[1].words * (r[1].confidence - _GUESSING), 0), r[0].turn == 0))
+            encoded = await _enter(self._drawn)
+            try:
+                facts, other = await self._read(replace(page, attempt=len(readings)), options, timing, encoded)
+            finally:
+                encoded()
+            assert other
+            readings.append((facts, reading := other))
+        return facts, reading
 
     async def _read(
         self, page: PageOf, options: PageOptions, timing: Timing, encoded: Callable[[], None]
@@ -109,10 +125,6 @@ class Parse:
         encoded()
         with timing.stage("decoder"):
             return medium.page, await self._stages.read(medium, embeddings, options)
-
-
-def _evidence(reading: Reading) -> float:
-    return 0.0 if reading.end == "repeated" else reading.words * (reading.confidence - _GUESSING)
 
 
 async def _enter(room: asyncio.Semaphore) -> Callable[..., None]:

@@ -17,13 +17,12 @@ Step = Callable[[Tensor, Tensor, Attend], Tensor]
 class DecodeGraphs:
     """One graph for each of several batch sizes. All read one buffer, so that a step needs one copy to the GPU."""
 
-    def __init__(self, step: Step, layers: Sequence[Tensor], max_running: int, max_pages: int, axes: int) -> None:
-        self.most_rows = max_running
-        self._sizes = (
-            [size for size in (1, 2, 4) if size < max_running] + list(range(8, max_running, 8)) + [max_running]
-        )
+    def __init__(self, step: Step, layers: Sequence[Tensor], most_rows: int, max_pages: int, axes: int) -> None:
+        self.most_rows = most_rows
+        sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, most_rows, 32))
+        self._sizes = [size for size in sizes if size < most_rows] + [most_rows]
         # An even length keeps each field aligned to 16 bytes, which Triton specialises on.
-        rows = max_running + max_running % 2
+        rows = most_rows + most_rows % 2
         widths = [rows, rows * axes, rows, rows * 4, rows * max_pages]
         self._host = torch.zeros(sum(widths), dtype=torch.int64, pin_memory=True)
         self._buffer = torch.zeros_like(self._host, device=layers[0].device)

@@ -44,7 +44,7 @@ class NativeEngine:
         ]
         network.taps = tuple(sorted({tap for drafter in self._drafters for tap in drafter.taps}))
         pack_linears(network, device, rows=16)
-        self._runner = Runner(network, device, self._sizing.pages, settings.max_running, self.context)
+        self._runner = Runner(network, device, self._sizing.pages, self._sizing.most_rows, self.context)
         self._new_scheduler = lambda: Scheduler(
             PagePool(self._sizing.pages), settings.max_running, self._sizing.step_tokens
         )
@@ -153,11 +153,13 @@ class NativeEngine:
         """Each request takes the draft of the first drafter that has one."""
         floor = len(works) / (len(works) + self._sizing.free_rows)
         going_on = {w.request: rows[-1] for w, rows in zip(works, taken, strict=True) if rows and w.request.pages}
+        room = self._sizing.most_rows - len(works)
         for drafter in self._drafters:
             if requests := [request for request in going_on if not request.draft and not request.matcher]:
                 drafts = drafter.propose(requests, hidden, [going_on[request] for request in requests], floor)
                 for request, draft in zip(requests, drafts, strict=True):
-                    request.draft = draft
+                    request.draft = draft[:room]
+                    room -= len(request.draft)
 
     def _send(self, merge: float) -> None:
         for stream, request in list(self._streams.items()):

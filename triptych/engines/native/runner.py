@@ -17,7 +17,7 @@ from triptych.models.network import Attend, Network
 
 class Runner:
     @torch.inference_mode()
-    def __init__(self, network: Network, device: Device, pages: int, max_running: int, context: int) -> None:
+    def __init__(self, network: Network, device: Device, pages: int, most_rows: int, context: int) -> None:
         self._network, self._device, self._rotary = network, device, network.rotary(device.torch)
         self._axes = self._rotary.num_axes if self._rotary else 1
         # Zeros, because masked entries are still multiplied, and must be finite.
@@ -25,7 +25,7 @@ class Runner:
         self._layers = torch.zeros(shape, dtype=device.dtype, device=device.torch).unbind()
         self._graphs = None
         if device.is_gpu:
-            self._graphs = DecodeGraphs(self._decode, self._layers, max_running, pages_for(context), self._axes)
+            self._graphs = DecodeGraphs(self._decode, self._layers, most_rows, pages_for(context), self._axes)
 
     @torch.inference_mode()
     def run(self, works: list[Work]) -> tuple[Sampled, Tensor]:

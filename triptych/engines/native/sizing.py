@@ -19,21 +19,27 @@ class Sizing:
     step_tokens: int
     # A step costs about as much as this many more rows in it, which decides how bold a draft may be.
     free_rows: int
+    # The rows that may sample in one step, drafts included. CUDA graphs and the sampler's memory cover that many.
+    most_rows: int
 
 
 def size(network: Network, device: Device, settings: DecoderSettings, context: int) -> Sizing:
-    tokens = settings.kv_cache_tokens or min(_affordable(network, device, settings), settings.max_running * context)
+    rows = max(2 * settings.max_running, 128) if settings.drafters else settings.max_running
+    tokens = settings.kv_cache_tokens or min(_affordable(network, device, rows), settings.max_running * context)
     return Sizing(
-        pages_for(tokens), max(2048 if device.is_gpu else 512, 2 * settings.max_running), 128 if device.is_gpu else 10
+        pages_for(tokens),
+        max(2048 if device.is_gpu else 512, 2 * settings.max_running),
+        64 if device.is_gpu else 10,
+        rows,
     )
 
 
-def _affordable(network: Network, device: Device, settings: DecoderSettings) -> int:
+def _affordable(network: Network, device: Device, rows: int) -> int:
     token_bytes = len(network.layers) * 2 * network.kv_heads * network.head_dim * device.dtype.itemsize
     if not device.is_gpu:
         return cpu_cache_tokens(token_bytes)
     # Activations, and the sampler's sorted copies of the logits.
-    working = device.memory // 10 + settings.max_running * network.config.vocab_size * 48
+    working = device.memory // 10 + rows * network.config.vocab_size * 48
     tokens = (device.memory - torch.cuda.memory_allocated() - working) // token_bytes - PAGE
     if tokens < _LEAST_TOKENS:
         raise LoadError(
