@@ -28,7 +28,7 @@ def serve(
     # Despite its name, this keeps Ray's own ports on loopback on every system.
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     # On a few cores, the stages must not give way to other programs, or to Serve's idle controller.
-    os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112
+    os.environ.setdefault("RAY_worker_niceness", "0")
     os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.4")
     from graphs.launch import launch
     from graphs.serve_file import read_serve_file

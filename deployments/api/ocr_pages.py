@@ -27,7 +27,7 @@ class PageWriter:
     def write(self, page: Page) -> dict[str, Any]:
         request, facts = self._request, page.facts
         out: dict[str, Any] = {"index": page.index, "markdown": "", "images": [], "tables": [], "dimensions": None}
-        parts, blocks = [], []
+        parts, blocks = [], list[dict[str, Any]]()
         if facts:
             out["dimensions"] = {"dpi": facts.dpi, "height": facts.height, "width": facts.width}
             for block in page.blocks:

@@ -48,7 +48,7 @@ class NemotronParse(VisionFamily):
             if decoder["activation_function"] != "gelu":
                 raise LoadError(f"activation_function '{decoder['activation_function']}' is not supported; gelu is")
             width, heads = decoder["d_model"], decoder["decoder_attention_heads"]
-            return PreTrainedConfig(
+            sizes = dict(
                 vocab_size=decoder["vocab_size"],
                 hidden_size=width,
                 intermediate_size=decoder["decoder_ffn_dim"],
@@ -64,6 +64,7 @@ class NemotronParse(VisionFamily):
             )
         except KeyError as error:
             raise LoadError(f"config.json lacks the key {error}") from error
+        return PreTrainedConfig(**sizes)
 
     @cached_property
     def tower_config(self) -> RadioConfig:

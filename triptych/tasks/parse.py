@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from triptych.documents.page import Page
 from triptych.errors import BadRequest, TriptychError
@@ -65,7 +66,7 @@ class Parse:
                 task.add_done_callback(encoded)
                 started.put_nowait(task)
 
-        tasks = [asyncio.create_task(feed())]
+        tasks: list[asyncio.Task[Any]] = [asyncio.create_task(feed())]
         try:
             for _ in pages:
                 yield await (await started.get())

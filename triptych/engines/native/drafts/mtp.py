@@ -13,7 +13,7 @@ _PROBE_EVERY = 16
 
 
 class MtpDrafter:
-    taps = ()
+    taps: tuple[int, ...] = ()
 
     def __init__(self, network: Network) -> None:
         self._network, self._odds, self._steps = network, Odds(), 0

@@ -26,7 +26,7 @@ Kind = tuple[str, float]
 
 
 class TextDrafter:
-    taps = ()
+    taps: tuple[int, ...] = ()
 
     def __init__(self, tokenizer: Tokenizer, vocabulary_size: int) -> None:
         self._tokenizer, self._size = tokenizer, vocabulary_size
@@ -72,7 +72,7 @@ class TextDrafter:
                 break
         else:
             return []
-        guess, context = [], history[-2:]
+        guess, context = list[tuple[int, Kind]](), history[-2:]
         for place in range(at + length, min(at + length + MOST_TOKENS, len(history))):
             symbol, run = history[place], min(length + len(guess), 8)
             # Markup recurs, so each piece of it has its own score. Words are scored by the match's length.
