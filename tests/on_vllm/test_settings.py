@@ -24,9 +24,10 @@ def running(source, engine="vllm", vllm=(), **decoder):
 
 @needs_two_ranks
 @pytest.mark.parametrize("key", ["tensor_parallel", "pipeline_parallel"])
-async def test_two_ranks_each_hold_a_part_and_equal_transformers(checkpoints, key):
+async def test_two_ranks_each_hold_a_part_and_equal_transformers(checkpoints, key, monkeypatch):
     source = checkpoints["qwen3"]
     # In eager mode the CPU build skips its warm-up, which is where a pipeline's later ranks get their buffers.
+    monkeypatch.delenv("TORCH_COMPILE_DISABLE", raising=False)
     warmed = (
         {} if BEST_DEVICE.is_gpu else {"enforce_eager": False, "compilation_config": {"mode": 1, "backend": "eager"}}
     )
