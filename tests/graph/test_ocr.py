@@ -89,7 +89,10 @@ def test_a_disconnect_stops_a_long_document(graph):
         assert response.status_code == 200
     graph.wait_until_idle("parse-decoder")
     time.sleep(1)
-    assert graph.stage("media")["decoded"] - before < 60
+    drawn = graph.stage("media")["decoded"]
+    time.sleep(1)
+    # Pages run ahead of the first by at most twice the room in the stages.
+    assert graph.stage("media")["decoded"] == drawn < before + 160
     assert graph.ocr(pdf([""], SMALL)).json()["pages"][0]["status"] == "blank"
 
 
