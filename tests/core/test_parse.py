@@ -189,6 +189,14 @@ async def test_a_forms_entry_is_there_once(written, top, expected):
     assert page["markdown"] == expected
 
 
+async def test_a_long_loop_at_another_turn_does_not_beat_the_likeliest():
+    def write(index, facts, retry):
+        return (f"<text>{AT}noon</text>", 0.8) if facts.turn == 1 else (f"<text>{AT}" + "so on " * 900, 0.99)
+
+    (page,) = await Scripted(write).pages(pdf([text(["noon"])], page="/Rotate 90"))
+    assert (page["markdown"], page["rotation"], page["status"]) == ("noon", 270, "ok")
+
+
 async def test_mistrals_options():
     small = "<picture><loc_1><loc_1><loc_3><loc_3></picture>"
     output = f"<page_header>{AT}Top</page_header>{small}<picture>{AT}</picture><otsl>{AT}<ched>a<nl></otsl>"

@@ -17,7 +17,8 @@ from triptych.types import Document, FileUrl, PageFacts, PageOf, PageOptions, Re
 
 logger = logging.getLogger(__name__)
 
-# The model's mean probability for the words that it wrote. Above the first, the page was upright.
+# The model's mean probability for the words that it wrote.
+# Above the first, the page was upright; below the second, it was not.
 _SURE, _GUESSING = 0.9, 0.7
 
 
@@ -100,8 +101,9 @@ class Parse:
         readings = [(facts, reading)]
         while reading.confidence < _SURE or reading.end == "repeated":
             if len(readings) == len(facts.turns):
-                # The most words that the model was sure of. With none, the page stays as it is.
-                return max(readings, key=lambda r: (max(r[1].words * (r[1].confidence - _GUESSING), 0), r[0].turn == 0))
+                # Sure of none. A long wrong reading must not win, so it is the likeliest turn, or else none.
+                plausible = readings[0][1].confidence > _GUESSING
+                return readings[0] if plausible else next(r for r in readings if r[0].turn == 0)
             encoded = await _enter(self._drawn)
             try:
                 facts, other = await self._read(replace(page, attempt=len(readings)), options, timing, encoded)
