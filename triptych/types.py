@@ -279,14 +279,13 @@ class PageOptions:
 
 @dataclass(frozen=True)
 class Reading:
-    """A parser's output for a page. `confidence` is its mean probability for the `words` tokens outside tags.
+    """A parser's output for a page. `confidence` is its mean probability for the tokens outside tags.
 
-    Those two are 0 for a page that has only one likely turn.
+    It is 0 for a page that has only one likely turn.
     """
 
     text: str
     end: ReadingEnd
     tokens: int
     retries: int = 0
-    words: int = 0
     confidence: float = 0.0

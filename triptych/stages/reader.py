@@ -46,7 +46,7 @@ class PageReader:
                 break
         words = [math.exp(p) for p, word in zip(logprobs, self._words(tokens), strict=False) if word]
         text = self._decode([token for token in tokens if token not in sampling.stop_token_ids])
-        return Reading(text, end, len(tokens), retries, len(words), sum(words) / max(len(words), 1))
+        return Reading(text, end, len(tokens), retries, sum(words) / max(len(words), 1))
 
     async def _extend(
         self,
