@@ -22,6 +22,9 @@ def shape(kind, colour, size=(320, 240)):
 
 def saved(image, format="PNG", **options):
     file = io.BytesIO()
+    # Pillow leaves an encoder's settings on an image, and uses them again if that image is appended to another.
+    if "append_images" in options:
+        options["append_images"] = [frame.copy() for frame in options["append_images"]]
     image.save(file, format, **options)
     return file.getvalue()
 
