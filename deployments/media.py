@@ -16,7 +16,7 @@ from triptych.errors import TriptychError
 from triptych.model import Model
 from triptych.settings import Limits
 from triptych.tasks.timing import Stopwatch
-from triptych.types import Blob, Document, Message, Options, PageFacts, PageOf, Prompt, Reading
+from triptych.types import Blob, ClipOf, Document, Medium, Message, Options, PageFacts, PageOf, Prompt, Reading
 
 
 class MediaReplica:
@@ -29,6 +29,8 @@ class MediaReplica:
         # An image a thread. They have a pool of their own, so that prompts and refusals never wait behind them.
         torch.set_num_threads(1)
         self._image_threads = ThreadPoolExecutor(stage_threads(), "images")
+        # A long video keeps a thread for a minute, which must not hold up images.
+        self._clip_threads = ThreadPoolExecutor(stage_threads(), "clips")
         pages = PageSource(limits, processes=stage_threads() + 1)
         self._stages = {model.name: Loaded(model.name, partial(Media, model, limits, pages)) for model in models}
         self._counts, self._busy = {"queued": 0, "decoded": 0}, Stopwatch()
@@ -37,10 +39,11 @@ class MediaReplica:
         self._counts["queued"] += 1
         try:
             stage = self._stages[model].get()
-            if isinstance(blob.data, PageOf):
+            if isinstance(blob.data, PageOf | ClipOf):
                 blob = replace(blob, data=replace(blob.data, document=await _at_hand(blob.data.document)))
             await asyncio.to_thread(stage.check, blob)
-            medium, pieces = await self._in_turn(stage.prepare, blob)
+            threads = self._clip_threads if isinstance(blob.data, ClipOf) else self._image_threads
+            medium, pieces = await self._in_turn(threads, stage.prepare, blob)
         except TriptychError as error:
             yield error
             return
@@ -56,6 +59,13 @@ class MediaReplica:
         except TriptychError as error:
             return error
 
+    async def check_layout(self, model: str, medium: Medium, width: int) -> TriptychError | None:
+        try:
+            self._stages[model].get().check_layout(medium, width)
+        except TriptychError as error:
+            return error
+        return None
+
     async def count_pages(self, model: str, document: Document, to_parse: bool) -> int | TriptychError:
         try:
             return await asyncio.to_thread(self._stages[model].get().count_pages, await _at_hand(document), to_parse)
@@ -67,7 +77,8 @@ class MediaReplica:
     ) -> Page | TriptychError:
         try:
             page = replace(page, document=await _at_hand(page.document))
-            return await self._in_turn(self._stages[model].get().lay_out, page, facts, reading, with_images)
+            stage = self._stages[model].get()
+            return await self._in_turn(self._image_threads, stage.lay_out, page, facts, reading, with_images)
         except TriptychError as error:
             return error
 
@@ -75,8 +86,8 @@ class MediaReplica:
         failures = {name: stage.failure for name, stage in self._stages.items() if stage.failure}
         return Report(failures, self._counts | {"busy_ms": self._busy.milliseconds})
 
-    async def _in_turn(self, work: Callable[..., Any], *args: Any) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._image_threads, self._busy.running()(work), *args)
+    async def _in_turn(self, threads: ThreadPoolExecutor, work: Callable[..., Any], *args: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(threads, self._busy.running()(work), *args)
 
 
 async def _at_hand(document: Document) -> Document:

@@ -42,6 +42,12 @@ class RemoteStages:
         (reference,) = await wire.call(self.cache, "embed", self.model, blob)
         return reference
 
+    async def share(self, value: object) -> object:
+        return await asyncio.to_thread(ray.put, value)
+
+    async def check_layout(self, medium: Medium, width: int) -> None:
+        await wire.call(self.media, "check_layout", self.model, medium, width)
+
     async def prompt(self, messages: list[Message], options: Options) -> Prompt:
         return await wire.call(self.media, "prompt", self.model, messages, options)
 

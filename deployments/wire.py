@@ -45,7 +45,7 @@ async def receive(reference: Any) -> Any:
         return await reference
     except ObjectLostError as error:
         raise Unavailable(
-            "An image was lost with the node that held it. Send the request again.", MEDIA_LOST
+            "A medium was lost with the node that held it. Send the request again.", MEDIA_LOST
         ) from error
 
 

@@ -1,20 +1,27 @@
 """The `openai` client, with the tests' shorthand for conversations."""
 
+import base64
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 
+from tests.clips import Clip
 from tests.pictures import data_url, saved
 
 
 def messages(turns, detail="high"):
-    """`turns` are (role, parts). A part is text, a Pillow image, or a file's bytes."""
+    """`turns` are (role, parts). A part is text, a Pillow image, a `Clip`, or an image file's bytes."""
 
     def part(value):
         if isinstance(value, str):
             return {"type": "text", "text": value}
+        if isinstance(value, Clip) and value.kind == "audio":
+            data = base64.b64encode(value.data).decode()
+            return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
+        if isinstance(value, Clip):
+            return {"type": "video_url", "video_url": {"url": data_url(value.data), "detail": detail, **value.options}}
         url = data_url(value if isinstance(value, bytes) else saved(value))
         return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 

@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
@@ -14,6 +15,7 @@ if not torch.cuda.is_available():
 from hypothesis import settings
 
 from tests import tiny, tiny_parse
+from tests.mrope_cases import Case
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -39,6 +41,12 @@ def adapters(checkpoints, tmp_path_factory):
 @pytest.fixture(scope="session")
 def nemotron(tmp_path_factory):
     return tiny_parse.write(tmp_path_factory.mktemp("nemotron"))
+
+
+@pytest.fixture(scope="session")
+def mrope(tmp_path_factory):
+    """From a family's name to its `Case`."""
+    return cache(lambda name: Case(name, tmp_path_factory.mktemp(name)))
 
 
 def pytest_addoption(parser):

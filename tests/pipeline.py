@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 
 from tests import tiny
-from tests.pictures import saved
+from tests.clips import Clip
+from tests.pictures import data_url, saved
 from triptych.devices.device import Device
+from triptych.devices.transfer import to_tensor
 from triptych.documents.source import PageSource
 from triptych.engines.choice import open_engine
 from triptych.engines.native.engine import NativeEngine
@@ -16,7 +18,20 @@ from triptych.settings import Limits
 from triptych.stages.decoder import Decoder
 from triptych.stages.encoder import Encoder
 from triptych.stages.media import Media
-from triptych.types import Message, Options, PageFacts, PageOptions
+from triptych.tasks.chat import Chat
+from triptych.tasks.timing import Timing
+from triptych.types import (
+    ClipOf,
+    ClipOptions,
+    ClipUrl,
+    Document,
+    ImageUrl,
+    Message,
+    Options,
+    PageFacts,
+    PageOptions,
+    Precomputed,
+)
 
 DEVICES = {"cpu": tiny.CPU}
 if torch.cuda.is_available():
@@ -40,17 +55,21 @@ class Pipeline:
             self.engine = open_engine(family, 0.25 * device.is_gpu, Path(tempfile.gettempdir()), print)
         self.decoder = Decoder(family, self.engine)
 
-    def prepare(self, image, detail="high", adapter=None):
-        return self.media.prepare(self.model.blob(saved(image), detail, adapter))
+    def prepare(self, part, detail="high", adapter=None):
+        """`part` is a Pillow image or a `Clip`."""
+        if not isinstance(part, Clip):
+            return self.media.prepare(self.model.blob(saved(part), detail, adapter))
+        clip = ClipOf(Document(str(id(part)), 0, part.data), ClipOptions(part.kind, **part.options))
+        return self.media.prepare(self.model.blob(clip, detail, adapter))
+
+    async def rows(self, part, detail="high", adapter=None):
+        medium, pieces = self.prepare(part, detail, adapter)
+        return to_tensor(await self.encoder.encode(pieces, medium.adapter))
 
     async def stream(self, turns, count=24, **options):
-        options = Options(count, **options)
-        images = [part for _, parts in turns for part in parts if not isinstance(part, str)]
-        prepared = {id(image): self.prepare(image, adapter=options.adapter) for image in images}
-        messages = [Message(role, tuple(prepared.get(id(p), [p])[0] for p in parts)) for role, parts in turns]
-        media = [prepared[id(image)] for image in images]
-        embeddings = [await self.encoder.encode(pieces, medium.adapter) for medium, pieces in media]
-        return self.decoder.generate(self.media.prompt(messages, options), embeddings, options)
+        """Through the chat task. A part is text, a Pillow image, a `Clip`, or `Precomputed`."""
+        messages = [Message(role, tuple(map(_part, parts))) for role, parts in turns]
+        return Chat(self.model, _Stages(self), Limits()).run(messages, Options(count, **options), Timing())
 
     async def read(self, image, text="", **options):
         """As a page whose text layer is `text`."""
@@ -63,3 +82,32 @@ class Pipeline:
 
     async def tokens(self, turns, count=24, **options):
         return [token for chunk in await self.chunks(turns, count, **options) for token in chunk.token_ids]
+
+
+def _part(value):
+    if isinstance(value, str | Precomputed):
+        return value
+    if isinstance(value, Clip):
+        return ClipUrl(data_url(value.data), "high", ClipOptions(value.kind, **value.options), "clip")
+    return ImageUrl(data_url(saved(value)), "high", "image")
+
+
+class _Stages:
+    def __init__(self, pipeline):
+        self._pipeline, self._prepared, self.generate = pipeline, {}, pipeline.decoder.generate
+
+    async def describe(self, blob):
+        self._prepared[blob.key] = self._pipeline.media.prepare(blob)
+        return self._prepared[blob.key][0], None
+
+    async def embed(self, blob):
+        return await self._pipeline.encoder.encode(self._prepared[blob.key][1], blob.adapter)
+
+    async def share(self, value):
+        return value
+
+    async def check_layout(self, medium, width):
+        self._pipeline.media.check_layout(medium, width)
+
+    async def prompt(self, messages, options):
+        return self._pipeline.media.prompt(messages, options)

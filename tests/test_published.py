@@ -4,11 +4,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import numpy as np
 import pytest
+from transformers.video_utils import VideoMetadata
 
 from benchmarks.server import serving
 from tests import tiny
 from tests.client import Client, at_once, eventually, messages, summary
+from tests.clips import Clip
 from tests.pictures import shape
 
 SOURCE = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -54,6 +57,26 @@ def test_greedy_answers_equal_transformers(published, expected, model):
     assert decoder["preemptions"] > before
     assert decoder["cache_hits"] > 0
     assert encoded == 3
+
+
+def test_an_answer_about_a_video_equals_transformers(published):
+    frames = np.stack([np.asarray(image) for image in (CIRCLE, CIRCLE, SQUARE, SQUARE)])
+    processor = tiny.reference(SOURCE)[1]
+    turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "Describe this video."}]}
+    inputs = processor(
+        text=processor.apply_chat_template([turn], add_generation_prompt=True),
+        videos=[[frames]],
+        video_metadata=[VideoMetadata(4, fps=2, duration=2)],
+        do_sample_frames=True,
+        return_tensors="pt",
+    )
+    tokens = tiny.reference_tokens(SOURCE, inputs, TOKENS)
+    reply = published.ask("together", [("user", [Clip(frames, rate=2), "Describe this video."])], "auto", TOKENS)
+    assert summary(reply) == (
+        processor.decode(tokens, skip_special_tokens=True),
+        inputs["input_ids"].shape[1],
+        len(tokens),
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -2,10 +2,12 @@
 
 import copy
 import json
+import shutil
 from functools import cache
 
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from triptych.devices.device import Device
@@ -87,14 +89,21 @@ def write(name, folder):
         model = hf.AutoModelForImageTextToText.from_config(config)
         images = hf.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 32})
         hf.Idefics3Processor(images, tokens, image_seq_len=4, chat_template=template).save_pretrained(folder)
-    # transformers' own initialisation has zero biases, unit norms and flat attention, which would hide mistakes.
-    for key, weight in model.named_parameters():
-        if weight.dim() > 1:
-            weight.data.normal_(0, 1.5 * weight[0].numel() ** -0.5)
-        else:
-            weight.data.normal_(0 if key.endswith("bias") else 1, 0.2)
+        videos = hf.SmolVLMVideoProcessor(size=images.size, max_image_size=images.max_image_size, fps=1, num_frames=8)
+        videos.save_pretrained(folder)
+    seed(model)
     model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3" else "1GB")
     return folder
+
+
+def seed(model):
+    """transformers' own initialisation has zero biases, unit norms and flat attention, which would hide mistakes."""
+    for key, weight in model.named_parameters():
+        if weight.dim() > 1:
+            inputs = weight.shape[-1] if ".experts." in key else weight[0].numel()
+            weight.data.normal_(0, 0.1 if key.endswith("bias") else 1.5 * inputs**-0.5)
+        else:
+            weight.data.normal_(0 if key.endswith("bias") else 1, 0.2)
 
 
 def write_adapter(source, folder, targets, seed=0, **options):
@@ -111,6 +120,22 @@ def write_adapter(source, folder, targets, seed=0, **options):
     adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
     adapted.merge_and_unload().save_pretrained(folder / "merged")
     processor.save_pretrained(folder / "merged")
+    return folder
+
+
+def write_plain_adapter(source, folder, layers):
+    """As `write_adapter`, for a model that peft cannot load. Its rank is 4, and its alpha 8."""
+    stored, factors = load_file(source / "model.safetensors"), {}
+    torch.manual_seed(0)
+    for layer in layers:
+        weight = stored[f"{layer}.weight"]
+        down, up = torch.randn(4, weight.shape[1]) / weight.shape[1] ** 0.5, torch.randn(len(weight), 4) / 4
+        factors |= {f"base_model.model.{layer}.lora_A.weight": down, f"base_model.model.{layer}.lora_B.weight": up}
+        weight += 2 * up @ down
+    save_file(stored, shutil.copytree(source, folder / "merged") / "model.safetensors")
+    (folder / "adapter").mkdir()
+    save_file(factors, folder / "adapter" / "adapter_model.safetensors")
+    (folder / "adapter" / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 8}))
     return folder
 
 

@@ -53,7 +53,7 @@ def load_failure(model: str, error: Exception) -> Unavailable:
 def context_exceeded(needed: str, context: int) -> BadRequest:
     return BadRequest(
         f"The request needs {needed} tokens, but the model's context holds {context}. "
-        "Shorten the messages, lower max_tokens, or send images with detail 'low'.",
+        "Shorten the messages, lower max_tokens, or send media with detail 'low'.",
         "context_length_exceeded",
         "messages",
     )

@@ -9,7 +9,7 @@ from triptych.checkpoints.source import Checkpoint, resolve
 from triptych.errors import LoadError
 from triptych.families import Registration, lookup
 from triptych.settings import ModelSettings
-from triptych.types import Blob, Detail, PageOf
+from triptych.types import Blob, ClipOf, Detail, PageOf
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,7 @@ class Model:
         """Reads config.json and the adapters, and nothing else."""
         checkpoint = resolve(settings.source, settings.revision)
         registration = lookup(checkpoint.config)
-        adapters = {
-            adapter: Adapter.resolve(adapter, source, registration.encoder_prefixes)
-            for adapter, source in settings.adapters.items()
-        }
+        adapters = {name: Adapter.resolve(name, source, registration) for name, source in settings.adapters.items()}
         model = cls(name, settings, checkpoint, registration, adapters)
         if settings.engine == "native" and model.needs_vllm:
             raise LoadError(f"the native engine cannot run {model.needs_vllm}; set engine: vllm")
@@ -58,13 +55,13 @@ class Model:
     def decoder_adapter(self, adapter: str | None) -> str | None:
         return adapter if adapter and self.adapters[adapter].decoder_layers else None
 
-    def blob(self, data: bytes | PageOf, detail: Detail, adapter: str | None = None) -> Blob:
+    def blob(self, data: bytes | PageOf | ClipOf, detail: Detail, adapter: str | None = None) -> Blob:
         """An adapter that leaves the encoder alone shares the base model's embeddings."""
         changes = (adapter, self.adapters[adapter].checkpoint.revision) if adapter else ()
         if not (adapter and self.adapters[adapter].encoder_layers):
             adapter, changes = None, ()
         settings = (self.name, self.checkpoint.revision, self.seeded, self.settings.dtype_of("encoder"), detail)
-        page = (data.document.digest, data.index, data.attempt) if isinstance(data, PageOf) else ()
-        digest = hashlib.sha256(repr((settings, changes, page)).encode())
-        digest.update(b"" if isinstance(data, PageOf) else data)
+        # A document's repr has its digest, and neither its bytes nor its password.
+        digest = hashlib.sha256(repr((settings, changes, None if isinstance(data, bytes) else data)).encode())
+        digest.update(data if isinstance(data, bytes) else b"")
         return Blob(digest.hexdigest(), data, detail, adapter)

@@ -127,6 +127,7 @@ class ModelSettings(Source):
     engine: Literal["auto", "vllm", "native"] = "auto"
     placement: Literal["split", "together"] = "split"
     dtype: DType = "auto"
+    video_positions: Literal["default", "vllm"] = "default"
     encoder: StageSettings = StageSettings()
     decoder: DecoderSettings = DecoderSettings()
     adapters: dict[
@@ -163,6 +164,10 @@ class Limits(Settings):
     max_pixels: PositiveInt = 80_000_000
     max_images: PositiveInt = 64
     max_pages: PositiveInt = 2000
+    max_video_seconds: PositiveFloat = 3600.0
+    max_video_frames: PositiveInt = 768
+    max_audio_seconds: PositiveFloat = 300.0
+    decode_seconds: PositiveFloat = 300.0
     render_seconds: PositiveFloat = 30.0
     max_requests: PositiveInt = 128
     fetch_seconds: PositiveFloat = 10.0

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 Detail = Literal["auto", "low", "high"]
+Kind = Literal["image", "video", "audio"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 ReadingEnd = Literal["ok", "truncated", "repeated"]
 # Left, top, right and bottom, as fractions of a page.
@@ -14,7 +15,7 @@ Box = tuple[float, float, float, float]
 
 @dataclass(frozen=True)
 class Document:
-    """A file with pages. `data` is its bytes, or between deployments a reference to them."""
+    """A file with pages, or a recording. `data` is its bytes, or between deployments a reference to them."""
 
     digest: str
     size: int
@@ -65,11 +66,68 @@ class FileUrl:
 
 
 @dataclass(frozen=True)
+class ClipOptions:
+    """What to take from a recording. Each None is the model's choice."""
+
+    kind: Literal["video", "audio"]
+    fps: float | None = None
+    max_frames: int | None = None
+    use_audio: bool | None = None
+
+
+@dataclass(frozen=True)
+class ClipUrl:
+    url: str
+    detail: Detail
+    options: ClipOptions
+    param: str
+
+
+@dataclass(frozen=True)
+class ClipOf:
+    document: Document
+    options: ClipOptions
+
+
+@dataclass(frozen=True)
+class Step:
+    """One time step of a video: its rows and columns of tokens, and when it is shown. Keye shrinks `fast` ones."""
+
+    rows: int
+    columns: int
+    seconds: float
+    fast: bool = False
+
+
+@dataclass(frozen=True)
+class ClipFacts:
+    """A recording as a model sees it. Sound alone has no steps. The sound's rows follow those of the steps."""
+
+    steps: tuple[Step, ...] = ()
+    step_seconds: float = 0.0
+    seconds: float = 0.0
+    sound_tokens: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Precomputed:
+    """`image_embeds` or `video_embeds`: rows that a caller has encoded, [tokens, width].
+
+    An image has a `grid`, as in `Medium`, and a video has a `clip`.
+    """
+
+    rows: np.ndarray
+    param: str
+    grid: tuple[int, ...] = ()
+    clip: ClipFacts | None = None
+
+
+@dataclass(frozen=True)
 class Blob:
-    """An image or a page. `key` covers its bytes, the model's revision and all else that changes its embeddings."""
+    """A medium's source. `key` covers its bytes, the model's revision and all else that changes its embeddings."""
 
     key: str
-    data: bytes | PageOf
+    data: bytes | PageOf | ClipOf
     detail: Detail
     adapter: str | None = None  # only one that changes the encoder
 
@@ -83,6 +141,11 @@ class Medium:
     tokens: int
     adapter: str | None = None
     page: PageFacts | None = None
+    clip: ClipFacts | None = None
+
+    @property
+    def kind(self) -> Kind:
+        return "image" if not self.clip else "video" if self.clip.steps else "audio"
 
     @property
     def nbytes(self) -> int:
@@ -105,7 +168,7 @@ class Message:
     """`extras` are keys that chat templates read: `tool_calls`, `tool_call_id` and `reasoning_content`."""
 
     role: str
-    parts: tuple[str | ImageUrl | FileUrl | Medium, ...]
+    parts: tuple[str | ImageUrl | FileUrl | ClipUrl | Precomputed | Medium, ...]
     extras: dict[str, Any] = field(default_factory=dict)
 
 
@@ -119,10 +182,15 @@ class Embeddings:
 
 @dataclass(frozen=True)
 class MediaSpan:
-    """Row i of the medium's embeddings replaces the prompt's token `indices[i]`. Indices ascend, with gaps."""
+    """The medium's rows replace the prompt's tokens at `indices`, which ascend, with gaps. `order` shuffles them."""
 
     key: str
     indices: np.ndarray
+    order: np.ndarray | None = None
+
+    def rows(self, part: slice) -> slice | np.ndarray:
+        """The rows for `indices[part]`."""
+        return part if self.order is None else self.order[part]
 
 
 @dataclass(frozen=True)
@@ -130,13 +198,15 @@ class AnswerForm:
     """What an answer may be, as an llguidance `grammar`, and how to take it apart.
 
     `reasoning` says whether the answer may open a thought, or begins inside one. `calls` has a tool's name under the
-    text that begins a call of it. Those follow other text only if `text_before_calls`.
+    text that begins a call of it. Those follow other text only if `text_before_calls`. A `wrapped` answer may also
+    open with an analysis, and have tags around its content.
     """
 
     grammar: str | None = None
     reasoning: Literal["never", "optional", "open"] = "never"
     calls: dict[str, str] = field(default_factory=dict)
     text_before_calls: bool = False
+    wrapped: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from deployments.api.body import Body
 from deployments.api.tool_schema import MOST_TOOLS, ResponseFormat, ToolCall, ToolChoice, ToolDefinition
 from triptych.errors import BadRequest
-from triptych.types import Detail, FileUrl, ImageUrl, Message, Options
+from triptych.types import ClipOptions, ClipUrl, Detail, FileUrl, ImageUrl, Message, Options
 
 # Validation runs on the event loop, so its work is bounded.
 _MOST_PARTS, _MOST_BIASES = 4096, 1024
@@ -16,6 +16,8 @@ _SAME_IN_OPTIONS = {
     "temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty",
     "logit_bias", "ignore_eos", "n", "parallel_tool_calls",
 }  # fmt: skip
+
+_BARE_URL = BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
@@ -37,7 +39,29 @@ class ImageSource(Body):
 
 class ImagePart(Part):
     type: Literal["image_url"]
-    image_url: Annotated[ImageSource, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)]
+    image_url: Annotated[ImageSource, _BARE_URL]
+
+
+class VideoSource(ImageSource):
+    fps: Annotated[float, Field(gt=0, le=120)] | None = None
+    max_frames: PositiveInt | None = None
+    use_audio: bool | None = None
+
+
+class VideoPart(Part):
+    type: Literal["video_url"]
+    video_url: Annotated[VideoSource, _BARE_URL]
+
+
+class AudioSource(Body):
+    ignored: ClassVar = {"format"}
+
+    data: str
+
+
+class AudioPart(Part):
+    type: Literal["input_audio"]
+    input_audio: AudioSource
 
 
 class FileSource(Body):
@@ -51,13 +75,16 @@ class FilePart(Part):
     file: FileSource
 
 
+AnyPart = TextPart | ImagePart | VideoPart | AudioPart | FilePart
+
+
 class ChatMessage(Body):
     ignored: ClassVar = {"name", "annotations", "parsed"}
     neutral: ClassVar = {"tool_calls": [[]]}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")]],
+        list[Annotated[AnyPart, Field(discriminator="type")]],
         BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v),
     ] = []
     reasoning_content: str | None = None
@@ -86,14 +113,23 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-def _part(part: TextPart | ImagePart | FilePart, param: str) -> str | ImageUrl | FileUrl:
+def _part(part: AnyPart, param: str) -> str | ImageUrl | ClipUrl | FileUrl:
     if isinstance(part, TextPart):
         return part.text
     if isinstance(part, ImagePart):
         return ImageUrl(part.image_url.url, part.image_url.detail, f"{param}.image_url")
-    # Clients send a URL here, or bare base64, which has no colon.
-    data = part.file.file_data
-    return FileUrl(data if ":" in data[:16] else f"data:;base64,{data}", f"{param}.file")
+    if isinstance(part, VideoPart):
+        video = part.video_url
+        options = ClipOptions("video", video.fps, video.max_frames, video.use_audio)
+        return ClipUrl(video.url, video.detail, options, f"{param}.video_url")
+    if isinstance(part, AudioPart):
+        return ClipUrl(_as_url(part.input_audio.data), "auto", ClipOptions("audio"), f"{param}.input_audio")
+    return FileUrl(_as_url(part.file.file_data), f"{param}.file")
+
+
+def _as_url(data: str) -> str:
+    """Clients send a URL, or bare base64, which has no colon."""
+    return data if ":" in data[:16] else f"data:;base64,{data}"
 
 
 def _few_parts(messages: Any) -> Any:

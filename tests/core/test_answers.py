@@ -160,3 +160,20 @@ def test_text_in_tools_calls_and_thoughts_stays_text():
     ids = TAGGED.template.encode(TAGGED.template.render(messages, tools))
     assert TAGGED.tokenizer.decode(ids).count(hostile) == 7
     assert [ids.count(TAGGED.vocabulary.added[tag]) for tag in ("</think>", "<tool_call>", "<|im_end|>")] == [1, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        ("<analysis>Easy.</analysis>A cat.", "Easy.", "A cat."),
+        ("<analysis>Hard.</analysis><think>Hm.</think><answer>A cat.</answer>", "Hard.\n\nHm.", "A cat."),
+        ("<think>\nHm.\n</think>\n<answer> 1 < 2 </answer>\n", "Hm.", "1 < 2"),
+        ("<think>Hm.</think><answer>Cut o", "Hm.", "Cut o"),
+        ("A cat, and <answer> as text.", "", "A cat, and <answer> as text."),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 3, 100])
+def test_keyes_analysis_and_answer_tags(text, reasoning, content, size):
+    parser = AnswerParser(AnswerForm(reasoning="optional", wrapped=True))
+    deltas = [parser.add(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
+    assert ("".join(d.reasoning for d in deltas), "".join(d.content for d in deltas)) == (reasoning, content)

@@ -8,8 +8,6 @@ from contextlib import aclosing
 
 import pytest
 import torch
-from transformers import Qwen2VLTextConfig
-from transformers.models.qwen2_vl import modeling_qwen2_vl
 
 from deployments import loading
 from tests import tiny
@@ -20,7 +18,6 @@ from triptych.devices.cores import Turns
 from triptych.engines.native.engine import NativeEngine
 from triptych.engines.vllm.budget import Budget
 from triptych.errors import BadRequest, Unavailable
-from triptych.models.rotary import Rotary
 from triptych.settings import DecoderSettings
 from triptych.stages.encoder import Encoder
 from triptych.types import Prompt, Sampling
@@ -82,15 +79,6 @@ async def test_a_cancelled_image_is_not_encoded(checkpoints):
     cancelled.cancel()
     assert len((await encoder.encode(tiles)).data) == 13 * 4
     assert encoder.stats()["pieces"] < 300
-
-
-def test_mrope_angles_equal_transformers():
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
-    config = Qwen2VLTextConfig(hidden_size=32, num_attention_heads=2, rope_parameters=rope)
-    positions, axes = torch.randint(50, (3, 1, 7), generator=torch.manual_seed(0)), [0, 0, 1, 1, 1, 2, 2, 2]
-    cos, sin = modeling_qwen2_vl.Qwen2VLRotaryEmbedding(config)(torch.zeros(1), positions)
-    expected = torch.stack((cos[0, :, :8], sin[0, :, :8]), dim=1)
-    torch.testing.assert_close(Rotary(config, 16, tiny.CPU.torch, axes)(positions[:, 0].T), expected)
 
 
 @pytest.mark.parametrize(

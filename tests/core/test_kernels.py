@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
+import transformers as hf
+from transformers.models.ernie4_5_vl_moe import modeling_ernie4_5_vl_moe as ernie
+from transformers.models.glm4v import modeling_glm4v as glm4v
+from transformers.models.glm4v_moe import modeling_glm4v_moe as glm_moe
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2_vl
+from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl
 
 from triptych import kernels
 from triptych.engines.native.attention import CpuAttention, FusedAttention
@@ -15,6 +21,7 @@ from triptych.engines.native.batch import Batch
 from triptych.engines.native.pages import PAGE, pages_for
 from triptych.engines.native.request import Request
 from triptych.engines.native.scheduler import Work
+from triptych.models.rotary import Angles, Rotary
 from triptych.types import Prompt, Sampling
 
 GPU = torch.cuda.is_available()
@@ -43,7 +50,7 @@ def exact(*tensors):
 
 
 def norm(x, weight):
-    layer = LlamaRMSNorm(len(weight), eps=0.01).requires_grad_(False)
+    layer = llama.LlamaRMSNorm(len(weight), eps=0.01).requires_grad_(False)
     layer.weight.copy_(weight)
     return layer(x)
 
@@ -63,17 +70,49 @@ def test_silu_mul(case):
     assert_near(ops.silu_mul(x), F.silu(gate) * up)
 
 
+# name: (transformers' module, its config and rotary classes, sections, the part that turns, our layout, adjacent)
+ROTARIES = {
+    "llama": (llama, hf.LlamaConfig, "LlamaRotaryEmbedding", None, 1.0, None, False),
+    "qwen2_vl": (qwen2_vl, hf.Qwen2VLTextConfig, "Qwen2VLRotaryEmbedding", [4, 10, 10], 1.0, "bands", False),
+    "qwen3_vl": (qwen3_vl, hf.Qwen3VLTextConfig, "Qwen3VLTextRotaryEmbedding", [10, 7, 7], 1.0, "interleaved", False),
+    "glm4v": (glm4v, hf.Glm4vTextConfig, "Glm4vTextRotaryEmbedding", [2, 5, 5], 0.5, "bands", True),
+    "glm4v_moe": (glm_moe, hf.Glm4vMoeTextConfig, "Glm4vMoeTextRotaryEmbedding", [2, 5, 5], 0.5, "bands", False),
+    "ernie": (
+        ernie,
+        hf.Ernie4_5_VLMoeTextConfig,
+        "Ernie4_5_VLMoeTextRotaryEmbedding",
+        [9, 9, 6],
+        1.0,
+        "time_last",
+        True,
+    ),
+}
+
+
 @pytest.mark.parametrize("normed", [False, True])
-def test_rotate(case, normed):
-    ops, random = case
-    qkv, weights, turns = random(4, 15, 24), (random(24), random(24)), torch.randn(4, 12)
+@pytest.mark.parametrize("name", ROTARIES)
+def test_mrope_rotation_equals_transformers(case, monkeypatch, name, normed):
+    (ops, random), (library, config_class, rotary_class, sections, part, layout, adjacent) = case, ROTARIES[name]
+    if normed and ops.__name__.endswith("fused"):
+        monkeypatch.setattr("triptych.kernels.fused_rotary._MANY_TOKENS", 1)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": part}
+    rope |= {"mrope_section": sections} if sections else {}
+    config = config_class(
+        hidden_size=96, num_attention_heads=2, num_key_value_heads=2, head_dim=48, rope_parameters=rope
+    )
+    qkv, weights, positions = random(4, 15, 48), (random(48), random(48)), torch.randint(200_000, (3, 1, 4))
     q, k, v = exact(qkv)[0].split([9, 3, 3], dim=1)
     if normed:
         q, k = (norm(part, weight) for part, weight in zip((q, k), exact(*weights), strict=True))
-    q, k = apply_rotary_pos_emb(q, k, turns.cos().repeat(1, 2), turns.sin().repeat(1, 2))
-    angles = torch.stack((turns.cos(), turns.sin()), dim=1).to(qkv.device)
+    cos, sin = getattr(library, rotary_class)(config)(q, positions if layout else positions[0])
+    if cos.dim() == 4:
+        q, k = library.apply_multimodal_rotary_pos_emb(q[None], k[None], cos, sin, sections, 2)
+    else:
+        q, k = getattr(library, "apply_rotary_pos_emb", llama.apply_rotary_pos_emb)(q[None], k[None], cos, sin, 2)
+    ours = positions[: 3 if layout else 1, 0].T.contiguous().to(qkv.device)
+    angles = Angles(Rotary.of(config, 48, qkv.device, layout, adjacent), ours)
     ops.rotate_(qkv[:, :12], angles, 9, weights if normed else None, 0.01)
-    assert_near(qkv, torch.cat((q, k, v), dim=1))
+    assert_near(qkv, torch.cat((q[0], k[0], v), dim=1))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 24), (2, 2, 64), (8, 2, 128)])

@@ -93,3 +93,16 @@ def test_the_key_covers_bytes_detail_model_dtype_and_revision(checkpoints, tmp_p
     assert key() == keys[0]
     os.utime(folder / "model.safetensors", (1, 1))
     assert len({*keys, key()}) == 7
+
+
+async def test_pixels_over_the_budget_are_still_prepared_once():
+    calls = []
+
+    async def work(model, given):
+        calls.append(type(given))
+        return Held(Medium("key", (), 1), "payload", 1000)
+
+    cache, blob = MediaCache(100, work, work), Blob("key", b"", "low")
+    await cache.describe("model", blob)
+    await cache.embed("model", blob)
+    assert (calls, cache.size) == ([Blob, Held], 0)

@@ -8,6 +8,7 @@ import inspect
 import json
 from functools import partial
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
@@ -26,11 +27,12 @@ from vllm.v1.metrics.loggers import StatLoggerManager
 from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from tests import tiny
+from tests import mrope_cases, tiny
 from tests.pictures import noise
 from tests.pipeline import Pipeline
 from tests.tools import ORDER, tool
 from triptych.adapters.weights import write_decoder_part
+from triptych.devices.transfer import to_tensor
 from triptych.engines.vllm import engine, requests
 from triptych.engines.vllm.arguments import engine_arguments
 from triptych.engines.vllm.stats import StepStats
@@ -44,7 +46,9 @@ def config_of(family, gpu_memory=0.5, scratch=None):
 
 
 def test_vllm_knows_our_architectures_and_the_reserved_arguments():
-    assert FAMILIES.keys() - {"RadioMBartPrefixForCausalLM"} <= set(ModelRegistry.get_supported_archs())
+    on_plugins = ("triptych.families.mrope", "triptych.families.nemotron")
+    stock = {name for name, family in FAMILIES.items() if not family.import_path.startswith(on_plugins)}
+    assert stock <= set(ModelRegistry.get_supported_archs())
     assert _VLLM_RESERVED.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
 
 
@@ -97,16 +101,39 @@ async def test_vllm_takes_a_request_with_every_option(checkpoints, adapters, tmp
     assert (params.stop_token_ids, params.eos_token_id, params.seed) == ([9], None, 2**63 - 1)
 
 
-def test_the_nemotron_plugin_is_registered_and_fits_vllms_layers(nemotron, tmp_path):
-    """It builds on this build's layers, in a group of one process, and takes every tensor."""
-    config = config_of(tiny.family(nemotron, dtype="float32"), scratch=tmp_path)
+def built(config, source):
+    """The plugin builds on this build's layers, in a group of one process, and takes every tensor."""
     network, _ = ModelRegistry.resolve_model_cls(config.model_config.architectures, config.model_config)
     with set_current_vllm_config(config):
-        init_distributed_environment(1, 0, f"file://{tmp_path}/group", 0, "gloo")
-        initialize_model_parallel()
+        if not torch.distributed.is_initialized():
+            init_distributed_environment(1, 0, f"file://{config.model_config.model}/group", 0, "gloo")
+            initialize_model_parallel()
         model = network(vllm_config=config)
-    loaded = model.load_weights(load_file(nemotron / "model.safetensors").items())
-    assert loaded == dict(model.named_parameters()).keys()
+    assert model.load_weights(load_file(source / "model.safetensors").items()) >= dict(model.named_parameters()).keys()
+    return model
+
+
+def test_the_nemotron_plugin_is_registered_and_fits_vllms_layers(nemotron, tmp_path):
+    assert len(built(config_of(tiny.family(nemotron, dtype="float32"), scratch=tmp_path), nemotron).layers) == 4
+
+
+@pytest.mark.parametrize("name", [name for name in mrope_cases.NAMES if name != "ernie"])
+async def test_the_mrope_plugin_fits_vllms_layers_and_takes_our_requests(mrope, name, tmp_path):
+    source = mrope(name).source
+    config, stages = config_of(tiny.family(source, dtype="float32"), scratch=tmp_path), Pipeline(source)
+    model, renderer = built(config, source), renderer_from_config(config)
+    assert config.model_config.uses_mrope
+    medium, pieces = stages.prepare(mrope(name).media["video"])
+    prompt, rows = stages.media.prompt([Message("user", (medium,))], Options()), await stages.encoder.encode(pieces)
+    given = await requests.engine_input(renderer, prompt, [rows], torch.float32)
+    params = requests.sampling_params(Sampling(5), None)
+    features = InputProcessor(config, renderer).process_inputs("id", given, params, ("generate",)).mm_features
+    assert model.get_mrope_input_positions(prompt.token_ids, features)[0].tolist() == prompt.positions.tolist()
+
+    is_row = torch.isin(torch.arange(len(prompt.token_ids)), torch.tensor(prompt.media[0].indices))
+    embedded = model.embed_multimodal(rows=[feature.data["rows"].data for feature in features])
+    x = model.embed_input_ids(torch.tensor(prompt.token_ids), embedded, is_multimodal=is_row)
+    assert torch.equal(x[is_row], to_tensor(rows)[:, : x.shape[1]])
 
 
 def test_the_calls_fit_asyncllm():

@@ -90,3 +90,24 @@ async def test_adapters_in_bfloat16_stay_near_pefts_merged_weights(checkpoints, 
 def test_a_wrong_argument_is_named(checkpoints, argument):
     with pytest.raises(LoadError, match=next(iter(argument))):
         running(checkpoints["qwen3"], vllm=argument)
+
+
+@pytest.mark.skipif(BEST_DEVICE.is_gpu, reason="on a GPU, adapters need a 16-bit dtype")
+async def test_keyes_adapters_run_on_both_stages_and_its_worker_has_no_tower(mrope, tmp_path):
+    case = mrope("keye_1_5")
+    parts = "self_attn.q_proj", "self_attn.v_proj", "self_attn.o_proj", "mlp.up_proj"
+    tiny.write_plain_adapter(case.source, tmp_path, ["mlp_AR.linear_2", *(f"model.layers.1.{part}" for part in parts)])
+    merged = await case.ask(Pipeline(tmp_path / "merged"), case.talks["video"])
+    settings = {"decoder": {"vllm": EAGER | PROBE}, "adapters": {"a": str(tmp_path / "adapter")}}
+    model = Pipeline(case.source, BEST_DEVICE, "vllm", **settings)
+    with closing(model.engine):
+        adapted = model.tokens(case.talks["video"], len(merged), logit_bias=case.barred, adapter="a")
+        assert await asyncio.gather(adapted, case.ask(model, case.talks["video"])) == [merged, case.answers["video"][1]]
+        assert all(name.startswith("language_model.") for name in tensor_sizes(model.engine)[0])
+    assert merged != case.answers["video"][1]
+
+
+def test_auto_runs_ernie_on_the_native_engine(mrope):
+    model = Pipeline(mrope("ernie").source, BEST_DEVICE, "auto")
+    with closing(model.engine):
+        assert model.engine.facts["engine"] == "native"

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from triptych.checkpoints.source import Checkpoint, resolve
 from triptych.errors import LoadError
+from triptych.families import Registration
 from triptych.settings import Source
 
 WEIGHTS = "adapter_model.safetensors"
@@ -22,23 +23,25 @@ _CHANGES_BASE = ("pissa", "olora", "corda", "loftq")
 
 @dataclass(frozen=True)
 class Adapter:
-    """The layers are by their names in the base checkpoint, with their ranks."""
+    """The layers are by their names in the adapter, with their ranks. `family` gives their names in the model."""
 
     name: str
     checkpoint: Checkpoint
+    family: Registration
     encoder_layers: dict[str, int]
     decoder_layers: dict[str, int]
 
     @classmethod
-    def resolve(cls, name: str, source: Source, encoder_prefixes: tuple[str, ...]) -> "Adapter":
+    def resolve(cls, name: str, source: Source, family: Registration) -> "Adapter":
         try:
             checkpoint = resolve(source.source, source.revision, "adapter_config.json")
             _check_config(checkpoint.config)
             ranks = _ranks(checkpoint)
         except LoadError as error:
             raise LoadError(f"adapter '{name}': {error}") from error
-        encoder = {layer: rank for layer, rank in ranks.items() if layer.startswith(encoder_prefixes)}
-        return cls(name, checkpoint, encoder, {layer: rank for layer, rank in ranks.items() if layer not in encoder})
+        encoder = {layer: rank for layer, rank in ranks.items() if family.in_encoder(family.rename(layer))}
+        decoder = {layer: rank for layer, rank in ranks.items() if layer not in encoder}
+        return cls(name, checkpoint, family, encoder, decoder)
 
     @property
     def decoder_rank(self) -> int:

@@ -16,10 +16,13 @@ _MOST_ITEMS = 20_000
 
 
 class Forms:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, template: ChatTemplate, vocabulary: Vocabulary, wraps: bool = False, switches: bool = False
+    ) -> None:
+        """`wraps` and `switches` say what a family knows, and its template does not show."""
         self._vocabulary, self._style = vocabulary, call_style(template)
-        self._thinks = template.mentions(THINK) or template.mentions(END_THINK)
-        self._switches = template.mentions("enable_thinking")
+        self._wraps, self._thinks = wraps, wraps or template.mentions(THINK) or template.mentions(END_THINK)
+        self._switches = switches or template.mentions("enable_thinking")
 
     def check(self, messages: list[Message], options: Options) -> None:
         """Refuses what the chat template would drop."""
@@ -42,7 +45,7 @@ class Forms:
             calls = {CALL * style.tagged + style.header(tool.name): tool.name for tool in tools}
             form = replace(form, calls=calls, text_before_calls=free and style.tagged)
         if options.schema is None and not options.tools:
-            return form
+            return replace(form, wrapped=self._wraps)
         param = "tools" if options.schema is None else "response_format" + " or tools" * bool(tools)
         if _items([options.schema, *(tool.schema for tool in tools if tool.strict or not free)]) > _MOST_ITEMS:
             raise _refusal(param, f"its minItems and maxItems add up to over {_MOST_ITEMS:,}")

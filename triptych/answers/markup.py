@@ -6,6 +6,7 @@ from triptych.text.template import ChatTemplate
 from triptych.types import Message, Tool
 
 THINK, END_THINK, CALL = "<think>", "</think>", "<tool_call>"
+ANALYSIS, END_ANALYSIS, ANSWER, END_ANSWER = "<analysis>", "</analysis>", "<answer>", "</answer>"
 
 _PROBE = '{"name": "probe", "KEY": {"marked": 1}}'
 

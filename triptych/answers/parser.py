@@ -5,7 +5,7 @@ Where there may be calls, the answer keeps to our grammar. So a call's header is
 
 from collections.abc import Callable, Collection
 
-from triptych.answers.markup import END_THINK, THINK
+from triptych.answers.markup import ANALYSIS, ANSWER, END_ANALYSIS, END_ANSWER, END_THINK, THINK
 from triptych.text.markers import split_at
 from triptych.types import AnswerForm, CallPiece, Delta
 
@@ -19,6 +19,8 @@ class AnswerParser:
             form.reasoning
         ]
         self._after_marker = form.reasoning == "open"
+        self._thoughts = {THINK: END_THINK} | ({ANALYSIS: END_ANALYSIS} if form.wrapped else {})
+        self._thought_end, self._gap = END_THINK, ""
         self._calls = self._depth = 0
         self._in_string = self._escaped = False
 
@@ -31,29 +33,40 @@ class AnswerParser:
         while self._state():
             pass
         if last and self._state == self._thought:
-            self._delta.reasoning += self._blank + self._unread if self._unread else ""
+            self._delta.reasoning += self._gap + self._blank + self._unread if self._unread else ""
         elif last and not self.ended_in_call:
             self._delta.content += self._blank + self._unread
         return self._delta
 
     def _start(self) -> bool:
-        if (marker := self._begins_with([THINK])) is None:
+        if (marker := self._begins_with(self._thoughts)) is None:
             return False
-        self._state = self._thought if marker else self._opening
+        self._state, self._thought_end = self._thought if marker else self._opening, self._thoughts.get(marker, "")
         return True
 
     def _thought(self) -> bool:
-        text, marker = self._until([END_THINK])
-        self._delta.reasoning += text
-        if marker:
+        text, marker = self._until([self._thought_end])
+        if text:
+            self._delta.reasoning, self._gap = self._delta.reasoning + self._gap + text, ""
+        if marker == END_ANALYSIS:
+            self._state, self._thoughts, self._gap = self._start, {THINK: END_THINK}, "\n\n"
+        elif marker:
             self._state = self._opening
         return bool(marker)
 
     def _opening(self) -> bool:
-        if (header := self._begins_with(self._form.calls)) is None:
+        if (header := self._begins_with([ANSWER] if self._form.wrapped else self._form.calls)) is None:
             return False
+        if header == ANSWER:
+            self._state = self._wrapped_content
+            return True
         self._state = self._content
         return self._open_call(header) or True
+
+    def _wrapped_content(self) -> bool:
+        text, marker = self._until([END_ANSWER])
+        self._delta.content += text
+        return bool(marker)
 
     def _content(self) -> bool:
         if not self._form.text_before_calls:

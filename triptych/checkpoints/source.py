@@ -11,7 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 
 from triptych.errors import LoadError
 
-SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "*.ttf"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "adapter_model.safetensors"]
 
 

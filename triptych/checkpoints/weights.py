@@ -20,6 +20,12 @@ def slots(module: nn.Module, rename: Callable[[str], str]) -> dict[str, Tensor]:
 
 
 def _slots(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """A layer with a `stored` method says itself how its parameters are laid out in a checkpoint."""
+    covered = set()
+    for path, layer in module.named_modules():
+        for name, view in getattr(layer, "stored", tuple)():
+            covered.add(view.untyped_storage().data_ptr())
+            yield f"{path}.{name}", view
     for name, parameter in module.named_parameters():
         path, _, leaf = name.rpartition(".")
         layer = module.get_submodule(path)
@@ -27,29 +33,27 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             parent = path.rpartition(".")[0]
             for part, rows in zip(layer.parts, parameter.data.split(list(layer.parts.values())), strict=True):
                 yield f"{parent}.{part}.{leaf}", rows
-        else:
+        elif parameter.untyped_storage().data_ptr() not in covered:
             yield name, parameter.data
 
 
-def stored_in(folder: Path) -> dict[str, Any]:
-    """The open file that has each tensor, by its name."""
+def stored_in(folder: Path, rename: Callable[[str], str]) -> dict[str, Any]:
+    """Each tensor, unread, under its name as `rename` spells it."""
     try:
-        files = {path: safe_open(path, "pt") for path in _weight_files(folder)}
+        files = [safe_open(path, "pt") for path in _weight_files(folder)]
     except (OSError, SafetensorError) as error:
         raise LoadError(f"cannot read the weights in {folder}: {error}") from error
-    return {name: file for file in files.values() for name in file.keys()}  # noqa: SIM118 (not a dict)
+    return {rename(name): file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
 
 
-def load(folder: Path, targets: dict[str, Tensor], skip: Callable[[str], bool]) -> None:
+def load(stored: dict[str, Any], targets: dict[str, Tensor], skip: Callable[[str], bool]) -> None:
     """Read only `targets`. Every other tensor in the files must be one to `skip`, such as another stage's."""
-    stored = stored_in(folder)
     _refuse("lacks", targets.keys() - stored.keys())
     _refuse("has unexpected", [name for name in stored if name not in targets and not skip(name)])
     for name, target in targets.items():
-        tensor = stored[name].get_tensor(name)
-        if tensor.shape != target.shape:
-            raise LoadError(f"tensor {name} is {list(tensor.shape)}, but config.json implies {list(target.shape)}")
-        target.copy_(tensor)
+        if (shape := stored[name].get_shape()) != list(target.shape):
+            raise LoadError(f"tensor {name} is {shape}, but config.json implies {list(target.shape)}")
+        target.copy_(stored[name][...])
 
 
 def seed(targets: dict[str, Tensor]) -> None:

@@ -1,5 +1,6 @@
 """Embeddings between torch and the form in which they travel."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,6 @@ def to_embeddings(rows: Tensor) -> Embeddings:
     return Embeddings(rows.cpu().contiguous().view(torch.uint8).numpy(), str(rows.dtype).removeprefix("torch."))
 
 
-def to_tensor(embeddings: Embeddings, rows: slice = slice(None)) -> Tensor:
+def to_tensor(embeddings: Embeddings, rows: slice | np.ndarray = slice(None)) -> Tensor:
     """A copy, because arrays in shared memory are read-only."""
     return torch.from_numpy(embeddings.data[rows].copy()).view(getattr(torch, embeddings.dtype))

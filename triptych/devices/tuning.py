@@ -74,7 +74,7 @@ def pack_linears(network: nn.Module, device: Device, rows: int) -> None:
 
 
 def tune_tower(tower: nn.Module, device: Device) -> None:
-    """A transformers tower also gets faster attention. Its pieces must be of one size, so that it needs no mask."""
+    """A transformers tower also gets faster attention. It must attend without a mask."""
     pack_linears(tower, device, rows=1024)
     for mlp in list(tower.modules()):
         first = getattr(mlp, "fc1", None)
@@ -91,10 +91,10 @@ def fastest_attention() -> AbstractContextManager[None]:
 
 
 def _tower_attention(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, *, scaling: float, **unused: Any
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, *, scaling: float, **unused: Any
 ) -> tuple[Tensor, None]:
     """[batch, heads, tokens, dim] in, [batch, tokens, heads, dim] out."""
-    if q.device.type == "cpu" and q.dtype == torch.bfloat16:
+    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and 256 < q.shape[2] <= 2048:
         # Plain products are twice as fast as SDPA here, as long as one head's scores stay in the cache.
         out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], q.shape[3])
         q = q * scaling

@@ -1,17 +1,15 @@
 """What a family says about its models. `Family` itself serves text-only Llama, Qwen2 and Qwen3."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-import torch
-from PIL.Image import Image
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from triptych.checkpoints import weights
+from triptych.checkpoints.allocate import allocate
 from triptych.checkpoints.source import read_json
 from triptych.devices.device import Device
 from triptych.documents.dialect import Dialect
@@ -22,12 +20,15 @@ from triptych.models.network import Network
 from triptych.text.standin import standin_tokenizer
 from triptych.text.template import ChatTemplate
 from triptych.text.vocabulary import Vocabulary
-from triptych.types import Detail, Medium, Message, Options, Prompt
-
-M = TypeVar("M", bound=nn.Module)
+from triptych.types import Message, Options, Prompt
 
 
 class Family:
+    # A model whose template does not show how it reasons: see `AnswerForm.wrapped`.
+    wraps_answers = False
+    # Text after the user's last words that turns thinking on or off, where the template has no switch.
+    thinking_suffixes: dict[bool, str] = {}
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self.folder = model.checkpoint.folder()
@@ -45,7 +46,10 @@ class Family:
 
     @property
     def vllm_config(self) -> dict[str, Any] | None:
-        """For a decoder that runs on our vLLM plugin, the config that takes the place of the checkpoint's."""
+        """For a decoder that runs on our vLLM plugin, the config that takes the place of the checkpoint's.
+
+        It raises a `LoadError` if vLLM cannot run the decoder at all.
+        """
         return None
 
     @property
@@ -80,17 +84,24 @@ class Family:
         _ = self.template
 
     def prompt(self, messages: list[Message], options: Options) -> Prompt:
-        return Prompt(self.template.encode(self.template.render(messages, options.tools, options.thinking)))
+        return Prompt(self.template.encode(self.render(messages, options)))
+
+    def render(self, messages: list[Message], options: Options) -> str:
+        users = [index for index, message in enumerate(messages) if message.role == "user"]
+        if users and options.thinking is not None and self.thinking_suffixes:
+            last, messages = messages[users[-1]], messages.copy()
+            messages[users[-1]] = replace(last, parts=(*last.parts, self.thinking_suffixes[options.thinking]))
+        return self.template.render(messages, options.tools, options.thinking)
 
     def decoder_tensor(self, name: str) -> str:
         """The checkpoint's name for one of the decoder's tensors."""
         return name if name.startswith("lm_head.") else f"model.{name}"
 
     def is_encoder_tensor(self, name: str) -> bool:
-        return name.startswith(self.model.registration.encoder_prefixes)
+        return self.model.registration.in_encoder(name)
 
-    def is_derived(self, name: str) -> bool:
-        """Some checkpoints store tensors that follow from their config."""
+    def is_unused(self, name: str) -> bool:
+        """Some checkpoints store tensors that follow from their config, or that no stage runs."""
         return name.endswith("rotary_emb.inv_freq")
 
     def build_decoder(self) -> Network:
@@ -102,7 +113,7 @@ class Family:
         def skip(name: str) -> bool:
             return self.is_encoder_tensor(name) or (tied and name == "lm_head.weight")
 
-        decoder = _allocate(self.build_decoder, device)
+        decoder = allocate(self.build_decoder, device)
         if tied:
             decoder.lm_head.weight = decoder.embed_tokens.weight
         self._fill(weights.slots(decoder, self.decoder_tensor), skip)
@@ -112,35 +123,5 @@ class Family:
         if self.model.seeded:
             weights.seed(targets)
         else:
-            weights.load(self.model.download(), targets, lambda name: skip(name) or self.is_derived(name))
-
-
-class VisionFamily(Family, ABC):
-    """Images become pieces: uint8 arrays that the tower encodes independently, and so can batch across requests."""
-
-    @abstractmethod
-    def prepare(self, key: str, image: Image, detail: Detail) -> tuple[Medium, list[np.ndarray]]: ...
-
-    @abstractmethod
-    def build_tower(self) -> nn.Module:
-        """A module that maps a list of pieces to a list of [tokens, width] rows."""
-
-    def page_prompt(self, medium: Medium) -> Prompt:
-        """For a family with a dialect, the prompt that has it parse a page."""
-        raise NotImplementedError
-
-    def load_tower(self, device: Device) -> nn.Module:
-        tower = _allocate(self.build_tower, device)
-        self._fill(weights.slots(tower, self.encoder_tensor), lambda name: not self.is_encoder_tensor(name))
-        return tower
-
-    def encoder_tensor(self, name: str) -> str:
-        """The checkpoint's name for one of the tower's tensors."""
-        return name
-
-
-def _allocate(build: Callable[[], M], device: Device) -> M:
-    """Build without initialising. Buffers would be left unset, so these networks have only parameters."""
-    with torch.device("meta"):
-        module = build()
-    return module.to(device.dtype).to_empty(device=device.torch).requires_grad_(False).eval()
+            stored = weights.stored_in(self.model.download(), self.model.registration.rename)
+            weights.load(stored, targets, lambda name: skip(name) or self.is_unused(name))

@@ -1,5 +1,6 @@
-"""Idefics3 and SmolVLM: square tiles through a SigLIP tower, then a Llama decoder."""
+"""Idefics3: square tiles through a SigLIP tower, then a Llama decoder."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -8,15 +9,13 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import normalize
-from transformers import AutoImageProcessor, PreTrainedConfig, ProcessorMixin
+from transformers import AutoImageProcessor, PreTrainedConfig
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
 from triptych.documents.dialect import Dialect
 from triptych.documents.doctags import DOCTAGS, INSTRUCTION
-from triptych.errors import BadRequest
-from triptych.families.base import VisionFamily
-from triptych.text.template import ChatTemplate
-from triptych.types import Detail, MediaSpan, Medium, Message, Options, Prompt
+from triptych.families.vision import Prepared, VisionFamily
+from triptych.types import Detail, Medium, Message, Options, Prompt
 
 IMAGE, FENCE, OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
 
@@ -41,12 +40,6 @@ class Idefics3(VisionFamily):
     def processor(self) -> Any:
         return AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
-    @cached_property
-    def template(self) -> ChatTemplate:
-        files, _ = ProcessorMixin.get_processor_dict(self.folder)
-        source = files.get("chat_template") or self.tokenizer.chat_template
-        return ChatTemplate(self.tokenizer, source, self.context, takes_parts=True)
-
     @property
     def dialect(self) -> Dialect | None:
         return DOCTAGS if "<doctag>" in self.vocabulary.added else None
@@ -59,7 +52,7 @@ class Idefics3(VisionFamily):
     def load_preprocessing(self) -> None:
         _ = self.template, self.processor
 
-    def prepare(self, key: str, image: Image, detail: Detail) -> tuple[Medium, list[np.ndarray]]:
+    def prepare(self, key: str, image: Image, detail: Detail) -> Prepared:
         options: dict[str, Any] = {}
         if detail == "low":
             options["do_image_splitting"] = False
@@ -72,23 +65,21 @@ class Idefics3(VisionFamily):
         grid = int(out["rows"][0][0]), int(out["cols"][0][0])
         return Medium(key, grid, len(tiles) * self.tile_tokens), tiles
 
-    def prompt(self, messages: list[Message], options: Options) -> Prompt:
-        media = [part for message in messages for part in message.parts if isinstance(part, Medium)]
-        text, *between = self.template.render(messages, options.tools, options.thinking).split(IMAGE)
-        if len(between) != len(media):
-            raise BadRequest(
-                "The model's chat template has no place for an image in that role.", "invalid_value", "messages"
-            )
-        text += "".join(self._placeholder(medium) + after for medium, after in zip(media, between, strict=True))
-        token_ids = self.template.encode(text)
-        indices = np.flatnonzero(np.array(token_ids) == self.config.image_token_id)
-        each = np.split(indices, np.cumsum([medium.tokens for medium in media], dtype=int))
-        return Prompt(token_ids, tuple(MediaSpan(m.key, rows) for m, rows in zip(media, each[:-1], strict=True)))
+    @property
+    def markers(self) -> list[str]:
+        return [IMAGE]
+
+    @property
+    def pad_ids(self) -> list[int]:
+        return [self.config.image_token_id]
+
+    def count_rows(self, medium: Medium) -> int:
+        return (math.prod(medium.grid) + 1) * self.tile_tokens
 
     def page_prompt(self, medium: Medium) -> Prompt:
         return self.prompt([Message("user", (medium, INSTRUCTION))], Options())
 
-    def _placeholder(self, medium: Medium) -> str:
+    def placeholder(self, medium: Medium) -> str:
         rows, columns = medium.grid
         tile = IMAGE * self.tile_tokens
         lines = [

@@ -13,7 +13,7 @@ from triptych.documents.dialect import Dialect
 from triptych.documents.nemotron import NEMOTRON, TASK
 from triptych.engines.vllm.plugin import PREFIX_MBART
 from triptych.errors import BadRequest, LoadError
-from triptych.families.base import VisionFamily
+from triptych.families.vision import Prepared, VisionFamily
 from triptych.models.mbart import PrefixMBart
 from triptych.models.network import Network
 from triptych.models.radio import MERGE, RadioConfig, RadioWithNeck
@@ -104,7 +104,7 @@ class NemotronParse(VisionFamily):
     def load_preprocessing(self) -> None:
         _ = self.tower_config
 
-    def prepare(self, key: str, image: Image.Image, detail: Detail) -> tuple[Medium, list[np.ndarray]]:
+    def prepare(self, key: str, image: Image.Image, detail: Detail) -> Prepared:
         """The one piece is the content. The tower pads it."""
         size = content_size(image.height, image.width, *self.model.checkpoint.config["image_size"])
         pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
@@ -130,7 +130,7 @@ class NemotronParse(VisionFamily):
     def decoder_tensor(self, name: str) -> str:
         return name if name.startswith("lm_head.") else f"decoder.{name}"
 
-    def is_derived(self, name: str) -> bool:
+    def is_unused(self, name: str) -> bool:
         return "input_conditioner." in name or name.endswith("summary_idxs")
 
 

@@ -27,6 +27,7 @@ from triptych.kernels.intrinsics import (
     widen,
 )
 from triptych.kernels.plain import silu_mul
+from triptych.models.rotary import Angles
 
 __all__ = ["add_rms_norm_", "attend", "attend_few", "linear", "rotate_", "silu_mul"]
 
@@ -56,27 +57,37 @@ def add_rms_norm_(residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Te
     return out
 
 
+@njit(inline="always")
+def _turn(x: Any, a: int, b: int, cos: float, sin: float, like: Any) -> None:
+    first, second = widen(x[a]), widen(x[b])
+    x[a], x[b] = narrow(first * cos - second * sin, like), narrow(second * cos + first * sin, like)
+
+
 @njit(**OPTIONS)
 def _rotate(
     qk: Any, angles: Any, q_norm: Any, k_norm: Any,
-    tokens: int, heads: int, dim: int, stride: int, q_heads: int, eps: float, like: Any,
+    tokens: int, heads: int, dim: int, stride: int, q_heads: int, pairs: int, adjacent: bool, eps: float, like: Any,
 ) -> None:  # fmt: skip
-    x, turns, half = pointer(qk, like), pointer(angles, f32(0)), dim // 2
+    x, turns = pointer(qk, like), pointer(angles, f32(0))
     for token in range(tokens):
         for head in range(heads):
-            at = token * stride + head * dim
+            at, turn = token * stride + head * dim, token * 2 * pairs
             if q_norm:
                 _norm(x, x, at, pointer(q_norm if head < q_heads else k_norm, like), dim, eps, like)
-            for i in range(half):
-                first, second = widen(x[at + i]), widen(x[at + half + i])
-                cos, sin = turns[token * dim + i], turns[token * dim + half + i]
-                x[at + i] = narrow(first * cos - second * sin, like)
-                x[at + half + i] = narrow(second * cos + first * sin, like)
+            if adjacent:
+                for i in range(pairs):
+                    _turn(x, at + 2 * i, at + 2 * i + 1, turns[turn + i], turns[turn + pairs + i], like)
+            else:
+                for i in range(pairs):
+                    _turn(x, at + i, at + pairs + i, turns[turn + i], turns[turn + pairs + i], like)
 
 
-def rotate_(qk: Tensor, angles: Tensor, heads: int, norms: tuple[Tensor, Tensor] | None, eps: float) -> None:
+def rotate_(qk: Tensor, angles: Angles, heads: int, norms: tuple[Tensor, Tensor] | None, eps: float) -> None:
     q_norm, k_norm = (norms[0].data_ptr(), norms[1].data_ptr()) if norms else (0, 0)
-    _rotate(qk.data_ptr(), angles.data_ptr(), q_norm, k_norm, *qk.shape, qk.stride(0), heads, eps, LIKE[qk.dtype])
+    _rotate(
+        qk.data_ptr(), angles.table.data_ptr(), q_norm, k_norm,
+        *qk.shape, qk.stride(0), heads, angles.table.shape[2], angles.rotary.adjacent, eps, LIKE[qk.dtype],
+    )  # fmt: skip
 
 
 @cache

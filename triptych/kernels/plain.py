@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from triptych.models.rotary import Angles
+
 
 def add_rms_norm_(residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Add `x` to `residual` in place, and return the sum's norm. Both are [tokens, width]."""
@@ -20,13 +22,14 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
-def rotate_(qk: Tensor, angles: Tensor, heads: int, norms: tuple[Tensor, Tensor] | None, eps: float) -> None:
+def rotate_(qk: Tensor, angles: Angles, heads: int, norms: tuple[Tensor, Tensor] | None, eps: float) -> None:
     """Rotate `heads` query heads and then the key heads, [tokens, all heads, dim], in place, after their `norms`."""
     if norms is not None:
         for part, weight in zip((qk[:, :heads], qk[:, heads:]), norms, strict=True):
             part.copy_(torch.rms_norm(part, weight.shape, weight, eps))
-    first, second = qk.chunk(2, dim=-1)
-    cos, sin = angles.chunk(2, dim=1)
+    cos, sin = angles.table.chunk(2, dim=1)
+    turning = qk[..., : 2 * cos.shape[-1]]
+    first, second = (turning[..., ::2], turning[..., 1::2]) if angles.rotary.adjacent else turning.chunk(2, dim=-1)
     turned = (first * cos).addcmul_(second, sin, value=-1)
     second.copy_((second * cos).addcmul_(first, sin))
     first.copy_(turned)

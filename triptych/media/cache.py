@@ -20,7 +20,8 @@ class MediaCache:
         prepare: Callable[[str, Blob], Awaitable[Held]],
         encode: Callable[[str, Held], Awaitable[Held]],
     ) -> None:
-        self._pixels, self._embeddings = Store(budget // 4), Store(budget - budget // 4)
+        # A long video's pixels are over any usual budget, and would be decoded again for the encoder.
+        self._pixels, self._embeddings = Store(budget // 4, keeps_newest=True), Store(budget - budget // 4)
         self._prepare, self._encode = prepare, encode
         self._encoding: dict[str, Medium] = {}
         self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)

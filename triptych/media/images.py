@@ -36,7 +36,7 @@ def open_image(data: bytes, max_pixels: int) -> Image.Image:
         raise BadRequest("the file is empty.", "invalid_image")
     with _refusing(max_pixels):
         image = Image.open(io.BytesIO(_without_avif_exif(data)), formats=FORMATS)
-    _check_size(image, max_pixels)
+    check_size(*image.size, max_pixels)
     return image
 
 
@@ -56,7 +56,7 @@ def decode_image(data: bytes, max_pixels: int, page: int = 0) -> Image.Image:
     if page:
         with _refusing(max_pixels):
             image.seek(page)
-        _check_size(image, max_pixels)
+        check_size(*image.size, max_pixels)
     with _refusing(max_pixels):
         _scale_png_key(image, data)
         image.load()
@@ -87,14 +87,14 @@ def _refusing(max_pixels: int) -> Iterator[None]:
         raise BadRequest(f"the image is damaged or cut off: {error}", "invalid_image") from error
 
 
-def _check_size(image: Image.Image, max_pixels: int) -> None:
-    if image.width * image.height > max_pixels or max(image.size) > MAX_SIDE:
-        raise _too_large(f"is {image.width} x {image.height}, which is", max_pixels)
+def check_size(width: int, height: int, max_pixels: int, kind: str = "image") -> None:
+    if width * height > max_pixels or max(width, height) > MAX_SIDE:
+        raise _too_large(f"is {width} x {height}, which is", max_pixels, kind)
 
 
-def _too_large(size: str, max_pixels: int) -> BadRequest:
+def _too_large(size: str, max_pixels: int, kind: str = "image") -> BadRequest:
     limit = f"{max_pixels:,} pixels, or {MAX_SIDE:,} a side"
-    return BadRequest(f"the image {size} over the limit of {limit}.", "image_too_large")
+    return BadRequest(f"the {kind} {size} over the limit of {limit}.", f"{kind}_too_large")
 
 
 def _without_avif_exif(data: bytes) -> bytes:

@@ -26,8 +26,9 @@ class _Flight:
 
 
 class Store:
-    def __init__(self, budget: int) -> None:
-        self._budget, self.size = budget, 0
+    def __init__(self, budget: int, keeps_newest: bool = False) -> None:
+        """With `keeps_newest`, an entry that is over the whole budget stays until the next one comes."""
+        self._budget, self._least, self.size = budget, int(keeps_newest), 0
         self._entries: OrderedDict[str, Held] = OrderedDict()
         self._flights: dict[str, _Flight] = {}
 
@@ -63,10 +64,10 @@ class Store:
 
     async def _fill(self, key: str, compute: Callable[[], Coroutine[Any, Any, Held]]) -> Held:
         entry = await compute()
-        if entry.size <= self._budget:
+        if entry.size <= self._budget or self._least:
             self.discard(key)
             self._entries[key] = entry
             self.size += entry.size
-            while self.size > self._budget:
+            while self.size > self._budget and len(self._entries) > self._least:
                 self.discard(next(iter(self._entries)))
         return entry

@@ -56,7 +56,7 @@ class PrefixMBart(Network):
         """Only text is scaled. A page's rows go in as they are."""
         return self.embed_tokens(token_ids) * self.config.embed_scale
 
-    def forward(self, x: Tensor, angles: Tensor | None, attend: Attend) -> Tensor:
+    def forward(self, x: Tensor, angles: None, attend: Attend) -> Tensor:
         x, tapped = self.layernorm_embedding(x), []
         for index, layer in enumerate(self.layers):
             tapped += [x] * (index in self.taps)

@@ -37,6 +37,10 @@ class Network(nn.Module):
     def rotary(self, device: torch.device) -> Rotary | None:
         return None
 
+    def can_capture(self) -> bool:
+        """Whether a step on its GPU never waits for a result, as a CUDA graph needs."""
+        return True
+
     def predict_next(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
         """With `has_mtp`: logits for the token after each of `token_ids`, from the state that chose it."""
         raise NotImplementedError

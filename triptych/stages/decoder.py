@@ -8,11 +8,12 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from triptych.answers.markup import CALL, END_THINK, THINK
+from triptych.answers.markup import ANALYSIS, CALL, END_ANALYSIS, END_THINK, THINK
 from triptych.answers.parser import AnswerParser
 from triptych.engines.protocol import Engine
 from triptych.errors import BadRequest
-from triptych.families.base import Family, VisionFamily
+from triptych.families.base import Family
+from triptych.families.vision import VisionFamily
 from triptych.stages.reader import PageReader
 from triptych.text.detokenizer import Detokenizer
 from triptych.types import Embeddings, Logprob, Options, Prompt, Sampling, Scores, TextChunk, Usage
@@ -48,6 +49,7 @@ class Decoder:
     ) -> AsyncGenerator[TextChunk, None]:
         form, vocabulary, count = prompt.form, self._vocabulary, 0
         markers = [THINK, END_THINK] * (form.reasoning != "never") + [CALL] * bool(form.calls)
+        markers += [ANALYSIS, END_ANALYSIS] * form.wrapped
         hidden = (vocabulary.special - {vocabulary.added.get(marker) for marker in markers}) | sampling.stop_token_ids
         text, parser = Detokenizer(vocabulary.backend, stops, hidden), AnswerParser(form)
         async with aclosing(self.engine.generate(prompt, embeddings, sampling)) as chunks:

@@ -13,7 +13,7 @@ from triptych.devices.device import Device
 from triptych.devices.transfer import to_embeddings
 from triptych.devices.tuning import fastest_attention, tune_tower
 from triptych.errors import Unavailable
-from triptych.families.base import VisionFamily
+from triptych.families.vision import VisionFamily
 from triptych.settings import MIB
 from triptych.tasks.timing import Stopwatch
 from triptych.types import Embeddings

@@ -6,19 +6,19 @@ Its methods are safe in threads.
 from dataclasses import replace
 from functools import cached_property
 
-import numpy as np
-
 from triptych.answers.form import Forms
 from triptych.documents.layout import lay_out
 from triptych.documents.page import Page
 from triptych.documents.source import PageSource
 from triptych.errors import BadRequest, context_exceeded
 from triptych.families import open_family
-from triptych.families.base import VisionFamily
+from triptych.families.vision import Prepared, VisionFamily, media_of
 from triptych.media.images import decode_image, open_image
+from triptych.media.recording import Recording
+from triptych.media.video import Video
 from triptych.model import Model
 from triptych.settings import Limits
-from triptych.types import Blob, Document, Medium, Message, Options, PageFacts, PageOf, Prompt, Reading
+from triptych.types import Blob, ClipOf, Document, Medium, Message, Options, PageFacts, PageOf, Prompt, Reading
 
 # For a model that has no wish of its own.
 _DPI = 144
@@ -40,10 +40,29 @@ class Media:
         """Refuses what the file's header gives away, without decoding it."""
         if isinstance(blob.data, bytes):
             open_image(blob.data, self._limits.max_pixels)
+        elif isinstance(blob.data, ClipOf):
+            _ = self._recording(blob.data).packets
 
-    def prepare(self, blob: Blob) -> tuple[Medium, list[np.ndarray]]:
+    def check_layout(self, medium: Medium, width: int) -> None:
+        """For embeddings that no encoder of ours has made."""
+        family = self._family
+        assert isinstance(family, VisionFamily)
+        _ = family.template  # A parser has none, and refuses.
+        if (medium.tokens, width) != (needed := (family.count_rows(medium), family.row_width)):
+            raise BadRequest(
+                f"the embeddings are {[medium.tokens, width]}, but this layout needs {list(needed)}.", "invalid_value"
+            )
+
+    def prepare(self, blob: Blob) -> Prepared:
         """A blank page that is to be parsed has no pieces."""
         assert isinstance(self._family, VisionFamily)
+        if isinstance(blob.data, ClipOf):
+            recording, options = self._recording(blob.data), blob.data.options
+            if options.kind == "audio":
+                medium, pieces = self._family.prepare_audio(blob.key, recording)
+            else:
+                medium, pieces = self._family.prepare_video(blob.key, Video(recording), options, blob.detail)
+            return replace(medium, adapter=blob.adapter), pieces
         facts = None
         if not isinstance(blob.data, PageOf):
             image = decode_image(blob.data, self._limits.max_pixels)
@@ -64,6 +83,8 @@ class Media:
     def prompt(self, messages: list[Message], options: Options) -> Prompt:
         """Refuses a prompt that is too long, or a schema that cannot be kept, before any image is encoded for it."""
         self._forms.check(messages, options)
+        if (rows := sum(medium.tokens for medium in media_of(messages))) > self._family.context:
+            raise context_exceeded(f"over {rows}", self._family.context)
         prompt = self._family.prompt(messages, options)
         if (needed := len(prompt.token_ids) + (options.max_tokens or 1)) > self._family.context:
             raise context_exceeded(str(needed), self._family.context)
@@ -71,4 +92,8 @@ class Media:
 
     @cached_property
     def _forms(self) -> Forms:
-        return Forms(self._family.template, self._family.vocabulary)
+        family = self._family
+        return Forms(family.template, family.vocabulary, family.wraps_answers, bool(family.thinking_suffixes))
+
+    def _recording(self, clip: ClipOf) -> Recording:
+        return Recording(clip.document.data, clip.options.kind, self._limits)

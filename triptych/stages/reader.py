@@ -10,7 +10,7 @@ from dataclasses import replace
 from triptych.documents.dialect import Dialect
 from triptych.documents.loops import loop_start
 from triptych.engines.protocol import Engine
-from triptych.families.base import VisionFamily
+from triptych.families.vision import VisionFamily
 from triptych.types import Embeddings, Hint, Medium, PageOptions, Prompt, Reading, ReadingEnd, Sampling
 
 # After a loop, the model goes on from where the loop began, at each of these in turn.

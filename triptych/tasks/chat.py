@@ -1,21 +1,40 @@
-"""The chat task: messages with images in, text out."""
+"""The chat task: messages with media in, text out."""
 
 import asyncio
+import hashlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from triptych.errors import BadRequest, TriptychError
 from triptych.media.fetch import Fetcher
+from triptych.media.precomputed import adopt
 from triptych.model import Model
 from triptych.settings import Limits
 from triptych.tasks.stages import Stages
 from triptych.tasks.timing import Timing
-from triptych.types import Blob, FileUrl, ImageUrl, Medium, Message, Options, PageOf, TextChunk
+from triptych.types import (
+    Blob,
+    ClipOf,
+    ClipUrl,
+    Document,
+    FileUrl,
+    ImageUrl,
+    Kind,
+    Medium,
+    Message,
+    Options,
+    PageOf,
+    Precomputed,
+    TextChunk,
+)
 
 T = TypeVar("T")
+Source = ImageUrl | ClipUrl | Precomputed
 
 
 @dataclass(frozen=True)
@@ -26,33 +45,34 @@ class Chat:
 
     async def run(self, messages: list[Message], options: Options, timing: Timing) -> AsyncGenerator[TextChunk, None]:
         """Everything that can refuse the request comes before the encoder. Closing the generator stops the work."""
-        fetcher, blobs = Fetcher(self.limits), dict[ImageUrl, Blob]()
-        self._check(_parts(messages, (ImageUrl, FileUrl)))
+        fetcher, blobs = Fetcher(self.limits), dict[Source, Blob]()
+        self._check(_parts(messages, Source | FileUrl))
         if files := _parts(messages, FileUrl):
             with timing.stage("media"):
                 pages = dict(zip(files, await _for_each(partial(self._pages, fetcher), files), strict=True))
             messages = [replace(m, parts=tuple(each for p in m.parts for each in pages.get(p, [p]))) for m in messages]
-        images = _parts(messages, ImageUrl)
-        self._check(images)
+        sources = _parts(messages, Source)
+        self._check(sources)
 
-        async def describe(image: ImageUrl) -> tuple[Medium, object | None]:
-            data = await fetcher.fetch(image.url) if isinstance(image.url, str) else image.url
-            blobs[image] = await asyncio.to_thread(self.model.blob, data, image.detail, options.adapter)
-            return await self.stages.describe(blobs[image])
+        async def describe(source: Source) -> tuple[Medium, object | None]:
+            if isinstance(source, Precomputed):
+                return await self._adopt(source)
+            data = await self._read(fetcher, source)
+            blobs[source] = await asyncio.to_thread(self.model.blob, data, source.detail, options.adapter)
+            return await self.stages.describe(blobs[source])
 
-        async def embed(image: ImageUrl) -> object:
-            cached = found[image][1]
-            return await self.stages.embed(blobs[image]) if cached is None else cached
+        async def embed(source: Source) -> object:
+            cached = found[source][1]
+            return await self.stages.embed(blobs[source]) if cached is None else cached
 
         with timing.stage("media"):
-            found = dict(zip(images, await _for_each(describe, images), strict=True))
+            found = dict(zip(sources, await _for_each(describe, sources), strict=True))
             described = [
-                replace(m, parts=tuple(found[p][0] if isinstance(p, ImageUrl) else p for p in m.parts))
-                for m in messages
+                replace(m, parts=tuple(found[p][0] if isinstance(p, Source) else p for p in m.parts)) for m in messages
             ]
             prompt = await self.stages.prompt(described, options)
         with timing.stage("encoder"):
-            embeddings = await _for_each(embed, images)
+            embeddings = await _for_each(embed, sources)
         blobs.clear()
         with timing.stage("decoder"):
             async with aclosing(self.stages.generate(prompt, embeddings, options)) as chunks:
@@ -64,31 +84,59 @@ class Chat:
         document, count = await self.stages.open(await fetcher.fetch(file.url), None, to_parse=False)
         return [ImageUrl(PageOf(document, index), "auto", file.param) for index in range(count)]
 
-    def _check(self, images: list[ImageUrl | FileUrl]) -> None:
-        if images and not self.model.has_encoder:
-            raise BadRequest(f"model '{self.model.name}' reads only text.", "unsupported_content").at(images[0].param)
-        if len(images) > self.limits.max_images:
+    async def _read(self, fetcher: Fetcher, source: ImageUrl | ClipUrl) -> bytes | PageOf | ClipOf:
+        if isinstance(source, ImageUrl):
+            return await fetcher.fetch(source.url) if isinstance(source.url, str) else source.url
+        data = await fetcher.fetch(source.url)
+        digest = (await asyncio.to_thread(hashlib.sha256, data)).hexdigest()
+        return ClipOf(
+            Document(digest, len(data), await self.stages.share(np.frombuffer(data, np.uint8))), source.options
+        )
+
+    async def _adopt(self, given: Precomputed) -> tuple[Medium, object]:
+        medium, embeddings = await asyncio.to_thread(adopt, given)
+        await self.stages.check_layout(medium, given.rows.shape[1])
+        return medium, await self.stages.share(embeddings)
+
+    def _check(self, parts: list[Source | FileUrl]) -> None:
+        reads, most_frames = self.model.registration.reads, self.limits.max_video_frames
+        for part in parts:
+            if unread := [kind for kind in _kinds(part) if kind not in reads]:
+                can = " and ".join(("text", *reads))
+                message = f"model '{self.model.name}' reads only {can}" + f", not {unread[0]}" * bool(reads)
+                raise BadRequest(f"{message}.", "unsupported_content").at(part.param)
+            if isinstance(part, ClipUrl) and (part.options.max_frames or 0) > most_frames:
+                raise BadRequest(f"max_frames is over the limit of {most_frames}.", "invalid_value").at(part.param)
+        if len(parts) > self.limits.max_images:
             raise BadRequest(
-                f"The request has {len(images)} images or pages, over the limit of {self.limits.max_images}.",
+                f"The request has {len(parts)} images, pages or clips, over the limit of {self.limits.max_images}.",
                 "too_many_images",
                 "messages",
             )
+
+
+def _kinds(part: Source | FileUrl) -> list[Kind]:
+    if isinstance(part, ClipUrl):
+        return [part.options.kind, "audio"] if part.options.use_audio else [part.options.kind]
+    if isinstance(part, Precomputed) and part.clip:
+        return ["video", "audio"] if part.clip.sound_tokens else ["video"]
+    return ["image"]
 
 
 def _parts(messages: list[Message], kind: Any) -> list[Any]:
     return [part for message in messages for part in message.parts if isinstance(part, kind)]
 
 
-async def _for_each(work: Callable[[Any], Awaitable[T]], images: Iterable[ImageUrl | FileUrl]) -> list[T]:
-    """All at once. The first failure cancels the rest, and a refusal names its image."""
+async def _for_each(work: Callable[[Any], Awaitable[T]], parts: Iterable[Source | FileUrl]) -> list[T]:
+    """All at once. The first failure cancels the rest, and a refusal names its part."""
 
-    async def named(image: ImageUrl | FileUrl) -> T:
+    async def named(part: Source | FileUrl) -> T:
         try:
-            return await work(image)
+            return await work(part)
         except TriptychError as error:
-            raise (error.at(image.param) if isinstance(error, BadRequest) else error) from None
+            raise (error.at(part.param) if isinstance(error, BadRequest) else error) from None
 
-    tasks = [asyncio.create_task(named(image)) for image in images]
+    tasks = [asyncio.create_task(named(part)) for part in parts]
     try:
         return await asyncio.gather(*tasks)
     finally:

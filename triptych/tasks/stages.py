@@ -27,6 +27,11 @@ class Stages(Protocol):
 
     async def embed(self, blob: Blob) -> object: ...
 
+    async def share(self, value: object) -> object:
+        """What stands for a large value in calls to the stages."""
+
+    async def check_layout(self, medium: Medium, width: int) -> None: ...
+
     async def prompt(self, messages: list[Message], options: Options) -> Prompt: ...
 
     def generate(

@@ -15,15 +15,17 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from triptych.errors import BadRequest, LoadError, context_exceeded
-from triptych.types import Message, Tool
+from triptych.types import Medium, Message, Tool
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: Any, context: int, takes_parts: bool = False) -> None:
-        """With `takes_parts`, the template reads a message's content as a list. Otherwise it reads a string."""
+    def __init__(
+        self, tokenizer: Any, source: Any, context: int, as_part: Callable[[Medium], dict[str, str]] | None = None
+    ) -> None:
+        """With `as_part`, the template reads a message's content as a list. Otherwise it reads a string."""
         if not source:
             raise LoadError("the checkpoint has no chat template; use its instruction-tuned variant")
-        self._tokenizer, self._source, self._context, self._takes_parts = tokenizer, source, context, takes_parts
+        self._tokenizer, self._source, self._context, self._as_part = tokenizer, source, context, as_part
         self._mark = f"\ufdd0{secrets.token_hex(8)}"
         backend = self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.no_truncation()
@@ -73,9 +75,11 @@ class ChatTemplate:
 
     def _turn(self, message: Message) -> dict[str, Any]:
         parts = _each_string(message.parts, partial(self._escape, own=message.role == "assistant"))
-        content: Any = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]
-        extras = _each_string(message.extras, self._escape)
-        return {"role": message.role, "content": content if self._takes_parts else "\n".join(parts), **extras}
+        turn = {"role": message.role, **_each_string(message.extras, self._escape)}
+        if not self._as_part:
+            return turn | {"content": "\n".join(parts)}
+        content = [{"type": "text", "text": p} if isinstance(p, str) else self._as_part(p) for p in parts]
+        return turn | {"content": content}
 
     def _escape(self, text: str, own: bool = False) -> str:
         pattern = self._in_answers if own else self._in_input

@@ -60,5 +60,15 @@ class Request:
         for index in range(len(self._digests), page + 1):
             before = self._digests[-1] if index else bytes(32)
             tokens = array("q", self.tokens[index * PAGE : (index + 1) * PAGE]).tobytes()
-            self._digests.append(hashlib.sha256(before + tokens + self._media_in_page.get(index, b"")).digest())
+            beside = self._media_in_page.get(index, b"") + self._positions(index)
+            self._digests.append(hashlib.sha256(before + tokens + beside).digest())
         return self._digests[page]
+
+    def _positions(self, page: int) -> bytes:
+        """After a long video, an answer has other positions than it gets as part of the next prompt."""
+        indices = np.arange(page * PAGE, (page + 1) * PAGE)
+        if (given := self.prompt.positions) is None:
+            return b""
+        inside = given[:, indices.clip(max=self.prompt_length - 1)]
+        positions = np.where(indices < self.prompt_length, inside, indices + self.delta)
+        return b"" if (positions == indices).all() else positions.tobytes()

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from triptych.devices.device import Device
@@ -13,18 +14,19 @@ from triptych.engines.native.pages import PAGE, pages_for
 from triptych.engines.native.sampler import Row, Sampled, sample
 from triptych.engines.native.scheduler import Work
 from triptych.models.network import Attend, Network
+from triptych.models.rotary import Angles
 
 
 class Runner:
     @torch.inference_mode()
     def __init__(self, network: Network, device: Device, pages: int, most_rows: int, context: int) -> None:
         self._network, self._device, self._rotary = network, device, network.rotary(device.torch)
-        self._axes = self._rotary.num_axes if self._rotary else 1
+        self._axes = 3 if self._rotary and self._rotary.axes.any() else 1
         # Zeros, because masked entries are still multiplied, and must be finite.
         shape = (len(network.layers), pages + 1, PAGE, 2 * network.kv_heads, network.head_dim)
         self._layers = torch.zeros(shape, dtype=device.dtype, device=device.torch).unbind()
         self._graphs = None
-        if device.is_gpu:
+        if device.is_gpu and network.can_capture():
             self._graphs = DecodeGraphs(self._decode, self._layers, most_rows, pages_for(context), self._axes)
 
     @torch.inference_mode()
@@ -51,8 +53,8 @@ class Runner:
     def _decode(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self._network(self._network.embed(token_ids), self._angles(positions), attend)
 
-    def _angles(self, positions: Tensor) -> Tensor | None:
-        return self._rotary(positions) if self._rotary else None
+    def _angles(self, positions: Tensor) -> Angles | None:
+        return Angles(self._rotary, positions) if self._rotary else None
 
     def _forward(self, works: list[Work], batch: Batch) -> Tensor:
         network, device = self._network, self._device.torch
@@ -61,7 +63,10 @@ class Runner:
             for span, embeddings in zip(request.prompt.media, request.embeddings, strict=True):
                 rows = slice(*np.searchsorted(span.indices, (start, end)))
                 if rows.start < rows.stop:
-                    x[upload(span.indices[rows] - start + row, device)] = to_tensor(embeddings, rows).to(x)
+                    values = to_tensor(embeddings, span.rows(rows)).to(x)
+                    if (wider := values.shape[1] - x.shape[1]) > 0:
+                        x = F.pad(x, (0, wider))
+                    x[upload(span.indices[rows] - start + row, device), : values.shape[1]] = values
         attend: Attend
         if self._device.is_gpu:
             attend = FusedAttention.of(self._layers, batch, network.heads // network.kv_heads)

@@ -9,6 +9,7 @@ import torch
 from triptych.devices.device import cpu_cache_tokens, cpu_has_bfloat16
 from triptych.errors import LoadError
 from triptych.families.base import Family
+from triptych.families.mrope.base import MRopeFamily
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # vLLM keeps one block of its cache for padding, and rounds down to whole blocks, of up to 128 tokens.
@@ -48,7 +49,10 @@ def engine_arguments(family: Family, gpu_memory: float, scratch: Path) -> dict[s
         arguments["model"] = str(model.download())
     if decoder.ranks > 1:
         arguments["distributed_executor_backend"] = "ray" if spans_nodes else "mp"
-    if model.has_encoder:
+    if isinstance(family, MRopeFamily):
+        # Items of one name differ in their positions, so vLLM must not keep one in place of another.
+        arguments["mm_processor_cache_gb"] = 0
+    elif model.has_encoder:
         arguments |= {"language_model_only": True, "enable_prompt_embeds": True}
     return arguments | _memory(family, gpu_memory, dtype) | _lora(family, bool(gpu_memory), dtype) | decoder.vllm
 

@@ -176,8 +176,7 @@ class VllmEngine:
             raise RuntimeError(f"it ended with '{reason}'")
 
     async def _submit(self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling) -> Any:
-        given = requests.engine_prompt(prompt, embeddings, self._llm.model_config.dtype)
-        (rendered,) = await self._llm.renderer.render_cmpl_async([given])
+        rendered = await requests.engine_input(self._llm.renderer, prompt, embeddings, self._llm.model_config.dtype)
         adapter = self._adapters[sampling.adapter] if sampling.adapter else None
         params = requests.sampling_params(sampling, prompt.form.grammar)
         return self._llm.generate(rendered, params, uuid.uuid4().hex, lora_request=adapter)

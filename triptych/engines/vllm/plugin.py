@@ -1,6 +1,7 @@
 """vLLM calls this in each of its processes, through the entry point group `vllm.general_plugins`."""
 
 PREFIX_MBART = "TriptychPrefixMBart"
+MROPE_DECODER = "TriptychMRopeDecoder"
 
 
 def register() -> None:
@@ -8,3 +9,4 @@ def register() -> None:
 
     # By name, so that a process which runs another model never imports ours.
     ModelRegistry.register_model(PREFIX_MBART, "triptych.engines.vllm.mbart:PrefixMBart")
+    ModelRegistry.register_model(MROPE_DECODER, "triptych.engines.vllm.mrope:MRopeDecoder")

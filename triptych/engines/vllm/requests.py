@@ -1,5 +1,6 @@
 """Our requests in vLLM's terms, and its scores in ours."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,18 @@ import torch
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from triptych.devices.transfer import to_tensor
-from triptych.errors import BadRequest
+from triptych.engines.vllm.mrope_input import mrope_input
 from triptych.types import Embeddings, Prompt, Sampling, Scores
 
 
-def engine_prompt(prompt: Prompt, embeddings: Sequence[Embeddings], dtype: torch.dtype) -> dict[str, Any]:
+async def engine_input(renderer: Any, prompt: Prompt, embeddings: Sequence[Embeddings], dtype: torch.dtype) -> Any:
     if prompt.positions is not None:
-        raise BadRequest("The vllm engine gives embeddings only the positions of text.", "unsupported_content")
+        return await asyncio.to_thread(mrope_input, prompt, embeddings, dtype)
+    (rendered,) = await renderer.render_cmpl_async([engine_prompt(prompt, embeddings, dtype)])
+    return rendered
+
+
+def engine_prompt(prompt: Prompt, embeddings: Sequence[Embeddings], dtype: torch.dtype) -> dict[str, Any]:
     if not prompt.media:
         return {"prompt_token_ids": prompt.token_ids}
     rows = [to_tensor(medium).to(dtype) for medium in embeddings]

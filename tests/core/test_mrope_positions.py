@@ -1,0 +1,67 @@
+"""The one position algorithm, against each family's own, on seeded random mixes."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import tiny, tiny_mrope
+from tests.mixes import MIXES, mix, patch_grids
+from tests.mrope_cases import golden
+from triptych.engines.native.request import Request
+from triptych.errors import BadRequest
+from triptych.types import ClipFacts, Medium, Message, Options, Sampling, Step
+
+
+def transformers_positions(name, source, media, prompt):
+    model, ids = tiny_mrope.reference(source)[0], torch.tensor([prompt.token_ids])
+    kinds, given = torch.zeros_like(ids), {"attention_mask": torch.ones_like(ids)}
+    for number, kind in enumerate(("image", "video"), start=1):
+        pairs = [(m, span) for m, span in zip(media, prompt.media, strict=True) if m.kind == kind]
+        # ERNIE counts a video's frames, where the others count its steps.
+        frames = torch.tensor([2 if (name, kind) == ("ernie", "video") else 1, 1, 1])
+        given[f"{kind}_grid_thw"] = torch.cat([patch_grids(m) * frames for m, _ in pairs]) if pairs else None
+        for _, span in pairs:
+            kinds[0, span.indices] = number
+    seconds = torch.tensor([medium.clip.step_seconds for medium in media if medium.kind == "video"])
+    if name != "omni":
+        return model.model.get_rope_index(ids, mm_token_type_ids=kinds, second_per_grid_ts=seconds, **given)
+    sounds = [medium.clip for medium in media if medium.clip and medium.clip.sound_tokens]
+    return model.get_rope_index(
+        ids,
+        use_audio_in_video=any(clip.steps for clip in sounds),
+        audio_seqlens=torch.tensor([4 * clip.sound_tokens for clip in sounds]),
+        second_per_grids=seconds,
+        **given,
+    )
+
+
+@pytest.mark.parametrize("name", tiny_mrope.NAMES)
+def test_mrope_positions_and_deltas_equal_transformers(mrope, name):
+    source = mrope(name).source
+    family = tiny.family(source)
+    for seed in range(100):
+        media, prompt = mix(family, seed)
+        expected, delta = transformers_positions(name, source, media, prompt)
+        assert prompt.positions.tolist() == expected[:, 0].tolist(), seed
+        assert Request(prompt, (), Sampling(1)).delta == delta
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "theirs"),
+    [
+        ("keye", "vllm", "keye"),
+        ("keye", "default", "qwen2_5_vl"),
+        ("keye_1_5", "default", "keye_1_5"),
+        ("qwen2_5_vl", "vllm", "qwen2_5_vl"),
+    ],
+)
+def test_mrope_positions_equal_vllms(mrope, name, setting, theirs):
+    family = tiny.family(mrope(name).source, video_positions=setting)
+    ours = np.concatenate([mix(family, seed)[1].positions for seed in range(MIXES)], axis=1)
+    assert ours.tolist() == golden()[f"{theirs}_positions"].tolist()
+
+
+def test_omni_refuses_times_past_the_mrope_table(mrope):
+    medium = Medium("", (), 2, clip=ClipFacts((Step(1, 1, 0), Step(1, 1, 500)), 500))
+    with pytest.raises(BadRequest, match="positions reach"):
+        tiny.family(mrope("omni").source).prompt([Message("user", (medium,))], Options())

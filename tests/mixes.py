@@ -1,0 +1,40 @@
+"""Seeded random mixes of text and media layouts, and what the references need to know of them."""
+
+import random
+
+import numpy as np
+import torch
+
+from triptych.families.mrope.omni import sound_tokens
+from triptych.types import ClipFacts, Medium, Message, Options, Step
+
+MIXES = 20
+
+
+def mix(family, seed):
+    """The media, and the family's prompt for them. In one mix, all videos have sound or none has."""
+    draw, reads = random.Random(seed), family.model.registration.reads
+    with_sound, varies = "audio" in reads and draw.random() < 0.5, type(family).__name__ == "Keye15"
+
+    def medium(kind):
+        size = draw.randint(1, 5), draw.randint(1, 5)
+        if kind == "image":
+            return Medium("", size, size[0] * size[1])
+        sound = sound_tokens(draw.randint(3, 1500)) if kind == "audio" or with_sound else 0
+        seconds = draw.choice([0.1, 0.5, 1.0, 2 / 3, 5.0, draw.uniform(0.1, 4)])
+        fast = [
+            varies and index > 0 and draw.random() < 0.5 for index in range(draw.randint(1, 12) * (kind == "video"))
+        ]
+        steps = tuple(Step(*((1, 2) if f else size), index * seconds, f) for index, f in enumerate(fast))
+        return Medium("", (), sum(s.rows * s.columns for s in steps) + sound, clip=ClipFacts(steps, seconds, 0, sound))
+
+    media = [medium(draw.choice(reads)) for _ in range(draw.randint(1, 5))]
+    parts = [part for each in media for part in ["a" * draw.randint(0, 9), each] if part]
+    return media, family.prompt([Message("user", tuple(parts))], Options())
+
+
+def patch_grids(medium):
+    """[runs, 3]: steps, rows and columns of patches, for each run of steps of one size."""
+    sizes = [(step.rows, step.columns) for step in medium.clip.steps] if medium.clip else [medium.grid]
+    runs = [(len(sizes), *sizes[0])] if len(set(sizes)) == 1 else [(1, *size) for size in sizes]
+    return torch.from_numpy(np.array(runs) * (1, 2, 2))

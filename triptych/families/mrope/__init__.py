@@ -1,0 +1,1 @@
+"""The families whose tokens have positions in time, height and width."""

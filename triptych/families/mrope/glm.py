@@ -1,0 +1,22 @@
+"""GLM-4V, with a dense decoder."""
+
+from transformers.models.glm4v.modeling_glm4v import Glm4vVisionModel
+
+from triptych.families.mrope.library import LibraryFamily
+from triptych.models.llama import Traits
+from triptych.text.mrope import Rule
+from triptych.types import ClipFacts
+
+
+class Glm4v(LibraryFamily):
+    tower_class = Glm4vVisionModel
+    bounds_whole_video = True
+    wraps_answers = True
+    traits = Traits(qkv_bias=True, output_norms=True, stored_gate_up=True, adjacent_pairs=True, layout="bands")
+    sections = 8, 12, 12
+    on_vllm = "glm4", "Glm4ForCausalLM"
+    rule = Rule(block_a_step=True)
+
+    def clip_placeholder(self, clip: ClipFacts) -> str:
+        """Each step is written as an image and its time, which versions spell in their own ways."""
+        return "".join(self.processor.replace_frame_token_id(s.seconds, s.rows * s.columns) for s in clip.steps)

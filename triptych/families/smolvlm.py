@@ -1,0 +1,70 @@
+"""SmolVLM: Idefics3, and video as a series of single tiles with their times."""
+
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from transformers import SmolVLMVideoProcessor
+from transformers.models.smolvlm import video_processing_smolvlm as wording
+
+from triptych.errors import BadRequest
+from triptych.families.idefics3 import IMAGE, Idefics3
+from triptych.families.sampling import library_frames
+from triptych.families.vision import Prepared
+from triptych.media.video import Video
+from triptych.types import ClipFacts, ClipOptions, Detail, Medium, Step
+
+_FRAME_TEXT_TOKENS = 20
+
+
+class SmolVlm(Idefics3):
+    @cached_property
+    def video_processor(self) -> Any:
+        try:
+            return SmolVLMVideoProcessor.from_pretrained(self.folder)
+        except OSError:
+            raise BadRequest("the model's checkpoint has no settings for video.", "unsupported_content") from None
+
+    def prepare_video(self, key: str, video: Video, options: ClipOptions, detail: Detail) -> Prepared:
+        """A frame is one tile at every `detail`."""
+        processor, side = self.video_processor, round(self.tile_tokens**0.5)
+        most = min(
+            video.recording.limits.max_video_frames, self.video_tokens // (self.tile_tokens + _FRAME_TEXT_TOKENS)
+        )
+        wanted = options.max_frames or processor.num_frames or most
+        indices = library_frames(processor, video, options.fps or processor.fps or 1, most, num_frames=wanted)
+        steps, tiles = [], []
+        for seconds, pixels in video.frames(indices):
+            out = processor(
+                [pixels[None]],
+                do_sample_frames=False,
+                do_rescale=False,
+                do_normalize=False,
+                do_pad=False,
+                input_data_format="channels_last",
+            )
+            steps.append(Step(side, side, seconds))
+            tiles.append(np.ascontiguousarray(out["pixel_values"][0][0]))
+        clip = ClipFacts(tuple(steps), video.seconds / len(steps), video.seconds)
+        return Medium(key, (), len(tiles) * self.tile_tokens, clip=clip), tiles
+
+    def as_part(self, medium: Medium) -> dict[str, str]:
+        """The published template has no place for a video."""
+        return {"type": "text", "text": IMAGE} if medium.clip else {"type": "image"}
+
+    def count_rows(self, medium: Medium) -> int:
+        return len(medium.clip.steps) * self.tile_tokens if medium.clip else super().count_rows(medium)
+
+    def placeholder(self, medium: Medium) -> str:
+        from num2words import num2words
+
+        if not (clip := medium.clip):
+            return super().placeholder(medium)
+        tile, length = super().placeholder(Medium("", (0, 0), 0)), timedelta(seconds=int(clip.seconds))
+        times = ("{:02d}:{:02d}".format(*divmod(int(step.seconds), 60)) for step in clip.steps)
+        return (
+            wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(clip.steps)), video_duration=length)
+            + "".join(wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=time) + tile for time in times)
+            + wording.DEFAULT_MEDIA_OUTTRO
+        )

@@ -1,0 +1,112 @@
+"""What a family with an encoder adds: how media become pieces, and where their rows go in a prompt."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from PIL.Image import Image
+from torch import nn
+from transformers import ProcessorMixin
+
+from triptych.checkpoints import weights
+from triptych.checkpoints.allocate import allocate
+from triptych.devices.device import Device
+from triptych.errors import BadRequest
+from triptych.families.base import Family
+from triptych.media.recording import Recording
+from triptych.media.video import Video
+from triptych.text.template import ChatTemplate
+from triptych.types import ClipOptions, Detail, MediaSpan, Medium, Message, Options, Prompt
+
+Prepared = tuple[Medium, list[np.ndarray]]
+
+_MOST_VIDEO_TOKENS = 65_536
+
+
+class VisionFamily(Family, ABC):
+    """Media become pieces: arrays that the tower encodes independently, and so can batch across requests.
+
+    Pixels are uint8. The methods that are not abstract, and yet not implemented, are for some families only.
+    """
+
+    @abstractmethod
+    def prepare(self, key: str, image: Image, detail: Detail) -> Prepared: ...
+
+    @abstractmethod
+    def build_tower(self) -> nn.Module:
+        """A module that maps a list of pieces to a list of [tokens, width] rows."""
+
+    def prepare_video(self, key: str, video: Video, options: ClipOptions, detail: Detail) -> Prepared:
+        raise NotImplementedError
+
+    def prepare_audio(self, key: str, recording: Recording) -> Prepared:
+        raise NotImplementedError
+
+    def page_prompt(self, medium: Medium) -> Prompt:
+        """For a family with a dialect, the prompt that has it parse a page."""
+        raise NotImplementedError
+
+    @property
+    def markers(self) -> Sequence[str]:
+        """What the chat template writes for a medium."""
+        raise NotImplementedError
+
+    @property
+    def pad_ids(self) -> Sequence[int]:
+        """The tokens that a medium's rows replace."""
+        raise NotImplementedError
+
+    def placeholder(self, medium: Medium) -> str:
+        """What takes the place of a marker: a pad for each row, and any text between them."""
+        raise NotImplementedError
+
+    def count_rows(self, medium: Medium) -> int:
+        """The rows that a medium's layout calls for."""
+        raise NotImplementedError
+
+    @property
+    def row_width(self) -> int:
+        return int(self.text_config.hidden_size)
+
+    @property
+    def video_tokens(self) -> int:
+        """A video's share of the context. It also bounds the memory for its pixels."""
+        return min(self.context * 3 // 4, _MOST_VIDEO_TOKENS)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        files, _ = ProcessorMixin.get_processor_dict(self.folder)
+        source = files.get("chat_template") or self.tokenizer.chat_template
+        return ChatTemplate(self.tokenizer, source, self.context, self.as_part)
+
+    def as_part(self, medium: Medium) -> dict[str, str]:
+        return {"type": medium.kind}
+
+    def prompt(self, messages: list[Message], options: Options) -> Prompt:
+        media = media_of(messages)
+        rendered = self.render(messages, options)
+        text, *between = re.split("|".join(map(re.escape, self.markers)), rendered)
+        if len(between) != len(media):
+            raise BadRequest(
+                "The model's chat template has no place for such media in that role.", "invalid_value", "messages"
+            )
+        text += "".join(self.placeholder(medium) + after for medium, after in zip(media, between, strict=True))
+        token_ids = self.template.encode(text)
+        indices = np.flatnonzero(np.isin(token_ids, self.pad_ids))
+        each = np.split(indices, np.cumsum([medium.tokens for medium in media], dtype=int))
+        return Prompt(token_ids, tuple(MediaSpan(m.key, rows) for m, rows in zip(media, each[:-1], strict=True)))
+
+    def load_tower(self, device: Device) -> nn.Module:
+        tower = allocate(self.build_tower, device)
+        self._fill(weights.slots(tower, self.encoder_tensor), lambda name: not self.is_encoder_tensor(name))
+        return tower
+
+    def encoder_tensor(self, name: str) -> str:
+        """The checkpoint's name for one of the tower's tensors."""
+        return name
+
+
+def media_of(messages: list[Message]) -> list[Medium]:
+    return [part for message in messages for part in message.parts if isinstance(part, Medium)]
