@@ -45,6 +45,10 @@ def image_part(image: Image.Image, detail: str) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
+def video_part(video: bytes) -> dict[str, Any]:
+    return {"type": "video_url", "video_url": {"url": f"data:video/mp4;base64,{base64.b64encode(video).decode()}"}}
+
+
 def ask_all(url: str, model: str, contents: list[Any], tokens: int, **more: Any) -> list[Trace]:
     """Send all at once. Each answer is greedy, and has exactly `tokens` tokens."""
 

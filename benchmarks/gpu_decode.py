@@ -13,23 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import peer
 from benchmarks.client import ask_all
+from benchmarks.keye_model import KEYE_DECODER
 from benchmarks.server import serving
 
-KEYE_DECODER = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "num_hidden_layers": 36,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151936,
-    "max_position_embeddings": 40960,
-    "rope_theta": 1000000,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
-}
 PROMPT_TOKENS, OUTPUT_TOKENS, STREAMS = 1024, 256, (1, 64)
 
 

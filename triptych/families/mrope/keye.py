@@ -39,7 +39,7 @@ class Keye(MRopeFamily):
     def read_config(self) -> PreTrainedConfig:
         """As a Qwen3 config. The checkpoint's own config class is code, which is not run."""
         top = self.model.checkpoint.config
-        given = {"image_token_id": 151655, "video_token_id": 151656} | (top.get("text_config") or {}) | top
+        given: Any = {"image_token_id": 151655, "video_token_id": 151656, **(top.get("text_config") or {}), **top}
         rope = {"rope_theta": given.get("rope_theta", 1e6)} | (
             given.get("rope_parameters") or given.get("rope_scaling") or {}
         )
