@@ -31,7 +31,7 @@ def contents(kind: str, count: int, random: np.random.Generator) -> list[Any]:
         return [[each, {"type": "text", "text": "Describe it."}] for each in pool.map(part, random.spawn(count))]
 
 
-def main(version: str = "Keye", tokens: int = 512, streams: int = 64, rounds: int = 3, smaller: str = "{}") -> None:
+def main(version: str = "Keye", tokens: int = 768, streams: int = 64, rounds: int = 3, smaller: str = "{}") -> None:
     """`smaller` is JSON with `layers`, and keys of the decoder's config."""
     random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
@@ -51,7 +51,9 @@ def report(kind: str, runs: list[list[Any]], tokens: int) -> None:
     for traces in runs:
         since, until = max(t.arrivals[0][0] for t in traces), min(t.arrivals[-1][0] for t in traces)
         firsts.append(median(trace.first_token for trace in traces))
-        steady.append(sum(1 / trace.seconds_a_token(since, until) for trace in traces) if since < until else np.nan)
+        steady.append(
+            sum(1 / trace.seconds_a_token(since, until) for trace in traces) if until - since > 0.6 else np.nan
+        )
         whole.append(len(traces) * tokens / makespan(traces))
     print(
         f"{kind}, {len(traces)} streams, {traces[0].prompt_tokens} prompt tokens: first token after "

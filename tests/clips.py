@@ -3,6 +3,7 @@
 import io
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 
 import av
 import numpy as np
@@ -25,7 +26,7 @@ class Clip:
     def kind(self):
         return "audio" if self.frames is None else "video"
 
-    @property
+    @cached_property
     def data(self):
         if self.frames is None:
             return write(sound=self.sound, format="wav")

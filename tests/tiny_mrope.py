@@ -178,6 +178,9 @@ def reference_inputs(source, turns):
     if more and hasattr(processor, "replace_video_with_audio_token"):
         given["audio_from_video_indices"] = [videos.index(c) if c in videos else None for c in clips]
     text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    if isinstance(processor, hf.Qwen3VLProcessor) and "get_text_with_replacements" not in vars(type(processor)):
+        # Older releases leave the template's fences around the steps' own.
+        text = text.replace(QWEN["video"], "<|video_pad|>")
     return dict(processor(text=text, return_tensors="pt", **given, **more)) | more
 
 

@@ -100,7 +100,8 @@ def test_a_clip_trimmed_without_re_encoding_starts_where_a_player_does():
 
 def test_a_broadcast_that_starts_between_key_frames():
     video = opened(remuxed(CLEAN, lambda packet, number: number >= 5, "mpegts"))
-    assert seen(video, 0, 0.2, 1.7) == [(12, 0.7), (12, 0.7), (22, 1.7)]
+    # Its time starts at frame 4, and nothing can be decoded before frame 12.
+    assert seen(video, 0, 0.2, 1.8) == [(12, 0.8), (12, 0.8), (22, 1.8)]
 
 
 @pytest.mark.parametrize("damaged", [0, 14, 24, 59])
