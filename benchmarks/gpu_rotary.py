@@ -27,11 +27,10 @@ def turn(rotate: Callable[..., None], qk: Tensor, rotary: Rotary, positions: Ten
     rotate(qk, Angles(rotary, positions), HEADS, norms, 1e-6)
 
 
-def functional(qk: Tensor, table: Tensor, adjacent: bool, norms: tuple[Tensor, Tensor] | None) -> Tensor:
-    """torch.compile at its best: the angles are given, and the result is a new tensor of the parts that turn."""
+def functional(qk: Tensor, table: Tensor, adjacent: bool, weights: Tensor | None) -> Tensor:
+    """For torch.compile. The angles and each head's norm are given, and the result is a new tensor."""
     x, (cos, sin) = qk.float(), table.chunk(2, dim=1)
-    if norms:
-        weights = torch.cat((norms[0].expand(HEADS, -1), norms[1].expand(KV_HEADS, -1)))
+    if weights is not None:
         x = x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weights
     x = x[..., : 2 * cos.shape[-1]]
     first, second = (x[..., ::2], x[..., 1::2]) if adjacent else x.chunk(2, dim=-1)
@@ -57,9 +56,10 @@ def main(tokens: int = 8192) -> None:
         source = qk[..., : 2 * sum(sections)].contiguous()
         copy = timed(partial(torch.empty_like(source).copy_, source))
         compiled = torch.compile(functional, dynamic=False)
+        weights = torch.cat((norms[0].expand(HEADS, -1), norms[1].expand(KV_HEADS, -1))) if norms else None
         times = {
             "Triton": timed(partial(turn, fused.rotate_, qk, *given, norms)),
-            "torch.compile": timed(partial(compiled, qk, Angles(*given).table, adjacent, norms)),
+            "torch.compile": timed(partial(compiled, qk, Angles(*given).table, adjacent, weights)),
             "torch": timed(partial(turn, plain.rotate_, qk, *given, norms)),
         }
         figures = ", ".join(f"{key} {ms * 1000:.0f} us ({copy / ms:.0%})" for key, ms in times.items())

@@ -93,7 +93,7 @@ class MRopeDecoder(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsLoRA, S
         return torch.cat((positions, later.expand(3, -1)), dim=1), delta
 
     def embed_multimodal(self, rows: Iterable[Tensor], **_: Any) -> tuple[Tensor, ...]:
-        return tuple(rows)
+        return tuple(each.to(self.deeper.device) for each in rows)
 
     def embed_input_ids(
         self, input_ids: Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Any = None

@@ -47,17 +47,17 @@ def dummy_input(tokens: int, width: int, dtype: torch.dtype) -> Any:
 
 
 def _input(token_ids: list[int], items: list[_Item], positions: Tensor) -> Any:
-    """Each item carries the positions up to the next one. Fields on the CPU outlast a hit in the prefix cache."""
+    """Each item carries the positions up to the next one."""
     shares = positions.tensor_split([int(indices[0]) for _, indices, _ in items[1:]], dim=1)
     fields, ranges = [], []
     for (_, indices, rows), share in zip(items, shares, strict=True):
         first, is_row = int(indices[0]), torch.zeros(int(indices[-1] - indices[0]) + 1, dtype=torch.bool)
         is_row[torch.from_numpy(indices - first)] = True
         ranges.append(PlaceholderRange(first, len(is_row), None if is_row.all() else is_row))
-        values = {
-            "rows": MultiModalFieldElem(rows, MultiModalBatchedField()),
-            "positions": MultiModalFieldElem(share.contiguous(), MultiModalBatchedField(keep_on_cpu=True)),
-        }
-        fields.append(MultiModalKwargsItem(values))
+        # After a hit in the prefix cache, vLLM drops all other fields. Yet it needs the positions at once, and the
+        # rows again if the request is pre-empted.
+        kept = MultiModalBatchedField(keep_on_cpu=True)
+        values = {"rows": rows, "positions": share.contiguous()}
+        fields.append(MultiModalKwargsItem({key: MultiModalFieldElem(value, kept) for key, value in values.items()}))
     names = [name for name, _, _ in items]
     return mm_input(list(token_ids), MultiModalKwargsItems({MODALITY: fields}), {MODALITY: names}, {MODALITY: ranges})
