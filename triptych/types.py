@@ -67,12 +67,13 @@ class FileUrl:
 
 @dataclass(frozen=True)
 class ClipOptions:
-    """What to take from a recording. Each None is the model's choice."""
+    """What to take from a recording. Each None is the model's choice. It is one of `among` that share the context."""
 
     kind: Literal["video", "audio"]
     fps: float | None = None
     max_frames: int | None = None
     use_audio: bool | None = None
+    among: int = 1
 
 
 @dataclass(frozen=True)

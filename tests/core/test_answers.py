@@ -168,6 +168,7 @@ def test_text_in_tools_calls_and_thoughts_stays_text():
         ("<analysis>Easy.</analysis>A cat.", "Easy.", "A cat."),
         ("<analysis>Hard.</analysis><think>Hm.</think><answer>A cat.</answer>", "Hard.\n\nHm.", "A cat."),
         ("<think>\nHm.\n</think>\n<answer> 1 < 2 </answer>\n", "Hm.", "1 < 2"),
+        ("<answer>One.</answer> Two.", "", "One. Two."),
         ("<think>Hm.</think><answer>Cut o", "Hm.", "Cut o"),
         ("A cat, and <answer> as text.", "", "A cat, and <answer> as text."),
     ],

@@ -38,8 +38,8 @@ def remuxed(data, change, format="mp4"):
     """`change` gets each packet and its number, and returns what to keep."""
     file = io.BytesIO()
     with av.open(io.BytesIO(data)) as source, av.open(file, "w", format) as target:
-        track = target.add_stream_from_template(source.streams.video[0])
-        for number, packet in enumerate(p for p in source.demux(video=0) if p.size):
+        track = target.add_stream_from_template(source.streams[0])
+        for number, packet in enumerate(p for p in source.demux() if p.size):
             if change(packet, number):
                 packet.stream = track
                 target.mux(packet)
@@ -48,7 +48,7 @@ def remuxed(data, change, format="mp4"):
 
 @pytest.mark.parametrize(
     ("codec", "format", "options"),
-    [("libx264", format, GROUPS) for format in ("mp4", "mov", "matroska", "mpegts", "flv")]
+    [("libx264", format, GROUPS) for format in ("mp4", "mov", "matroska", "mpegts", "flv", "avi")]
     + [("libx264", "mp4", GROUPS | {"x264-params": "open-gop=1"}), ("libx265", "mp4", {"g": "12", "crf": "4"})]
     + [("libvpx-vp9", "webm", {"g": "12", "crf": "4"}), ("mpeg4", "avi", {"qmax": "2"})],
 )
@@ -96,6 +96,23 @@ def test_a_clip_trimmed_without_re_encoding_starts_where_a_player_does():
 
     video = opened(remuxed(CLEAN, from_frame_17))
     assert (video.count, seen(video, 0, 1, 4.2)) == (43, [(17, 0), (27, 1), (59, 4.2)])
+
+
+def test_joined_broadcasts_and_a_clock_that_starts_late():
+    joined = opened(b"".join(write(half, format="mpegts", options=GROUPS) for half in (FRAMES[:30], FRAMES[30:])))
+    assert (joined.seconds, seen(joined, 0, 2.9, 3, 5.9)) == (6, [(0, 0), (29, 2.9), (30, 3), (59, 5.9)])
+    late = opened(write(FRAMES, format="matroska", times=[4000 + n / 10 for n in range(60)], options=GROUPS))
+    assert seen(late, 0, 3) == [(0, 0), (30, 3)]
+
+
+def test_a_gap_in_a_sound_track_is_silence():
+    def with_gap(packet, number):
+        packet.pts = packet.dts = packet.pts + 5000 * (packet.pts >= 1000)
+        return True
+
+    samples = heard(remuxed(write(sound=tones(0, 2), format="matroska"), with_gap, "matroska"))
+    assert len(samples) == pytest.approx(7 * RATE, abs=20)
+    assert not samples[2 * RATE : 6 * RATE].any()
 
 
 def test_a_broadcast_that_starts_between_key_frames():
@@ -165,6 +182,7 @@ def test_memory_follows_the_sampled_frames():
         (CLEAN, {"max_pixels": 3000}, "64 x 48, which is over the limit"),
         (CLEAN, {"max_pixels": 100}, "over the limit"),
         (write([np.zeros((2048, 2048, 3), np.uint8)], codec="libvpx-vp9", format="webm"), {"max_pixels": 100}, "over"),
+        (write(FRAMES, options={"x264-params": "colormatrix=YCgCo"}), {}, "colour space"),
         (CLEAN, {"decode_seconds": 1e-9}, "seconds to decode"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

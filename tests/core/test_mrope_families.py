@@ -107,7 +107,7 @@ def test_mrope_detail_and_odd_sizes(mrope, name):
     model = Pipeline(mrope(name).source)
     sizes = {"low": (900, 600), "high": (900, 600), "auto": (33, 33)}
     tokens = {detail: model.prepare(noise(0, size), detail)[0].tokens for detail, size in sizes.items()}
-    assert tokens == {"low": 2, "high": 24, "auto": 1}
+    assert tokens == {"low": 6, "high": 24, "auto": 1}
     for size in ((1, 1), (26, 28), (400, 3), (3, 400)):
         for detail in sizes:
             medium, (piece,) = model.prepare(noise(0, size), detail)
@@ -122,6 +122,9 @@ async def test_mrope_videos_of_any_length_fit_the_context(mrope, name):
     model, frames = Pipeline(case.source), 1 if case.is_keye else 2
     for clip in (Clip(scenes(0, 1)), Clip(scenes(0, 3)), Clip(scenes(0, 400, (64, 48)), rate=1)):
         assert len(await model.tokens([("user", [clip])], 2, ignore_eos=True)) == 2
+    two = [Clip(scenes(seed, 20, (640, 480)), rate=1) for seed in range(2)]
+    assert len(await model.tokens([("user", two)], 2, ignore_eos=True)) == 2
+    assert model.prepare(Clip(scenes(0, 400, (32, 32)), rate=1, options={"fps": 0.001}))[0].tokens
     for options, count in (({"max_frames": 6}, 6), ({"fps": 3}, 18), ({"max_frames": 1}, 1)):
         steps = model.prepare(Clip(scenes(0, 48), options=options))[0].clip.steps
         assert len(steps) == -(-count // frames)

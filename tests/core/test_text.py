@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 from tests import tiny
 from triptych.errors import BadRequest
 from triptych.text.detokenizer import Detokenizer
+from triptych.text.template import ChatTemplate
 from triptych.text.vocabulary import Vocabulary
 from triptych.types import Medium, Message, Options
 
@@ -76,3 +77,13 @@ def test_a_stray_byte_does_not_break_a_byte_fallback_stream():
     )
     stream = Detokenizer(backend, (), frozenset())
     assert "".join(map(stream.add, [0, 1, 2, 3, 0, 0])) + stream.flush() == "a\n\ufffd\ufffd a a"
+
+
+def test_glm_roles_that_a_template_prints_whole_get_a_string():
+    source = (
+        "{% for m in messages %}<{{ m.role }}>{% if m.role == 'user' %}{% for p in m.content %}{{ p.text }}{% endfor %}"
+        "{% elif m.role == 'system' %}{{ m.content }}{% else %}{{ '' + m.content }}{% endif %}{% endfor %}"
+    )
+    template = ChatTemplate(tiny.tokenizer(), source, 100, lambda medium: {"type": medium.kind})
+    messages = [Message(role, (role[0], ".")) for role in ("system", "user", "assistant", "user")]
+    assert template.render(messages) == "<system>s.<user>u.<assistant>a.<user>u."

@@ -34,7 +34,7 @@ class AnswerParser:
             pass
         if last and self._state == self._thought:
             self._delta.reasoning += self._gap + self._blank + self._unread if self._unread else ""
-        elif last and not self.ended_in_call:
+        elif last and self._state not in (self._between_calls, self._after_answer):
             self._delta.content += self._blank + self._unread
         return self._delta
 
@@ -66,7 +66,16 @@ class AnswerParser:
     def _wrapped_content(self) -> bool:
         text, marker = self._until([END_ANSWER])
         self._delta.content += text
+        if marker:
+            self._state = self._after_answer
         return bool(marker)
+
+    def _after_answer(self) -> bool:
+        """Blanks count only if text follows them."""
+        self._blank, self._unread = self._blank + self._unread, ""
+        if self._blank.strip():
+            self._unread, self._blank, self._state = self._blank, "", self._content
+        return bool(self._unread)
 
     def _content(self) -> bool:
         if not self._form.text_before_calls:

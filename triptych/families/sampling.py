@@ -16,7 +16,7 @@ def library_frames(processor: Any, video: Video, fps: float, most: int, **option
         return [0]
     facts = VideoMetadata(total_num_frames=video.count, fps=video.rate, duration=video.seconds)
     chosen = np.asarray(processor.sample_frames(facts, fps=fps, **options)).clip(max=video.count - 1)
-    return thinned(chosen.tolist(), most)
+    return thinned(chosen.tolist() or [0], most)
 
 
 def thinned(indices: Sequence[int], most: int) -> list[int]:

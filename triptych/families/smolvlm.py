@@ -29,9 +29,8 @@ class SmolVlm(Idefics3):
     def prepare_video(self, key: str, video: Video, options: ClipOptions, detail: Detail) -> Prepared:
         """A frame is one tile at every `detail`."""
         processor, side = self.video_processor, round(self.tile_tokens**0.5)
-        most = min(
-            video.recording.limits.max_video_frames, self.video_tokens // (self.tile_tokens + _FRAME_TEXT_TOKENS)
-        )
+        fitting = max(self.video_tokens(options) // (self.tile_tokens + _FRAME_TEXT_TOKENS), 1)
+        most = min(video.recording.limits.max_video_frames, fitting)
         wanted = options.max_frames or processor.num_frames or most
         indices = library_frames(processor, video, options.fps or processor.fps or 1, most, num_frames=wanted)
         steps, tiles = [], []

@@ -70,10 +70,9 @@ class VisionFamily(Family, ABC):
     def row_width(self) -> int:
         return int(self.text_config.hidden_size)
 
-    @property
-    def video_tokens(self) -> int:
+    def video_tokens(self, options: ClipOptions) -> int:
         """A video's share of the context. It also bounds the memory for its pixels."""
-        return min(self.context * 3 // 4, _MOST_VIDEO_TOKENS)
+        return min(self.context * 3 // 4, _MOST_VIDEO_TOKENS) // options.among
 
     @cached_property
     def template(self) -> ChatTemplate:

@@ -47,7 +47,8 @@ class Recording:
             # Other formats' lengths are guesses.
             states_length = container.format.name.startswith(("mov", "matroska", "flac"))
             self._stated_seconds = (container.duration or 0) / 1e6 if states_length else 0
-            self.check_length(self._stated_seconds, kind)
+            # Matroska states where it ends, which is not its length if it starts late.
+            self.check_length(self._stated_seconds - max(container.start_time or 0, 0) / 1e6, kind)
 
     @contextmanager
     def open(self) -> Iterator[Any]:
@@ -80,14 +81,18 @@ class Recording:
         packets: list[Packet] = []
         ends: defaultdict[int, int] = defaultdict(int)
         with self.open() as container:
-            track = self.track(container, self.kind)
+            track, shift, previous = self.track(container, self.kind), 0, None
             for packet in self.demux(container):
                 pts = next(t for t in (packet.pts, packet.dts, ends[packet.stream_index]) if t is not None)
                 ends[packet.stream_index] = max(ends[packet.stream_index], pts + (packet.duration or 0))
                 if packet.stream_index == track.index:
-                    packets.append(Packet(pts, packet.duration or 0, packet.is_keyframe, packet.is_discard))
+                    # In files that were joined end to end, the clock starts again.
+                    if previous is not None and packet.dts is not None and packet.dts < previous and packet.is_keyframe:
+                        shift = max(packets[-64:]).pts + max(max(packets[-64:]).length, 1) - pts
+                    previous = packet.dts
+                    packets.append(Packet(pts + shift, packet.duration or 0, packet.is_keyframe, packet.is_discard))
                     if not len(packets) % 1024:
-                        self.check_length((pts - packets[0].pts) * track.time_base - 1, self.kind)
+                        self.check_length((pts + shift - packets[0].pts) * track.time_base - 1, self.kind)
             end = max((float(ticks * container.streams[i].time_base) for i, ticks in ends.items()), default=0.0)
         if self._stated_seconds - end > max(0.25, self._stated_seconds / 20):
             raise self.refusal(f"the file is cut off after {end:.1f} of its {self._stated_seconds:.1f} seconds.")

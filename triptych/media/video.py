@@ -1,12 +1,15 @@
 """A video's frames as a player shows them, decoding only what leads up to those that are wanted."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, insort
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from triptych.devices.cores import stage_threads
+from triptych.errors import BadRequest
 from triptych.media.images import check_size
 from triptych.media.recording import Recording, decoded
 
@@ -57,7 +60,7 @@ class Video:
             # A frame that stays on the screen is seen again later.
             if frame is not previous:
                 size = size or self._shown_size(frame)
-                pixels = _upright(frame, frame.to_ndarray(width=size[0], height=size[1], format="rgb24"))
+                pixels = _upright(frame, _rgb(frame, *size))
                 own = seconds = self._times[max(np.searchsorted(self._pts, frame.pts, "right") - 1, 0)]
             previous = frame
             yield Frame(float(max(seconds, own)), pixels)
@@ -70,33 +73,49 @@ class Video:
     def _decode(self, wanted: np.ndarray) -> Iterator[Any]:
         """A frame for each pts. In place of a lost one comes the one before it, or else the next."""
         starts = self._keys[np.searchsorted(self._keys[:, 0], wanted, "right") - 1, 1]
-        done, last, skipped = 0, None, False
+        done, last = 0, None
+        with closing(self._from(lambda: starts[done])) as frames:
+            for frame in frames:
+                while frame.pts >= wanted[done]:
+                    just_before = last is not None and last.pts >= self.recording.packets[starts[done]].pts
+                    yield last if frame.pts > wanted[done] and just_before else frame
+                    if (done := done + 1) == len(wanted):
+                        return
+                last = frame
+        if last is None:
+            raise self.recording.refusal("the video is damaged: none of the frames that were tried can be decoded.")
+        yield from [last] * (len(wanted) - done)
+
+    def _from(self, first: Callable[[], int]) -> Generator[Any, None, None]:
+        """Frames in the order of showing. It skips the packets before number `first()`, which may rise meanwhile."""
         with self.recording.open() as container:
             track = self.recording.track(container, "video")
-            codec = track.codec_context
+            codec, skipped, fed = track.codec_context, False, list[int]()
             codec.thread_type, codec.thread_count = "AUTO", min(stage_threads(), 4)
             codec.options = self.recording.decoder_options
             for index, packet in enumerate(chain(self.recording.demux(container, track), [None])):
-                if index < starts[done]:
-                    skipped = True
+                if index < first():
+                    skipped, fed = True, []
                     continue
                 if skipped and codec.is_open:
                     codec.flush_buffers()
+                skipped = False
                 if packet is not None:
                     packet.pts = self.recording.packets[index].pts
-                skipped = False
-                for frame in decoded(codec, packet):
-                    if frame.pts is None:
-                        continue
-                    while frame.pts >= wanted[done]:
-                        just_before = last is not None and last.pts >= self.recording.packets[starts[done]].pts
-                        yield last if frame.pts > wanted[done] and just_before else frame
-                        if (done := done + 1) == len(wanted):
-                            return
-                    last = frame
-            if last is None:
-                raise self.recording.refusal("the video is damaged: none of the frames that were tried can be decoded.")
-            yield from [last] * (len(wanted) - done)
+                    insort(fed, packet.pts)
+                for frame in (frame for frame in decoded(codec, packet) if frame.pts is not None):
+                    del fed[: bisect_left(fed, frame.pts) if frame.key_frame else 0]
+                    # AVI has only the order of decoding, so its times go to the frames in the order that they come.
+                    if fed and container.format.name == "avi":
+                        frame.pts = fed.pop(0)
+                    yield frame
+
+
+def _rgb(frame: Any, width: int, height: int) -> np.ndarray:
+    try:
+        return frame.to_ndarray(width=width, height=height, format="rgb24")
+    except OSError as error:
+        raise BadRequest("the video's colour space is not supported. Convert it to BT.709.", "invalid_video") from error
 
 
 def _upright(frame: Any, pixels: np.ndarray) -> np.ndarray:

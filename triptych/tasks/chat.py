@@ -53,11 +53,12 @@ class Chat:
             messages = [replace(m, parts=tuple(each for p in m.parts for each in pages.get(p, [p]))) for m in messages]
         sources = _parts(messages, Source)
         self._check(sources)
+        videos = sum(isinstance(source, ClipUrl) and source.options.kind == "video" for source in sources)
 
         async def describe(source: Source) -> tuple[Medium, object | None]:
             if isinstance(source, Precomputed):
                 return await self._adopt(source)
-            data = await self._read(fetcher, source)
+            data = await self._read(fetcher, source, videos)
             blobs[source] = await asyncio.to_thread(self.model.blob, data, source.detail, options.adapter)
             return await self.stages.describe(blobs[source])
 
@@ -84,14 +85,13 @@ class Chat:
         document, count = await self.stages.open(await fetcher.fetch(file.url), None, to_parse=False)
         return [ImageUrl(PageOf(document, index), "auto", file.param) for index in range(count)]
 
-    async def _read(self, fetcher: Fetcher, source: ImageUrl | ClipUrl) -> bytes | PageOf | ClipOf:
+    async def _read(self, fetcher: Fetcher, source: ImageUrl | ClipUrl, videos: int) -> bytes | PageOf | ClipOf:
         if isinstance(source, ImageUrl):
             return await fetcher.fetch(source.url) if isinstance(source.url, str) else source.url
         data = await fetcher.fetch(source.url)
         digest = (await asyncio.to_thread(hashlib.sha256, data)).hexdigest()
-        return ClipOf(
-            Document(digest, len(data), await self.stages.share(np.frombuffer(data, np.uint8))), source.options
-        )
+        document = Document(digest, len(data), await self.stages.share(np.frombuffer(data, np.uint8)))
+        return ClipOf(document, replace(source.options, among=videos if source.options.kind == "video" else 1))
 
     async def _adopt(self, given: Precomputed) -> tuple[Medium, object]:
         medium, embeddings = await asyncio.to_thread(adopt, given)

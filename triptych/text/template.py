@@ -7,7 +7,7 @@ mark, and the normaliser removes the mark again. All other text is tokenised in 
 import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -47,6 +47,22 @@ class ChatTemplate:
         self._openings = tuple({t.content[:end] for t in control for end in range(1, len(t.content))})
         self._longest_token = max(map(len, backend.get_vocab()))
 
+    @cached_property
+    def _string_roles(self) -> set[str]:
+        """Some templates read parts only from the user, and would print another role's list as Python does."""
+
+        def reads_parts(role: str) -> bool:
+            user, probe = (
+                {"role": r, "content": [{"type": "text", "text": t}]} for r, t in (("user", "a"), (role, "§"))
+            )
+            try:
+                text = self._apply([probe, user] if role == "system" else [user, probe])
+            except (TemplateError, TypeError):
+                return False
+            return "§" in text and "'§'" not in text
+
+        return {role for role in ("system", "assistant", "tool") if not reads_parts(role)}
+
     def mentions(self, text: str) -> bool:
         return text in str(self._source)
 
@@ -57,27 +73,29 @@ class ChatTemplate:
         if sum(sizes) > self._context * self._longest_token:
             raise context_exceeded(f"over {sum(sizes) // self._longest_token}", self._context)
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    [self._turn(message) for message in messages],
-                    tools=_each_string(definitions, self._escape) or None,
-                    # Of several named templates, the tokenizer picks the one for tools, or the default.
-                    chat_template=None if isinstance(self._source, dict) else self._source,
-                    tokenize=False,
-                    add_generation_prompt=True,
-                    **({} if thinking is None else {"enable_thinking": thinking}),
-                )
+            return self._apply(
+                [self._turn(message) for message in messages],
+                tools=_each_string(definitions, self._escape) or None,
+                **({} if thinking is None else {"enable_thinking": thinking}),
             )
         except TemplateError as error:
             raise BadRequest(
                 f"The model's chat template refused the messages: {error}", "invalid_value", "messages"
             ) from error
 
+    def _apply(self, turns: list[dict[str, Any]], **more: Any) -> str:
+        # Of several named templates, the tokenizer picks the one for tools, or the default.
+        source = None if isinstance(self._source, dict) else self._source
+        more |= {"chat_template": source, "tokenize": False, "add_generation_prompt": True}
+        return str(self._tokenizer.apply_chat_template(turns, **more))
+
     def _turn(self, message: Message) -> dict[str, Any]:
         parts = _each_string(message.parts, partial(self._escape, own=message.role == "assistant"))
         turn = {"role": message.role, **_each_string(message.extras, self._escape)}
         if not self._as_part:
             return turn | {"content": "\n".join(parts)}
+        if message.role in self._string_roles and all(isinstance(part, str) for part in parts):
+            return turn | {"content": "".join(parts)}
         content = [{"type": "text", "text": p} if isinstance(p, str) else self._as_part(p) for p in parts]
         return turn | {"content": content}
 

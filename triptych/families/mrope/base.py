@@ -14,7 +14,7 @@ from triptych.models.network import Network
 from triptych.text.mrope import Rule, interleaving, positions
 from triptych.types import ClipFacts, ClipOptions, Detail, Medium, Message, Options, Prompt
 
-_MOST_ASPECT = 200
+_MOST_ASPECT, _LOW_TOKENS = 200, 64
 # For the text that some families put around each time step.
 _STEP_TEXT_TOKENS = 16
 _DECODER_KEYS = (
@@ -75,7 +75,7 @@ class MRopeFamily(VisionFamily):
         if not (media := list(zip(media_of(messages), prompt.media, strict=True))):
             return prompt
         placed = positions(len(prompt.token_ids), [(medium, span.indices) for medium, span in media], rule)
-        # vLLM's table of angles covers four contexts, and the answer may take one of them.
+        # Where time can outrun the tokens, vLLM's table of angles covers four contexts. The answer may take one.
         if placed.max() >= 3 * self.context:
             raise BadRequest("The videos last longer than the model's positions reach.", "video_too_long", "messages")
         spans = (
@@ -86,12 +86,12 @@ class MRopeFamily(VisionFamily):
 
     def most_frames(self, video: Video, options: ClipOptions, tokens_a_frame: int = _STEP_TEXT_TOKENS) -> int:
         """As many as the request allows, and as fit the context at their smallest."""
-        fitting = max(self.video_tokens // (tokens_a_frame + _STEP_TEXT_TOKENS), 1)
+        fitting = max(self.video_tokens(options) // (tokens_a_frame + _STEP_TEXT_TOKENS), 1)
         return min(options.max_frames or video.recording.limits.max_video_frames, fitting)
 
-    def picture_tokens(self, steps: int, sound_tokens: int = 0) -> int:
+    def picture_tokens(self, options: ClipOptions, steps: int, sound_tokens: int = 0) -> int:
         """What is left for the pictures of a video with that many steps."""
-        return max(self.video_tokens - sound_tokens - steps * _STEP_TEXT_TOKENS, steps)
+        return max(self.video_tokens(options) - sound_tokens - steps * _STEP_TEXT_TOKENS, steps)
 
     def build_decoder(self) -> Network:
         return Llama(self.text_config, self.traits)
@@ -123,9 +123,12 @@ class MRopeFamily(VisionFamily):
         )
 
 
-def pixel_bounds(least: int, most: int, detail: Detail, token_pixels: int) -> tuple[int, int]:
-    """The checkpoint's bounds on an image's area, under `detail`."""
-    return {"high": (least, most), "auto": (min(least, token_pixels), most), "low": (least, least)}[detail]
+def pixel_bounds(least: int, most: int, detail: Detail, token_pixels: int, frames: int = 1) -> tuple[int, int]:
+    """The checkpoint's bounds on the area of that many frames, under `detail`."""
+    if detail == "low":
+        # Many checkpoints' least is four tokens, in which nothing can be seen.
+        most = max(least, min(most // 4, _LOW_TOKENS * token_pixels * frames))
+    return least if detail == "high" else min(least, token_pixels), most
 
 
 def check_aspect(height: int, width: int) -> None:

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.models.ernie4_5_vl_moe import modeling_ernie4_5_vl_moe as library
 
 from triptych.errors import LoadError
@@ -31,6 +32,14 @@ class ResampledTower(PatchTower):
 class ErnieVl(LibraryFamily):
     traits = Traits(adjacent_pairs=True, layout="time_last")
     sections = 22, 22, 20
+
+    def read_config(self) -> PreTrainedConfig:
+        if self.model.checkpoint.config.get("model_type") != "ernie4_5_vl_moe":
+            raise LoadError(
+                "config.json is in the vendor's format, which needs the vendor's code. Set revision to the "
+                "conversion that transformers' page on ERNIE 4.5 VL names, such as refs/pr/11"
+            )
+        return super().read_config()
 
     @property
     def rule(self) -> Rule:

@@ -119,7 +119,7 @@ class KeyePreview(Keye):
         count = int(min(np.clip(video.seconds * (options.fps or _FPS), *_PREVIEW_FRAMES), video.count)) // 2 * 2
         count = min(max(count, 1), self.most_frames(video, options, _PREVIEW_LEAST_TOKENS))
         least, most = pixel_bounds(_PREVIEW_LEAST_TOKENS * AREA, MOST_TOKENS * AREA, detail, AREA)
-        most, steps, piece = min(most, self.picture_tokens(count) // count * AREA), [], np.empty(0)
+        most, steps, piece = min(most, self.picture_tokens(options, count) // count * AREA), [], np.empty(0)
         for index, (seconds, pixels) in enumerate(video.frames(spread(0, video.count - 1, count))):
             size = fit(pixels.shape, min(least, most), most)
             piece = piece if index else np.empty((count, 3, *size), np.uint8)
@@ -141,7 +141,10 @@ class Keye15(Keye):
             0, video.count - 1, min(max(count, 1), self.most_frames(video, options, keye_frames.LEAST_TOKENS))
         )
         fast = keye_frames.fast_frames(frame.pixels for frame in video.frames(indices))
-        budget, most = self.picture_tokens(len(fast)), keye_frames.LEAST_TOKENS if detail == "low" else MOST_TOKENS
+        budget, most = (
+            self.picture_tokens(options, len(fast)),
+            keye_frames.LEAST_TOKENS if detail == "low" else MOST_TOKENS,
+        )
         steps, pieces = [], []
         for is_fast, (seconds, pixels) in zip(fast, video.frames(indices), strict=True):
             size = keye_frames.slow_and_fast_sizes(pixels.shape, fast, budget, most)[is_fast]

@@ -14,12 +14,15 @@ from transformers import AutoProcessor
 from transformers.models.glm4v.video_processing_glm4v import smart_resize
 from transformers.video_utils import VideoMetadata
 
+from triptych.errors import BadRequest
 from triptych.families.mrope.base import MRopeFamily, check_aspect, pixel_bounds
 from triptych.families.sampling import library_frames
 from triptych.families.vision import Prepared
 from triptych.media.video import Frame, Video
 from triptych.types import ClipFacts, ClipOptions, Detail, Medium, Step
 
+# ERNIE's processor cannot write a time on less.
+_LEAST_SIDE = 10
 _RAW = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
 
 
@@ -89,7 +92,7 @@ class LibraryFamily(MRopeFamily):
         indices = library_frames(videos, video, options.fps or videos.fps or 2, self.most_frames(video, options))
         size = videos.temporal_patch_size
         count = -(-len(indices) // size)
-        most_pixels = self.picture_tokens(count, sound_tokens) // count * self.token_side**2
+        most_pixels = self.picture_tokens(options, count, sound_tokens) // count * self.token_side**2
         steps, pieces = [], []
         for frames in _in_steps(video.frames(indices), size):
             pieces.append(self._step(frames, max(len(indices), size), most_pixels, detail))
@@ -108,9 +111,12 @@ class LibraryFamily(MRopeFamily):
         """One step of `count` frames, as the processor would make it from all of them, but within `most_pixels`."""
         videos, (height, width, _) = self.processor.video_processor, frames[0].pixels.shape
         check_aspect(height, width)
+        if min(height, width) < _LEAST_SIDE:
+            raise BadRequest(f"it is {width} x {height}, and a side needs {_LEAST_SIDE} pixels.", "invalid_video")
         pixels = torch.from_numpy(np.stack([frame.pixels for frame in frames])).permute(0, 3, 1, 2)
-        least, most = pixel_bounds(*self.video_bounds, detail, self.token_side**2)
-        most = min(most, most_pixels * (count if self.bounds_whole_video else 1))
+        bounded = count if self.bounds_whole_video else 1
+        least, most = pixel_bounds(*self.video_bounds, detail, self.token_side**2, bounded)
+        most = min(most, most_pixels * bounded)
         options: dict[str, Any] = {"size": {"shortest_edge": min(least, most), "longest_edge": most}}
         if self.bounds_whole_video:
             size = smart_resize(count, height, width, len(frames), self.token_side, min(least, most), most)
