@@ -4,6 +4,8 @@ from functools import cache
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ.pop("TRIPTYCH_API_KEY", None)
+os.environ.pop("TRIPTYCH_HOME", None)
+os.environ.pop("RAY_ADDRESS", None)
 
 import pytest
 import torch
@@ -16,9 +18,19 @@ from hypothesis import settings
 
 from tests import tiny, tiny_parse
 from tests.mrope_cases import Case
+from tests.pipeline import NATIVE_ENGINES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def close_engines():
+    """An engine's thread keeps its weights and its cache alive. Those of wider fixtures were started before this."""
+    NATIVE_ENGINES.clear()
+    yield
+    for engine in NATIVE_ENGINES:
+        engine.close()
 
 
 @pytest.fixture(scope="session")

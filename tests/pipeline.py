@@ -40,6 +40,7 @@ if torch.cuda.is_available():
 BEST_DEVICE = DEVICES.get("cuda", tiny.CPU)
 # On a CPU, compiling a model takes vLLM minutes.
 EAGER = {"enforce_eager": not BEST_DEVICE.is_gpu}
+NATIVE_ENGINES = []
 PAGES = PageSource(Limits(), 2)
 
 
@@ -50,7 +51,9 @@ class Pipeline:
         self.encoder = Encoder(family, device) if self.model.has_encoder else None
         if engine == "native":
             decoder = self.model.settings.decoder
+            decoder = decoder.model_copy(update={"kv_cache_tokens": decoder.kv_cache_tokens or 16_384})
             self.engine = NativeEngine(family.load_decoder(device), family.vocabulary, device, decoder, family.context)
+            NATIVE_ENGINES.append(self.engine)
         else:
             self.engine = open_engine(family, 0.25 * device.is_gpu, Path(tempfile.gettempdir()), print)
         self.decoder = Decoder(family, self.engine)
