@@ -23,7 +23,9 @@ from triptych.types import Medium, Options, PageOptions, Prompt, Reading, TextCh
 logger = logging.getLogger("ray.serve")
 
 
-def _load(model: Model, names: tuple[StageName, ...], gpu_memory: float) -> tuple[dict[StageName, Any], dict[str, str]]:
+def load_stages(
+    model: Model, names: tuple[StageName, ...], gpu_memory: float
+) -> tuple[dict[StageName, Any], dict[str, str]]:
     """The stages, and the facts for their report."""
     start = time.monotonic()
     # Huge pages, for weights that a CPU streams through on every step. Torch reads this once, at its first use.
@@ -53,7 +55,7 @@ def _load(model: Model, names: tuple[StageName, ...], gpu_memory: float) -> tupl
 class ModelReplica:
     def __init__(self, model: Model, stages: tuple[StageName, ...], gpu_memory: float) -> None:
         self._model = model.name
-        self._loaded = Loaded(model.name, lambda: _load(model, stages, gpu_memory))
+        self._loaded = Loaded(model.name, lambda: load_stages(model, stages, gpu_memory))
 
     async def encode(self, pixels: Held) -> AsyncGenerator[Any, None]:
         try:

@@ -1,21 +1,41 @@
 """The `triptych` command."""
 
+import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from triptych.errors import JobError
+from triptych.types import Detail
+
 cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+# Typer takes a list of choices only as an enumeration.
+Export = StrEnum("Export", ["txt", "jsonl", "csv"])
+Places = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs, manifests or shards.")]
+Output = Annotated[str, typer.Option(metavar="DIR", help="A folder, or s3://. A job that is already there goes on.")]
+ModelName = Annotated[str | None, typer.Option(help="A name in the config, a hub id or a folder.")]
+ConfigFile = Annotated[Path | None, typer.Option(help="A Serve config file, for its models, pools and limits.")]
+RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Replace the rows that failed before.")]
 
 
 @cli.callback()
 def main() -> None:
-    """Multimodal models as a Ray Serve graph."""
+    """Multimodal models as a Ray Serve graph, and as bulk jobs."""
     # Ray reads these on import, so commands import it themselves.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    # Despite its name, this keeps Ray's own ports on loopback on every system.
+    if "RAY_ADDRESS" not in os.environ:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    # On a few cores, the stages must not give way to other programs.
+    os.environ.setdefault("RAY_worker_niceness", "0")
 
 
 @cli.command()
@@ -25,17 +45,67 @@ def serve(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port to listen on.")] = None,
 ) -> None:
     """Serve a graph on this machine."""
-    # Despite its name, this keeps Ray's own ports on loopback on every system.
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    # On a few cores, the stages must not give way to other programs, or to Serve's idle controller.
-    os.environ.setdefault("RAY_worker_niceness", "0")
+    # Nor must they give way to Serve's idle controller.
     os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.4")
     from graphs.launch import launch
     from graphs.serve_file import read_serve_file
 
-    try:
+    with _reporting(ValueError):
         launch(*read_serve_file(config, host, port))
-    except ValueError as error:
+
+
+@cli.command()
+def caption(
+    inputs: Places,
+    output: Output,
+    model: ModelName = None,
+    prompt: Annotated[str | None, typer.Option(help="For each row that has none of its own.")] = None,
+    detail: Annotated[Detail, typer.Option(help="As in a chat request.")] = "auto",
+    schema: Annotated[Path | None, typer.Option(help="A file with a JSON schema for the captions.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="For each caption.")] = 256,
+    export: Annotated[list[Export] | None, typer.Option(help="Also write the captions in this form.")] = None,
+    config: ConfigFile = None,
+    retry_failed: RetryFailed = False,
+) -> None:
+    """Caption images and videos."""
+    from graphs.jobs.command import run
+    from graphs.jobs.job import caption_job
+
+    with _reporting(JobError, OSError):
+        job = caption_job(config, model, prompt, detail, _read_schema(schema) if schema else None, max_tokens)
+        run(job, inputs, output, retry_failed, export or ())
+
+
+@cli.command()
+def parse(
+    inputs: Places,
+    output: Output,
+    model: ModelName = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="For each page.")] = None,
+    config: ConfigFile = None,
+    retry_failed: RetryFailed = False,
+) -> None:
+    """Turn PDFs and scans into Markdown."""
+    from graphs.jobs.command import run
+    from graphs.jobs.job import parse_job
+
+    with _reporting(JobError, OSError):
+        run(parse_job(config, model, max_tokens), inputs, output, retry_failed)
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())}
+    except (ValueError, TypeError) as error:
+        raise JobError(f"{path} is not a JSON object: {error}") from None
+
+
+@contextmanager
+def _reporting(*kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
 

@@ -45,6 +45,10 @@ class LoadError(Exception):
     """A checkpoint that cannot be served, with the reason."""
 
 
+class JobError(Exception):
+    """A job that cannot start or go on, with the reason. It is no fault of one row."""
+
+
 def load_failure(model: str, error: Exception) -> Unavailable:
     cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
     return Unavailable(f"Model '{model}' failed to load: {cause}", "model_load_failed")

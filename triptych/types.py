@@ -248,6 +248,7 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     adapter: str | None = None  # only one that changes the decoder
+    background: bool = False  # it gives way to all other requests
 
 
 @dataclass(frozen=True)
@@ -274,6 +275,7 @@ class Options:
     parallel_tool_calls: bool = True
     thinking: bool | None = None
     adapter: str | None = None
+    background: bool = False
 
 
 @dataclass(frozen=True)
@@ -346,6 +348,7 @@ class PageOptions:
     ignore_eos: bool = False
     with_images: bool = False
     adapter: str | None = None
+    background: bool = False
 
 
 @dataclass(frozen=True)

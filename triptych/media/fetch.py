@@ -31,7 +31,7 @@ class Fetcher:
             return await self._download(url)
         if scheme not in ("data", "file"):
             raise _refused("the URL must start with https://, http:// or data: (as in data:image/png;base64,...).")
-        return self._counted(await asyncio.to_thread(_decode_data_url if scheme == "data" else self._read_file, url))
+        return self._counted(await asyncio.to_thread(decode_data_url if scheme == "data" else self._read_file, url))
 
     def _counted(self, data: bytes) -> bytes:
         self._check_room(len(data))
@@ -94,7 +94,7 @@ class Fetcher:
             raise _refused(f"the file cannot be read: {error}") from None
 
 
-def _decode_data_url(url: str) -> bytes:
+def decode_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
         raise _refused("a data: URL needs a comma before its content, as in data:image/png;base64,...")

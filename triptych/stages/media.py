@@ -32,9 +32,13 @@ class Media:
         self._dpi = self._dialect.dpi if self._dialect else _DPI
 
     def count_pages(self, document: Document, to_parse: bool) -> int:
-        if to_parse and not self._dialect:
-            raise BadRequest(f"'{self._family.model.name}' does not parse pages.", "unsupported_model").at("model")
+        if to_parse:
+            self.check_parses()
         return self._pages.count(document)
+
+    def check_parses(self) -> None:
+        if not self._dialect:
+            raise BadRequest(f"'{self._family.model.name}' does not parse pages.", "unsupported_model").at("model")
 
     def check(self, blob: Blob) -> None:
         """Refuses what the file's header gives away, without decoding it."""

@@ -20,10 +20,10 @@ _CHECK_EVERY = 32
 
 class PageReader:
     def __init__(self, family: VisionFamily, dialect: Dialect, engine: Engine) -> None:
-        self._family, self._dialect, self._engine, self._vocabulary = family, dialect, engine, family.vocabulary
+        self._family, self.dialect, self._engine, self._vocabulary = family, dialect, engine, family.vocabulary
 
     async def read(self, medium: Medium, embeddings: Sequence[Embeddings], options: PageOptions) -> Reading:
-        facts, dialect = medium.page, self._dialect
+        facts, dialect = medium.page, self.dialect
         assert facts
         prompt = await asyncio.to_thread(self._family.page_prompt, medium)
         room = max(min(options.max_tokens or dialect.max_tokens, self._engine.context - len(prompt.token_ids)), 1)
@@ -35,6 +35,7 @@ class PageReader:
             # Only a page that may be turned needs the model's confidence.
             logprobs=0 if len(facts.turns) > 1 else None,
             adapter=adapter,
+            background=options.background,
         )
         tokens: list[int] = []
         logprobs: list[float] = []
@@ -64,7 +65,7 @@ class PageReader:
                 tokens += chunk.token_ids
                 logprobs += [scores.chosen for scores in chunk.scores]
                 while sampling.stop_token_ids and check <= len(tokens):
-                    if kept := loop_start(tokens[:check], self._decode, self._dialect):
+                    if kept := loop_start(tokens[:check], self._decode, self.dialect):
                         del tokens[kept:], logprobs[kept:]
                         return "repeated"
                     check += _CHECK_EVERY

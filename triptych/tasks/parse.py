@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from triptych.documents.page import Page
@@ -82,8 +83,8 @@ class Parse:
         try:
             facts, reading = await self._read(page, options, timing, encoded)
             if reading is None:
-                return Page(page.index, "missing_fonts" if facts.missing_fonts else "blank", replace(facts, text=""))
-            facts, reading = await self._upright(page, facts, reading, options, timing)
+                return blank_page(page.index, facts)
+            facts, reading = await upright(facts, reading, partial(self._read_again, page, options, timing))
             with timing.stage("media"):
                 return await self._stages.lay_out(page, facts, reading, options.with_images)
         except BadRequest as error:
@@ -94,23 +95,15 @@ class Parse:
             logger.exception("A page failed")
             return Page(page.index, "failed", error="The server failed on this page; see its log.")
 
-    async def _upright(
-        self, page: PageOf, facts: PageFacts, reading: Reading, options: PageOptions, timing: Timing
+    async def _read_again(
+        self, page: PageOf, options: PageOptions, timing: Timing, attempt: int
     ) -> tuple[PageFacts, Reading]:
-        """Reads the page at its other likely turns, until the model is sure of one."""
-        readings = [(facts, reading)]
-        while reading.confidence < _SURE or reading.end == "repeated":
-            if len(readings) == len(facts.turns):
-                # Sure of none. A long wrong reading must not win, so it is the likeliest turn, or else none.
-                plausible = readings[0][1].confidence > _GUESSING
-                return readings[0] if plausible else next(r for r in readings if r[0].turn == 0)
-            encoded = await _enter(self._drawn)
-            try:
-                facts, other = await self._read(replace(page, attempt=len(readings)), options, timing, encoded)
-            finally:
-                encoded()
-            assert other
-            readings.append((facts, reading := other))
+        encoded = await _enter(self._drawn)
+        try:
+            facts, reading = await self._read(replace(page, attempt=attempt), options, timing, encoded)
+        finally:
+            encoded()
+        assert reading
         return facts, reading
 
     async def _read(
@@ -128,6 +121,25 @@ class Parse:
         encoded()
         with timing.stage("decoder"):
             return medium.page, await self._stages.read(medium, embeddings, options)
+
+
+def blank_page(index: int, facts: PageFacts) -> Page:
+    return Page(index, "missing_fonts" if facts.missing_fonts else "blank", replace(facts, text=""))
+
+
+async def upright(
+    facts: PageFacts, reading: Reading, read: Callable[[int], Awaitable[tuple[PageFacts, Reading]]]
+) -> tuple[PageFacts, Reading]:
+    """Reads the page at its other likely turns, by their number, until the model is sure of one."""
+    readings = [(facts, reading)]
+    while reading.confidence < _SURE or reading.end == "repeated":
+        if len(readings) == len(facts.turns):
+            # Sure of none. A long wrong reading must not win, so it is the likeliest turn, or else none.
+            plausible = readings[0][1].confidence > _GUESSING
+            return readings[0] if plausible else next(r for r in readings if r[0].turn == 0)
+        facts, reading = await read(len(readings))
+        readings.append((facts, reading))
+    return facts, reading
 
 
 async def _enter(room: asyncio.Semaphore) -> Callable[..., None]:

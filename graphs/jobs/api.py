@@ -1,0 +1,103 @@
+"""The Python API."""
+
+import hashlib
+import io
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+from PIL import Image
+from ray.data import Dataset
+from ray.data.block import BlockAccessor
+
+from graphs.jobs.actors import with_works
+from graphs.jobs.job import Job, caption_job, parse_job
+from graphs.jobs.pipeline import LIGHT, TABLES, run_stages
+from triptych.errors import JobError
+from triptych.jobs.items import Item, is_url
+from triptych.jobs.results import RESULTS
+from triptych.jobs.storage import S3
+from triptych.jobs.tables import MEDIA_COLUMNS, PROMPT
+from triptych.jobs.work import Work
+from triptych.types import Detail
+
+_BLOCK_ROWS = 4
+
+
+def caption(
+    dataset: Dataset,
+    model: str | None = None,
+    *,
+    config: str | Path | None = None,
+    column: str | None = None,
+    prompt: str | None = None,
+    detail: Detail = "auto",
+    schema: dict[str, Any] | None = None,
+    max_tokens: int = 256,
+) -> Dataset:
+    """Adds `status`, `error`, `caption` and `finish_reason` to each row. A row's own `prompt` comes before this one.
+
+    `column` has paths, URLs, bytes or pixel arrays. `model` is a name in the `config` file, a hub id or a folder.
+    """
+    return _run(dataset, caption_job(config, model, prompt, detail, schema, max_tokens), column)
+
+
+def parse(
+    dataset: Dataset,
+    model: str | None = None,
+    *,
+    config: str | Path | None = None,
+    column: str | None = None,
+    max_tokens: int | None = None,
+) -> Dataset:
+    """Gives a row for each page, in any order, with `status`, `error`, `page`, `markdown` and more.
+
+    The arguments are as for `caption`. A `column` of bytes or pixels is not copied to the pages.
+    """
+    return _run(dataset, parse_job(config, model, max_tokens), column)
+
+
+def _run(dataset: Dataset, job: Job, column: str | None) -> Dataset:
+    if not ray.is_initialized():
+        ray.init()
+    if not (names := dataset.columns()):
+        return dataset
+    if not (chosen := next((name for name in ([column] if column else MEDIA_COLUMNS) if name in names), None)):
+        raise JobError(f"set column to the one with the media; the dataset has {', '.join(names)}")
+    if taken := [name for name in RESULTS[job.task].names if name in names]:
+        raise JobError(f"the dataset already has the column {taken[0]}; rename it first")
+    as_work = partial(_as_work, column=chosen, task=job.task, folder=str(Path.cwd()))
+    return run_stages(dataset.map_batches(as_work, **TABLES, **LIGHT), job, _BLOCK_ROWS)
+
+
+def _as_work(table: pa.Table, column: str, task: str, folder: str) -> pa.Table:
+    wanted = table.select([name for name in dict.fromkeys((column, PROMPT)) if name in table.column_names])
+    works: list[Work] = []
+    row: Any
+    for row in BlockAccessor.for_block(wanted).iter_rows(public_row_format=True):
+        item = _item(row[column], folder)
+        item.prompt = row[PROMPT] if isinstance(row.get(PROMPT), str) else None
+        works.append(Work(item.source or hashlib.sha256(item.data or b"").hexdigest(), item))
+    is_text = table[column].type in (pa.string(), pa.large_string(), pa.null())
+    rows = with_works(table, works)
+    return rows if task == "caption" or is_text else rows.drop_columns([column])
+
+
+def _item(value: Any, folder: str) -> Item:
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path")
+    if (
+        isinstance(value, np.ndarray)
+        and value.dtype == np.uint8
+        and (value.ndim == 2 or value.shape[2:] in ((3,), (4,)))
+    ):
+        Image.fromarray(value).save(file := io.BytesIO(), "PNG", compress_level=0)
+        value = file.getvalue()
+    if isinstance(value, bytes):
+        return Item("", data=value)
+    if isinstance(value, str) and value:
+        return Item(value if is_url(value) or value.startswith(S3) else str(Path(folder, Path(value).expanduser())))
+    return Item("", fault="the row has no path, URL, bytes or uint8 pixels.")

@@ -1,0 +1,129 @@
+"""A job's folder: what is left to do, what is refused, and the files that follow from its rows."""
+
+import asyncio
+import csv
+import json
+from dataclasses import replace
+
+import pyarrow.parquet as pq
+import pytest
+
+from triptych.errors import BadRequest, JobError, Unavailable
+from triptych.jobs.crashes import CrashLog
+from triptych.jobs.exports import Documents, export
+from triptych.jobs.folder import JobFolder
+from triptych.jobs.items import Item
+from triptych.jobs.lock import locked
+from triptych.jobs.resume import missing
+from triptych.jobs.work import Work, attempt
+
+A, B = Item("/in/a.jpg", "1", "a.jpg"), Item("/in/b.jpg", "1", "b.jpg")
+
+
+def start(path, *items, task="caption", retry=False, **settings):
+    folder = JobFolder(str(path), task, {"prompt": "p"} | settings, lambda: None)
+    return folder, list(missing(folder, map(replace, items), retry).values())
+
+
+def row(item, status="ok", **more):
+    return {"source": item.source, "version": item.version, "name": item.name, "status": status, **more}
+
+
+def stored(path, *columns):
+    return sorted(tuple(row.values()) for row in pq.read_table(path / "data", columns=list(columns)).to_pylist())
+
+
+def test_only_what_is_missing_changed_or_retried_is_done(tmp_path):
+    folder, todo = start(tmp_path, A, B, A)
+    assert todo == [A, B]
+    folder.commit([row(A, caption="old"), row(B, "failed")])
+    export(folder, "txt")
+    assert start(tmp_path, A, B)[1] == []
+    assert start(tmp_path, A, retry=True)[1] == []
+    assert start(tmp_path, A, B, retry=True)[1] == [B]
+    assert stored(tmp_path, "source") == [(A.source,)]
+    assert json.loads((tmp_path / "job.json").read_text())["counts"] == {"rows": 1, "ok": 1, "failed": 0}
+    assert start(tmp_path, changed := replace(A, version="2"))[1] == [changed]
+    assert [*(tmp_path / "data").iterdir(), *(tmp_path / "txt").iterdir()] == []
+
+
+def test_other_settings_and_a_second_job_are_refused(tmp_path):
+    start(tmp_path, A, prompt="a mistake")
+    start(tmp_path, A)[0].commit([row(A)])
+    with pytest.raises(JobError, match="prompt was 'p', and is now 'q'"):
+        start(tmp_path, A, prompt="q")
+    with pytest.raises(JobError, match=r"task was 'caption', and is now 'parse'\. "):
+        start(tmp_path, A, task="parse", prompt=None)
+    with locked(str(tmp_path)), pytest.raises(JobError, match="another job"), locked(str(tmp_path)):
+        pass
+    (tmp_path / "job.json").write_text('{"format_version": 2}')
+    with pytest.raises(JobError, match="format version 2"):
+        start(tmp_path, A)
+
+
+def test_a_document_goes_on_at_its_missing_pages_and_is_put_together_in_order(tmp_path):
+    def page(number, status="ok"):
+        return row(A, status, page=number, pages=3, markdown=f"page {number}")
+
+    start(tmp_path, A, task="parse")[0].commit([page(2), page(1, "failed")])
+    folder, (item,) = start(tmp_path, A, task="parse")
+    assert item.done == {1, 2}
+    documents = Documents(folder)
+    folder.commit([page(0)])
+    documents.add([page(0)])
+    assert (tmp_path / "markdown/a.md").read_text() == "page 0\n\n<!-- page 1 failed -->\n\npage 2\n"
+
+    folder, (item,) = start(tmp_path, A, task="parse", retry=True)
+    assert (item.done, (tmp_path / "markdown/a.md").exists()) == ({0, 2}, False)
+    folder.commit([page(1)])
+    # As if the job had been killed before it wrote the file.
+    Documents(start(tmp_path, A, task="parse")[0])
+    assert (tmp_path / "markdown/a.md").read_text() == "page 0\n\npage 1\n\npage 2\n"
+
+
+def test_names_stay_apart_and_inside_and_formulas_stay_text(tmp_path):
+    names = ["x.jpg", "x.png", "X.jpg", "../../up.jpg", "/abs.jpg", "=cmd.jpg", "x.txt/y.jpg", "é" * 300 + ".jpg", ".."]
+    items = [Item(f"/in/{n}/{name}", "1", name) for n, name in enumerate(names)]
+    for some in (items[1:2], items):
+        folder, todo = start(out := tmp_path / "deep" / "out", *some)
+        folder.commit([row(item, caption=f"={item.source}") for item in todo])
+    for kind in ("txt", "jsonl", "csv"):
+        export(folder, kind)
+    texts = sorted(file.read_text() for file in (out / "txt").rglob("*.txt"))
+    assert texts == sorted(f"={item.source}\n" for item in items)
+    assert (out / "txt/x.txt").read_text() == "=/in/1/x.png\n"
+    assert [file for file in tmp_path.rglob("*") if file.is_file() and out not in file.parents] == []
+    assert {"file_name": "=cmd.jpg", "text": "=/in/5/=cmd.jpg"} in map(json.loads, (out / "metadata.jsonl").open())
+    assert ["'=cmd.jpg", "'=/in/5/=cmd.jpg"] in csv.reader((out / "metadata.csv").open())
+
+
+async def test_of_the_rows_in_a_crashing_worker_only_the_guilty_one_fails(tmp_path):
+    results = {}
+
+    async def run(log, key, crash):
+        try:
+            async with log.watching(key):
+                await asyncio.sleep(0.01)
+                if key == "bad":
+                    crash.set_result({mark.name for mark in tmp_path.iterdir()})
+                await asyncio.sleep(0.01)
+            results[key] = "ok"
+        except BadRequest as error:
+            results[key] = error.message
+
+    for _ in range(4):
+        log, crash = CrashLog(tmp_path), asyncio.Future()
+        results.clear()
+        await asyncio.gather(*(run(log, key, crash) for key in ("a", "bad", "b")))
+        # A dead worker leaves its marks.
+        for name in crash.result() if crash.done() else ():
+            (tmp_path / name).touch()
+    assert results == {"a": "ok", "bad": "it crashed its worker.", "b": "ok"}
+
+
+async def test_a_dead_engine_is_no_rows_fault():
+    async def dead(work):
+        raise Unavailable("The engine has died.")
+
+    with pytest.raises(JobError, match="engine has died"):
+        await attempt("decoder", Work("key", 1), dead)

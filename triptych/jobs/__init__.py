@@ -1,0 +1,1 @@
+"""Bulk captioning and parsing: inputs, the steps for each row, and the output folder."""

@@ -1,0 +1,105 @@
+"""A job's output folder. The rows in data/ are the only record of what is done; all else follows from them."""
+
+import json
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from triptych.errors import JobError
+from triptych.jobs import storage
+from triptych.jobs.items import Task
+from triptych.jobs.results import STORED
+
+FORMAT_VERSION = 1
+
+Row = dict[str, Any]
+
+
+class JobFolder:
+    """`hold` comes from the folder's lock. `counts` has the rows by status, once `prune` has read them."""
+
+    def __init__(self, uri: str, task: Task, settings: dict[str, Any], hold: Callable[[], None]) -> None:
+        self.uri, self.task, self.hold, self.counts = uri, task, hold, Counter[str]()
+        self._settings = json.loads(json.dumps({"task": task, **settings}))
+        self._check_settings()
+        for name in storage.files_under(f"{uri}/.tmp"):
+            storage.delete(f"{uri}/.tmp/{name}")
+
+    def rows(self, columns: list[str]) -> Iterator[Row]:
+        for _, table in self._tables(columns):
+            yield from table.to_pylist()
+
+    def prune(self, columns: list[str], keep: Callable[[Row], bool]) -> None:
+        """Shows `keep` each row once. A file is replaced whole, so a row is never there twice."""
+        for name, table in self._tables(["status", *columns]):
+            rows = table.to_pylist()
+            kept = [keep(row) for row in rows]
+            self.counts.update(row["status"] for row, stays in zip(rows, kept, strict=True) if stays)
+            if not any(kept):
+                self.delete(name)
+            elif not all(kept):
+                self._write_table(name, self._read(name, None).filter(kept))
+        self._save_summary()
+
+    def commit(self, rows: list[Row]) -> None:
+        name = f"data/part-{time.time_ns()}-{secrets.token_hex(4)}.parquet"
+        self._write_table(name, pa.Table.from_pylist(rows, STORED[self.task]))
+        self.counts.update(row["status"] for row in rows)
+        self._save_summary()
+
+    def write(self, name: str, data: bytes, durable: bool = True) -> None:
+        self.hold()
+        storage.write(f"{self.uri}/{name}", data, f"{self.uri}/.tmp", durable)
+
+    def delete(self, name: str) -> None:
+        self.hold()
+        storage.delete(f"{self.uri}/{name}")
+
+    def _parts(self) -> list[str]:
+        return [f"data/{name}" for name in storage.files_under(f"{self.uri}/data") if name.endswith(".parquet")]
+
+    def _tables(self, columns: list[str]) -> Iterator[tuple[str, pa.Table]]:
+        parts = self._parts()
+        with ThreadPoolExecutor(16) as pool:
+            for names in (parts[at : at + 16] for at in range(0, len(parts), 16)):
+                self.hold()
+                yield from zip(names, pool.map(self._read, names, [columns] * len(names)), strict=True)
+
+    def _read(self, name: str, columns: list[str] | None) -> pa.Table:
+        try:
+            with storage.open_file(f"{self.uri}/{name}") as file:
+                return pq.ParquetFile(file).read(columns).select(columns or STORED[self.task].names)
+        except (pa.ArrowException, KeyError) as error:
+            raise JobError(f"{self.uri}/{name} is damaged ({error}). Delete it to have its rows redone") from None
+
+    def _write_table(self, name: str, table: pa.Table) -> None:
+        pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
+        self.write(name, sink.getvalue().to_pybytes())
+
+    def _save_summary(self) -> None:
+        counts = {"rows": self.counts.total(), "ok": self.counts["ok"], "failed": self.counts["failed"]}
+        summary = {"format_version": FORMAT_VERSION, "settings": self._settings, "counts": counts}
+        self.write("job.json", json.dumps(summary, indent=2).encode() + b"\n")
+
+    def _check_settings(self) -> None:
+        """A folder with no rows takes any."""
+        if not self._parts():
+            return
+        try:
+            summary = json.loads(storage.read(f"{self.uri}/job.json"))
+            if (version := summary["format_version"]) != FORMAT_VERSION:
+                raise JobError(f"{self.uri} has format version {version}, which needs a newer Triptych")
+            stored = dict(summary["settings"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            raise JobError(f"{self.uri} has a data folder, but no readable job.json. Choose another --output") from None
+        changed = [key for key in self._settings if stored.get(key) != self._settings[key]]
+        changes = [f"{key} was {stored.get(key)!r}, and is now {self._settings[key]!r}" for key in changed]
+        if changes:
+            listed = "; ".join(changes[:1] if "task" in changed else changes)
+            raise JobError(f"{self.uri} holds a job with other settings: {listed}. Choose another --output")

@@ -1,0 +1,91 @@
+"""The items that a manifest lists or holds."""
+
+import hashlib
+import posixpath
+import re
+import unicodedata
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from triptych.errors import BadRequest
+from triptych.jobs import storage, tables
+from triptych.jobs.items import Item, file_version, is_url
+from triptych.media.fetch import decode_data_url
+
+
+def manifest_items(uri: str) -> Iterator[Item]:
+    """Those that it holds come without their bytes."""
+    items = (_item(uri, number, row) for number, row in enumerate(tables.rows(uri)))
+    # On S3, each file's version is a request.
+    with ThreadPoolExecutor(32) as pool:
+        while chunk := list(islice(items, 64)):
+            yield from (pool.map if chunk[0].source.startswith(storage.S3) else map)(_finished, chunk)
+
+
+def manifest_contents(uri: str) -> Iterator[tuple[str, bytes]]:
+    """The source and the bytes of each item that it holds."""
+    for number, row in enumerate(tables.rows(uri)):
+        if (item := _item(uri, number, row)).data is not None:
+            yield item.source, item.data
+
+
+def _item(uri: str, number: int, row: tables.Row) -> Item:
+    folder, own = posixpath.dirname(uri), f"{uri}#{number}"
+    item = Item(own, name=f"{posixpath.splitext(posixpath.basename(uri))[0]}/{number}")
+    try:
+        if isinstance(row, str):
+            raise BadRequest(row)
+        item.prompt = str(row.get(tables.PROMPT) or "").replace("\r\n", "\n").strip() or None
+        if isinstance(value := _media(row), bytes):
+            item.data, item.container, item.version = value, uri, hashlib.sha256(value).hexdigest()[:16]
+        elif is_url(value):
+            item.source, item.name = value, unquote(posixpath.basename(urlsplit(value).path)) or item.name
+        else:
+            path = unquote(urlsplit(value).path) if value.startswith("file:") else value
+            item.source = path if path.startswith(storage.S3) else _joined(folder, path)
+            below = item.source.startswith(f"{folder}/")
+            item.name = item.source.removeprefix(f"{folder}/") if below else posixpath.basename(item.source)
+    except (BadRequest, ValueError) as error:
+        item.source, item.fault, item.version = own, str(error), "unreadable"
+    return item
+
+
+def _media(row: dict[str, Any]) -> bytes | str:
+    for column in tables.MEDIA_COLUMNS:
+        value = row.get(column)
+        if isinstance(value, dict):  # as Hugging Face's datasets store an image
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, bytes) and value:
+            return value
+        if isinstance(value, str) and (value := value.strip()):
+            if value.startswith("data:") or column == "bytes":
+                return decode_data_url(value if value.startswith("data:") else f"data:;base64,{value}")
+            return value
+    raise BadRequest("the row has no path, URL or bytes.")
+
+
+def _joined(folder: str, path: str) -> str:
+    if folder.startswith(storage.S3) and not path.startswith("/"):
+        return storage.S3 + posixpath.normpath(posixpath.join(folder.removeprefix(storage.S3), path))
+    return storage.to_uri(path if path.startswith("~/") else posixpath.join(folder, path))
+
+
+def _finished(item: Item) -> Item:
+    item.data = None
+    if item.container or item.fault or is_url(item.source):
+        return item
+    # Windows writes its own separator, and macOS its own form of accents.
+    slashed = item.source.replace("\\", "/")
+    for source in dict.fromkeys((item.source, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")))):
+        try:
+            item.version = file_version(storage.stat(source))
+        except (OSError, ValueError):
+            item.version = "missing"
+        if item.version != "missing":
+            if source != item.source:
+                item.source, item.name = source, "/".join(source.split("/")[-len(re.split(r"[/\\]", item.name)) :])
+            break
+    return item
