@@ -52,7 +52,9 @@ def serving(
         "http_options": {"host": "127.0.0.1", "port": port},
         "applications": [{"name": "triptych", "import_path": "graphs.app:build", "args": args, **application}],
     }
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file, tempfile.TemporaryDirectory() as home:
+        # Never the user's own, whose batches it would run.
+        env = {**os.environ, "TRIPTYCH_HOME": home, **(env or {})}
         yaml.safe_dump(config, file)
         file.flush()
         with _running([*command, file.name], env, port, _is_loaded) as server:

@@ -1,31 +1,66 @@
-"""The ingress deployment: it joins the HTTP API to the stages' handles."""
+"""The ingress deployment: it joins the HTTP API, and stored batches, to the stages' handles."""
+
+import asyncio
+import contextvars
+import sys
+from functools import partial
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.api.app import create_app
+from deployments.api.batch_answers import answer
 from deployments.api.catalog import Catalog, Tasks
+from deployments.api.stored import batch_routes, file_routes
+from deployments.batch_runner import BatchRunner
 from deployments.monitor import Monitor
 from deployments.remote import RemoteStages
 from deployments.topology import CACHE, MEDIA, Topology
+from triptych.batches.batches import Batches
+from triptych.batches.database import Database
+from triptych.batches.files import Files
 from triptych.settings import Limits
 from triptych.tasks.chat import Chat
 from triptych.tasks.parse import Parse
+from triptych.tasks.yielding import Yielding
 
 
 @serve.ingress()
 class Ingress:
-    def __init__(
-        self, topology: Topology, handles: dict[str, DeploymentHandle], limits: Limits, key_digest: bytes | None
+    async def __init__(  # type: ignore[misc]
+        self,
+        topology: Topology,
+        handles: dict[str, DeploymentHandle],
+        limits: Limits,
+        key_digest: bytes | None,
+        home: str,
     ) -> None:
-        tasks = {}
+        live, background, rooms = {}, {}, {}
         for name, model in topology.models.items():
             stages = RemoteStages(name, handles[MEDIA], handles[CACHE], handles[topology.host(name, "decoder")])
-            tasks[name] = Tasks(Chat(model, stages, limits), Parse(model, stages, limits, *_page_room(topology, name)))
+            drawn, in_stages = _page_room(topology, name)
+            live[name] = Tasks(Chat(model, stages, limits), Parse(model, stages, limits, drawn, in_stages))
+            encoding, decoding = max(drawn // 4, 1), max((in_stages - drawn) * 3 // 4, 1)
+            yielding: Any = Yielding(stages, encoding, decoding)
+            rooms[name] = decoding + 2 * encoding
+            background[name] = Tasks(Chat(model, yielding, limits), Parse(model, yielding, limits, drawn, rooms[name]))
+
+        database = Database(home)
+        batches = Batches(database, files := Files(database, limits.max_stored_bytes))
+        runner = BatchRunner(
+            batches,
+            partial(answer, Catalog(background, topology.failures, topology.parents, sys.maxsize)),
+            lambda name: rooms.get(topology.parents.get(str(name), str(name)), 8),
+            limits.max_body_bytes,
+        )
+        self._running = asyncio.create_task(runner.run(), context=contextvars.Context())
         monitor = Monitor(serve.get_replica_context().app_name, topology, handles)
-        catalog = Catalog(tasks, topology.failures, topology.parents, limits.max_requests)
-        self._api = create_app(catalog, monitor, limits, key_digest)
+        catalog = Catalog(live, topology.failures, topology.parents, limits.max_requests)
+        self._api = create_app(
+            catalog, monitor, limits, key_digest, [file_routes(files, limits), batch_routes(batches)]
+        )
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api

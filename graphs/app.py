@@ -1,5 +1,6 @@
 """The Serve application's builder: `import_path: graphs.app:build`."""
 
+import os
 from typing import Any
 
 import ray
@@ -40,7 +41,8 @@ def build(args: dict[str, Any]) -> Application:
             apps[node.name] = deployment.bind(model, node.stages, share.memory)
     encoders = {node.model: apps[node.name] for node in topology.nodes if "encoder" in node.stages}
     apps[CACHE] = _deployment(CacheReplica, nodes[CACHE], 1).bind(config.cache.max_bytes, apps[MEDIA], encoders)
-    return _deployment(Ingress, nodes[INGRESS], 64).bind(topology, apps, config.limits, key_digest)
+    home = os.environ.get("TRIPTYCH_HOME") or "~/.triptych"
+    return _deployment(Ingress, nodes[INGRESS], 64).bind(topology, apps, config.limits, key_digest, home)
 
 
 def _deployment(replica: type, node: Node, target: int, most: int = _UNBOUNDED, place: Any = None) -> Any:

@@ -169,6 +169,8 @@ class Limits(Settings):
     max_audio_seconds: PositiveFloat = 300.0
     decode_seconds: PositiveFloat = 300.0
     render_seconds: PositiveFloat = 30.0
+    max_file_bytes: PositiveInt = 512 * MIB
+    max_stored_bytes: PositiveInt = 10_240 * MIB
     max_requests: PositiveInt = 128
     fetch_seconds: PositiveFloat = 10.0
     allowed_networks: tuple[IPv4Network | IPv6Network, ...] = ()

@@ -1,8 +1,14 @@
 """What all request bodies share: a key is honoured, has no effect on the answer, or is refused."""
 
-from typing import Any, ClassVar
+from collections.abc import AsyncGenerator
+from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from starlette.requests import ClientDisconnect
+
+from deployments.api.errors import refusal
+from triptych.errors import BadRequest, TooLarge
 
 # Validation runs on the event loop, so its work is bounded.
 _MOST_KEYS = 100
@@ -27,3 +33,30 @@ class Body(BaseModel):
             for key, value in data.items()
             if value is not None and key not in cls.ignored and value not in cls.neutral.get(key, ())
         }
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_body(schema: type[B], request: Request, limit: int) -> B:
+    return validated(schema, b"".join([chunk async for chunk in limited(request, limit)]))
+
+
+def validated(schema: type[B], text: str | bytes) -> B:
+    try:
+        return schema.model_validate_json(text)
+    except ValidationError as error:
+        raise refusal(error) from None
+
+
+async def limited(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+    too_large = TooLarge(f"The request's body is over the limit of {limit:,} bytes.", "body_too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    try:
+        async for chunk in request.stream():
+            if (limit := limit - len(chunk)) < 0:
+                raise too_large
+            yield chunk
+    except ClientDisconnect:
+        raise BadRequest("The request's body was cut off.", "invalid_body") from None

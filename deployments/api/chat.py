@@ -17,23 +17,30 @@ from triptych.types import TextChunk, Usage
 
 
 async def complete(catalog: Catalog, request: ChatRequest) -> Response:
-    timing, options = Timing(), request.options(catalog.adapter(request.model))
+    timing = Timing()
+    if not request.stream:
+        return timed(await whole(catalog, request, timing), timing)
+    source = _chunks(catalog, request, timing)
+    # Headers wait for the first token, so that a refusal has its own status.
+    return EventStream(_events(request, _head(request), await anext(source), source), source)
 
-    async def answer() -> AsyncGenerator[TextChunk, None]:
-        with catalog.admit(request.model) as tasks:
-            async with aclosing(tasks.chat.run(request.conversation(), options, timing)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
 
-    head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model}
-    source = answer()
-    if request.stream:
-        # Headers wait for the first token, so that a refusal has its own status.
-        return EventStream(_events(request, head, await anext(source), source), source)
-    chunks = [chunk async for chunk in source]
+async def whole(catalog: Catalog, request: ChatRequest, timing: Timing) -> dict[str, Any]:
+    head, chunks = _head(request), [chunk async for chunk in _chunks(catalog, request, timing)]
     answers = [choices.whole([c for c in chunks if c.choice == i], request.logprobs) for i in range(request.n)]
-    body = {**head, "object": "chat.completion", "choices": answers, "usage": _usage(chunks[-1].usage)}
-    return timed(body, timing)
+    return {**head, "object": "chat.completion", "choices": answers, "usage": _usage(chunks[-1].usage)}
+
+
+def _head(request: ChatRequest) -> dict[str, Any]:
+    return {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model}
+
+
+async def _chunks(catalog: Catalog, request: ChatRequest, timing: Timing) -> AsyncGenerator[TextChunk, None]:
+    options = request.options(catalog.adapter(request.model))
+    with catalog.admit(request.model) as tasks:
+        async with aclosing(tasks.chat.run(request.conversation(), options, timing)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
 
 async def _events(

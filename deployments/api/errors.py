@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastapi import Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
@@ -14,6 +15,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
+    if isinstance(error, RequestValidationError):
+        error = BadRequest(f"{error.errors()[0]['msg']}.", "invalid_value").at(error.errors()[0]["loc"][-1])
     if isinstance(error, TriptychError):
         status, message, code, param = error.status, error.message, error.code, error.param
     elif isinstance(error, HTTPException):

@@ -1,6 +1,6 @@
 """A parse task's pages as Mistral's reply, whole or streamed."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -17,28 +17,36 @@ Reply = dict[str, Any]
 
 async def recognise(catalog: Catalog, request: OcrRequest) -> Response:
     timing = Timing()
-    replies = _replies(catalog, request, timing)
+    source = replies(catalog, request, timing)
     if request.stream:
         # Headers wait for the first page, so that a refusal has its own status.
-        return EventStream(_events(await anext(replies), replies), replies)
+        return EventStream(_events(await anext(source), source), source)
     pages = []
-    async for reply in replies:
+    async for reply in source:
         pages += reply["pages"]
     return timed(reply | {"pages": pages}, timing)
 
 
-async def _replies(catalog: Catalog, request: OcrRequest, timing: Timing) -> AsyncGenerator[Reply, None]:
-    """One for each page, with the usage so far."""
-    writer, done = PageWriter(request), 0
+async def replies(
+    catalog: Catalog, request: OcrRequest, timing: Timing, earlier: Sequence[Reply] = ()
+) -> AsyncGenerator[Reply, None]:
+    """One for each page after the `earlier` ones, with the usage so far. If none is left, one without a page."""
+    writer, done = PageWriter(request, sum(len(page["images"]) for page in earlier)), len(earlier)
     with catalog.admit(request.model) as tasks:
         with timing.stage("media"):
             document, wanted = await tasks.parse.open(request.document.file(), request.password, request.wanted())
+
+        def reply(*pages: Reply) -> Reply:
+            usage = {"pages_processed": done, "pages_total": len(wanted), "doc_size_bytes": document.size}
+            return {"model": request.model, "pages": list(pages), "usage_info": usage}
+
+        if not (left := wanted[done:]):
+            yield reply()
         options = request.options(catalog.adapter(request.model))
-        async with aclosing(tasks.parse.run(document, wanted, options, timing)) as pages:
+        async with aclosing(tasks.parse.run(document, left, options, timing)) as pages:
             async for page in pages:
                 done += 1
-                usage = {"pages_processed": done, "pages_total": len(wanted), "doc_size_bytes": document.size}
-                yield {"model": request.model, "pages": [writer.write(page)], "usage_info": usage}
+                yield reply(writer.write(page))
 
 
 async def _events(first: Reply, rest: AsyncGenerator[Reply, None]) -> AsyncGenerator[str, None]:

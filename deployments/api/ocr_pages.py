@@ -20,9 +20,9 @@ _CORNERS = ("top_left_x", "top_left_y", "bottom_right_x", "bottom_right_y")
 class PageWriter:
     """For one request, whose `image_limit` counts across its pages."""
 
-    def __init__(self, request: OcrRequest) -> None:
+    def __init__(self, request: OcrRequest, images_so_far: int = 0) -> None:
         self._request = request
-        self._images_left = math.inf if request.image_limit is None else request.image_limit
+        self._images_left = math.inf if request.image_limit is None else request.image_limit - images_so_far
 
     def write(self, page: Page) -> dict[str, Any]:
         request, facts = self._request, page.facts

@@ -13,6 +13,8 @@ from triptych.errors import LoadError
 @pytest.mark.parametrize("name", mrope_cases.NAMES)
 async def test_mrope_greedy_tokens_equal_the_reference(mrope, name, engine):
     """Prompts run in chunks, and the cache is small enough to force pre-emption."""
+    if (name, engine) == ("keye_1_5", "vllm"):
+        pytest.skip("on_vllm/test_settings.py runs it, with adapters")
     case = mrope(name)
     talks, longest = list(case.talks.values()), max(len(prompt) for prompt, _ in case.answers.values())
     assert all(len(set(tokens)) > 3 for tokens in case.tokens)

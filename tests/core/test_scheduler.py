@@ -11,9 +11,9 @@ from triptych.engines.native.scheduler import Scheduler
 from triptych.types import MediaSpan, Prompt, Sampling
 
 
-def request(tokens, count=4, key=None, at=(3,)):
+def request(tokens, count=4, key=None, at=(3,), background=False):
     media = (MediaSpan(key, np.array(at)),) if key else ()
-    return Request(Prompt(list(tokens), media), (), Sampling(count))
+    return Request(Prompt(list(tokens), media), (), Sampling(count, background=background))
 
 
 def meaning(r, end):
@@ -55,7 +55,7 @@ def test_any_mix_of_arrivals_drafts_and_aborts_reads_the_right_pages_and_leaks_n
     for event in events:
         if isinstance(event, tuple):
             token, length, count, key = event
-            requests.append(request([token] * length, count, key, at=(3 + 15 * token,)))
+            requests.append(request([token] * length, count, key, at=(3 + 15 * token,), background=length % 3 == 0))
             scheduler.add(requests[-1])
         elif event is not None and requests:
             aborted.add(victim := requests[event % len(requests)])
@@ -108,3 +108,18 @@ def test_mrope_positions_hold_across_chunks_and_go_on_from_the_largest():
         seen += Batch.of(works, axes=3).positions.tolist()
         scheduler.record(works, [0] * works[0].samples)
     assert seen == [*positions.T.tolist(), [4, 4, 4], [5, 5, 5]]
+
+
+def test_a_live_request_runs_at_once_beside_a_full_batch_of_background_ones():
+    scheduler, memory = Scheduler(PagePool(40), 2, 40), {}
+    batch = [request([n] * 20, 30, background=True) for n in range(3)]
+    for r in batch:
+        scheduler.add(r)
+    step(scheduler, memory)
+    scheduler.add(live := request([9] * 30, 2))
+    assert [(work.request, work.end - work.start) for work in step(scheduler, memory)] == [(live, 30), (batch[0], 1)]
+    step(scheduler, memory)
+    # While more may come, a background prompt runs in small chunks.
+    assert sum(work.end - work.start for work in step(scheduler, memory)) <= 11
+    finish(scheduler, memory)
+    assert [r.generated for r in (live, *batch)] == [2, 30, 30, 30]

@@ -138,7 +138,7 @@ async def test_the_mrope_plugin_fits_vllms_layers_and_takes_our_requests(mrope, 
 
 def test_the_calls_fit_asyncllm():
     inspect.signature(AsyncLLM.from_vllm_config).bind("config", stat_loggers=[], disable_log_stats=True)
-    inspect.signature(AsyncLLM.generate).bind("self", "prompt", "params", "id", lora_request=None)
+    inspect.signature(AsyncLLM.generate).bind("self", "prompt", "params", "id", lora_request=None, priority=1)
     inspect.signature(AsyncLLM.add_lora).bind("self", "request")
     inspect.signature(AsyncLLM.shutdown).bind("self")
     assert isinstance(AsyncLLM.errored, property)

@@ -103,6 +103,7 @@ class Decoder:
             stop_token_ids=frozenset() if options.ignore_eos else self._vocabulary.ends,
             logprobs=options.logprobs,
             adapter=self._model.decoder_adapter(options.adapter),
+            background=options.background,
         )
 
 

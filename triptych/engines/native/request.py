@@ -18,6 +18,7 @@ class Request:
         self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling, matcher: LLMatcher | None = None
     ) -> None:
         self.prompt, self.embeddings, self.sampling, self.matcher = prompt, embeddings, sampling, matcher
+        self.background = sampling.background
         self.prompt_length = len(prompt.token_ids)
         self.tokens = list(prompt.token_ids)
         self.output_counts: Counter[int] = Counter()

@@ -1,10 +1,15 @@
 """Which tokens run in the next step: continuous batching, chunked prefill and pre-emption. No tensors here."""
 
+from bisect import bisect_left
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from triptych.engines.native.pages import PAGE, PagePool, pages_for
 from triptych.engines.native.request import Request
+
+# For this many steps after other requests have run, more are expected, so background prompts run in small chunks.
+_WARY_STEPS = 1000
 
 
 class Work(NamedTuple):
@@ -25,17 +30,21 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. Each request must fit the pool on its own, so that the oldest can always go on."""
+    """First come, first served, but background requests come after all others, in `waiting` and in `running`.
+
+    Each request must fit the pool on its own, so that the first can always go on.
+    """
 
     def __init__(self, pool: PagePool, max_running: int, step_tokens: int) -> None:
         self.pool, self._max_running, self._step_tokens = pool, max_running, step_tokens
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self._wary = 0
         self.steps = self.drafted = self.accepted = self.generated = 0
 
     def add(self, request: Request) -> None:
-        self.waiting.append(request)
+        self.waiting.insert(len(self.waiting) if request.background else _live(self.waiting), request)
 
     def remove(self, request: Request) -> None:
         if request in self.running:
@@ -44,14 +53,15 @@ class Scheduler:
             self.waiting.remove(request)
 
     def schedule(self) -> list[Work]:
-        """Running requests go first. Only the newest can be in mid-prompt, so a prompt never holds up a stream."""
+        """Running requests go first. Only the newest of a kind can be in mid-prompt, so it holds up no stream."""
         works: list[Work] = []
-        budget = self._step_tokens
-        while budget and (self._grow(len(works)) if len(works) < len(self.running) else self._admit()):
-            request = self.running[len(works)]
-            end = min(len(request.tokens), request.computed + budget)
-            works.append(Work(request, request.computed, end))
-            budget -= end - request.computed
+        budget = self._fill(works, self._step_tokens, background=False)
+        self._wary = _WARY_STEPS if works else max(self._wary - 1, 0)
+        if len(works) == _live(self.running):
+            has_prompt = any(end - start > 1 for _, start, end in works)
+            for_prompts = 0 if has_prompt else self._step_tokens // 4 if self._wary else self._step_tokens
+            share = min(budget, len(self.running) - len(works) + for_prompts)
+            budget -= share - self._fill(works, share, background=True)
         for index, (request, start, end) in enumerate(works):
             if request.draft and end == len(request.tokens):
                 extra = self._room_for_draft(request, budget)
@@ -81,6 +91,18 @@ class Scheduler:
                 self._suspend(request)
         return taken
 
+    def _fill(self, works: list[Work], budget: int, background: bool) -> int:
+        """Adds work of one kind, and returns what is left of the budget."""
+        while budget:
+            index, running = len(works), len(self.running) if background else _live(self.running)
+            if not (self._grow(index) if index < running else self._admit(index, background)):
+                break
+            request = self.running[index]
+            end = min(len(request.tokens), request.computed + budget)
+            works.append(Work(request, request.computed, end))
+            budget -= end - request.computed
+        return budget
+
     def _room_for_draft(self, request: Request, budget: int) -> int:
         """A draft gets only what is left over. It pre-empts no one."""
         extra = min(len(request.draft), budget, request.sampling.max_tokens - request.generated - 1)
@@ -95,32 +117,43 @@ class Scheduler:
             if page := self.pool.take([], 1):
                 request.pages += page
                 continue
-            newest = self.running[-1]
-            self._suspend(newest)
-            self.waiting.appendleft(newest)
-            self.preemptions += 1
-            if newest is request:
+            if self._pre_empt() is request:
                 return False
         return True
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._max_running:
+    def _pre_empt(self) -> Request:
+        last = self.running[-1]
+        self._suspend(last)
+        self.waiting.insert(_live(self.waiting) if last.background else 0, last)
+        self.preemptions += 1
+        return last
+
+    def _admit(self, index: int, background: bool) -> bool:
+        """At `index` in `running`. Any that are there already are in the background, and make room."""
+        if not self.waiting or (request := self.waiting[0]).background != background:
             return False
-        request = self.waiting[0]
-        # The last token always runs, because its logits are not cached.
-        shared = self.pool.cached(map(request.digest, range((len(request.tokens) - 1) // PAGE)))
-        pages = self.pool.take(shared, pages_for(len(request.tokens)) - len(shared))
-        if pages is None:
-            return False
+        while True:
+            if len(self.running) < self._max_running:
+                # The last token always runs, because its logits are not cached.
+                shared = self.pool.cached(map(request.digest, range((len(request.tokens) - 1) // PAGE)))
+                if pages := self.pool.take(shared, pages_for(len(request.tokens)) - len(shared)):
+                    break
+            if index == len(self.running):
+                return False
+            self._pre_empt()
         request.pages, request.computed = pages, len(shared) * PAGE
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
             self.cached_tokens += request.computed
             self.prompt_tokens += request.prompt_length
-        self.running.append(self.waiting.popleft())
+        self.running.insert(index, self.waiting.popleft())
         return True
 
     def _suspend(self, request: Request) -> None:
         self.running.remove(request)
         self.pool.release(request.pages)
         request.pages, request.computed, request.draft = [], 0, []
+
+
+def _live(requests: Sequence[Request]) -> int:
+    return bisect_left(requests, True, key=lambda request: request.background)

@@ -28,6 +28,7 @@ def engine_arguments(family: Family, gpu_memory: float, scratch: Path) -> dict[s
         "max_model_len": -1,  # The model's context, or what the KV cache holds.
         "max_num_seqs": decoder.max_running,
         "enable_prefix_caching": True,
+        "scheduling_policy": "priority",  # Batches come after live requests.
         "structured_outputs_config": {"backend": "guidance"},
         "skip_tokenizer_init": not family.has_tokenizer,
         "load_format": "dummy" if model.seeded else "safetensors",

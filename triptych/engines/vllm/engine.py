@@ -179,7 +179,9 @@ class VllmEngine:
         rendered = await requests.engine_input(self._llm.renderer, prompt, embeddings, self._llm.model_config.dtype)
         adapter = self._adapters[sampling.adapter] if sampling.adapter else None
         params = requests.sampling_params(sampling, prompt.form.grammar)
-        return self._llm.generate(rendered, params, uuid.uuid4().hex, lora_request=adapter)
+        return self._llm.generate(
+            rendered, params, uuid.uuid4().hex, lora_request=adapter, priority=int(sampling.background)
+        )
 
     def _explain(self, error: Exception) -> TriptychError:
         if isinstance(error, TriptychError):

@@ -1,0 +1,33 @@
+"""One request of a batch, through the same code as the live routes."""
+
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+
+from deployments.api import chat, ocr
+from deployments.api.body import validated
+from deployments.api.catalog import Catalog
+from deployments.api.chat_schema import ChatRequest
+from deployments.api.ocr_schema import OcrRequest
+from triptych.errors import BadRequest
+from triptych.tasks.timing import Timing
+
+Json = dict[str, Any]
+
+
+async def answer(
+    catalog: Catalog, endpoint: str, body: Json, pages: list[Json], save: Callable[[Json], Awaitable[None]]
+) -> Json:
+    """A document goes on after its `pages`, and `save` gets each further one."""
+    if body.get("stream"):
+        raise BadRequest("a batch's requests cannot stream.", "unsupported_parameter").at("stream")
+    if endpoint == "/v1/chat/completions":
+        return await chat.whole(catalog, validated(ChatRequest, json.dumps(body)), Timing())
+    request, pages = validated(OcrRequest, json.dumps(body)), list(pages)
+    async with aclosing(ocr.replies(catalog, request, Timing(), tuple(pages))) as replies:
+        async for reply in replies:
+            for page in reply["pages"]:
+                await save(page)
+                pages.append(page)
+    return reply | {"pages": pages}

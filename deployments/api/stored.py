@@ -1,0 +1,99 @@
+"""/v1/files and /v1/batches. A route that is no coroutine runs in a thread."""
+
+import asyncio
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import FileResponse
+from pydantic import Field
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from deployments.api.body import Body, limited, read_body
+from triptych.batches.batches import Batches
+from triptych.batches.files import Files
+from triptych.errors import BadRequest
+from triptych.settings import MIB, Limits
+
+Json = dict[str, Any]
+
+
+class BatchRequest(Body):
+    input_file_id: Annotated[str, Field(max_length=256)]
+    endpoint: Literal["/v1/chat/completions", "/v1/ocr"]
+    completion_window: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,3}h$")] = "24h"
+    metadata: Annotated[
+        dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None, Field(max_length=16)
+    ] = None
+
+
+def file_routes(files: Files, limits: Limits) -> APIRouter:
+    router = APIRouter(prefix="/files")
+
+    @router.post("")
+    async def upload(request: Request) -> Json:
+        parser = MultiPartParser(request.headers, limited(request, limits.max_file_bytes), max_files=1, max_fields=8)
+        try:
+            form = await parser.parse()
+        except (MultiPartException, KeyError, ValueError):
+            raise BadRequest("Send multipart/form-data, with one file and a purpose.", "invalid_body") from None
+        try:
+            if not isinstance(file := form.get("file"), UploadFile):
+                raise BadRequest("a file is required.", "invalid_value").at("file")
+            if form.get("purpose") != "batch":
+                raise BadRequest("only 'batch' is supported.", "invalid_value").at("purpose")
+            for key in form.keys() - {"file", "purpose"}:
+                raise BadRequest("this parameter is not supported.", "unsupported_parameter").at(key)
+            chunks = iter(lambda: file.file.read(MIB), b"")
+            return await asyncio.to_thread(files.upload, (file.filename or "file")[:255], chunks)
+        finally:
+            await form.close()
+
+    @router.get("")
+    def page(
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+        order: Literal["asc", "desc"] = "desc",
+        purpose: str | None = None,
+    ) -> Json:
+        return files.page(after, limit, order == "asc", purpose)
+
+    @router.get("/{name}")
+    def get(name: str) -> Json:
+        return files.get(name)
+
+    @router.get("/{name}/content")
+    def content(name: str) -> FileResponse:
+        facts = files.get(name)
+        return FileResponse(files.path(facts["id"]), media_type="application/octet-stream", filename=facts["filename"])
+
+    @router.delete("/{name}")
+    def delete(name: str) -> Json:
+        files.delete(name)
+        return {"id": name, "object": "file", "deleted": True}
+
+    return router
+
+
+def batch_routes(batches: Batches) -> APIRouter:
+    router = APIRouter(prefix="/batches")
+
+    @router.post("")
+    async def create(request: Request) -> Json:
+        body = await read_body(BatchRequest, request, MIB)
+        hours = int(body.completion_window[:-1])
+        return await asyncio.to_thread(batches.create, body.input_file_id, body.endpoint, hours, body.metadata)
+
+    @router.get("")
+    def page(after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20) -> Json:
+        return batches.page(after, limit)
+
+    @router.get("/{name}")
+    def get(name: str) -> Json:
+        return batches.get(name)
+
+    @router.post("/{name}/cancel")
+    def cancel(name: str) -> Json:
+        return batches.cancel(name)
+
+    return router

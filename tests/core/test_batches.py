@@ -1,0 +1,124 @@
+"""Stored files and batches, and their runner, with a stand-in for the graph."""
+
+import asyncio
+import json
+import random
+import sqlite3
+from collections import Counter
+
+import pytest
+
+from deployments import batch_runner
+from triptych.batches.batches import Batches
+from triptych.batches.database import Database
+from triptych.batches.files import Files
+from triptych.errors import BadRequest, Unavailable
+
+URL = "/v1/ocr"
+
+
+def lines(count):
+    return [json.dumps({"custom_id": f"id-{n}", "method": "POST", "url": URL, "body": {"n": n}}) for n in range(count)]
+
+
+class Home:
+    def __init__(self, path, quota=10**6):
+        self.files = Files(database := Database(path), quota)
+        self.batches, self.calls = Batches(database, self.files), Counter()
+
+    def create(self, text, hours=24):
+        file = self.files.upload("in.jsonl", [text if isinstance(text, bytes) else text.encode()])
+        return self.batches.create(file["id"], URL, hours, None)["id"]
+
+    async def answer(self, endpoint, body, pages, save):
+        """A document of three pages. The third request is refused, and the fourth meets a dead replica once."""
+        self.calls[body["n"]] += 1
+        if body["n"] == 2:
+            raise BadRequest("No.")
+        if body["n"] == 3 and self.calls[3] == 1:
+            raise Unavailable("Down.")
+        for index in range(len(pages), 3):
+            await asyncio.sleep(0.003)
+            self.calls["pages"] += 1
+            await save(page := {"index": index})
+            pages = [*pages, page]
+        return {"n": body["n"], "pages": [page["index"] for page in pages]}
+
+    async def run(self, until):
+        task = asyncio.create_task(batch_runner.BatchRunner(self.batches, self.answer, lambda _: 2, 1000).run())
+        async with asyncio.timeout(30):
+            while not until():  # noqa: ASYNC110
+                await asyncio.sleep(0.002)
+        task.cancel()
+        await asyncio.sleep(0.02)
+
+    async def finished(self, name):
+        await self.run(lambda: not self.batches.active())
+        batch = self.batches.get(name)
+        names = batch["output_file_id"], batch["error_file_id"]
+        return batch, *([json.loads(line) for line in self.files.path(n).open()] if n else [] for n in names)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setattr(batch_runner, "RETRY_SECONDS", (0.01,))
+    monkeypatch.setattr(batch_runner, "_POLL_SECONDS", 0.005)
+    return Home(tmp_path / "home")
+
+
+async def test_stopped_at_ten_moments_a_batch_loses_and_repeats_nothing(home):
+    name, moments = home.create("\ufeff" + "\r\n\r\n".join(lines(30))), random.Random(0)
+    for pages in sorted(moments.sample(range(80), 10)):
+        await home.run(lambda pages=pages: home.calls["pages"] >= pages)
+    batch, output, (refused,) = await home.finished(name)
+    assert (batch["status"], batch["request_counts"]) == ("completed", {"total": 30, "completed": 29, "failed": 1})
+    assert [(line["custom_id"], line["response"]["body"]) for line in output] == [
+        (f"id-{n}", {"n": n, "pages": [0, 1, 2]}) for n in range(30) if n != 2
+    ]
+    assert (refused["custom_id"], refused["response"]["status_code"]) == ("id-2", 400)
+    # At most the page in hand is done again, by each of two workers.
+    assert home.calls["pages"] <= 29 * 3 + 2 * 10
+
+
+async def test_a_cancelled_or_expired_batch_keeps_what_is_done(home):
+    name = home.create("\n".join(lines(200)))
+    await home.run(lambda: home.calls["pages"] > 12)
+    with pytest.raises(BadRequest, match=f"input of {name}"):
+        home.files.delete(home.batches.get(name)["input_file_id"])
+    assert home.batches.cancel(name)["status"] == "cancelling"
+    batch, output, errors = await home.finished(name)
+    assert (batch["status"], errors[-1]["error"]["code"]) == ("cancelled", "batch_cancelled")
+    assert 0 < len(output) == batch["request_counts"]["completed"]
+    assert sorted(line["custom_id"] for line in output + errors) == sorted(f"id-{n}" for n in range(200))
+    batch, _, errors = await home.finished(home.create(lines(1)[0], hours=-1))
+    assert (batch["status"], errors[0]["error"]["code"]) == ("expired", "batch_expired")
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "line"),
+    [
+        ("\n", "empty_file", None),
+        (lines(1)[0] + "\n\n{", "invalid_json_line", 3),
+        (lines(1)[0].encode("utf-16"), "invalid_json_line", 1),
+        ("\n".join(lines(1) * 2), "duplicate_custom_id", 2),
+        (lines(1)[0].replace("ocr", "embeddings"), "invalid_url", 1),
+        (lines(1)[0].replace('"id-0"', "0"), "invalid_custom_id", 1),
+        (lines(1)[0] + " " * 1000, "body_too_large", 1),
+    ],
+    ids=range(7),
+)
+async def test_a_faulty_file_fails_the_batch_by_its_line(home, text, code, line):
+    batch, *_ = await home.finished(home.create(text))
+    assert (batch["status"], [(e["code"], e["line"]) for e in batch["errors"]["data"]]) == ("failed", [(code, line)])
+
+
+def test_the_quota_and_a_newer_format(tmp_path):
+    home = Home(tmp_path, quota=10)
+    first = home.files.upload("a", [b"123456"])
+    with pytest.raises(BadRequest, match="6 bytes of a quota of 10"):
+        home.files.upload("b", [b"123456"])
+    home.files.delete(first["id"])
+    assert [home.files.upload("b", [b"123456"])["id"]] == [file.name for file in (tmp_path / "files").iterdir()]
+    sqlite3.connect(tmp_path / "triptych.sqlite").execute("PRAGMA user_version = 2").connection.close()
+    with pytest.raises(Unavailable, match="format version 2"):
+        home.batches.active()

@@ -1,0 +1,82 @@
+"""The SQLite database in TRIPTYCH_HOME."""
+
+import json
+import secrets
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from triptych.errors import NotFound, Unavailable
+
+FORMAT_VERSION = 1
+
+# A batch has `requests` and `pages` only while it runs. A request is a span of the input file, and `result` its line
+# of output. `facts` is JSON: the object as the API shows it.
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS files (id TEXT PRIMARY KEY, facts TEXT);
+CREATE TABLE IF NOT EXISTS batches (id TEXT PRIMARY KEY, facts TEXT, active INTEGER);
+CREATE INDEX IF NOT EXISTS active_batches ON batches (active);
+CREATE TABLE IF NOT EXISTS requests (
+    batch TEXT, line INTEGER, start INTEGER, size INTEGER, ok INTEGER, result TEXT, PRIMARY KEY (batch, line)
+);
+CREATE TABLE IF NOT EXISTS pages (
+    batch TEXT, line INTEGER, page INTEGER, content TEXT, PRIMARY KEY (batch, line, page)
+);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class Database:
+    """Nothing is created before its first use."""
+
+    def __init__(self, home: str | Path) -> None:
+        self.home = Path(home).expanduser()
+        self.path = self.home / "triptych.sqlite"
+
+    @contextmanager
+    def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
+        try:
+            self.home.mkdir(0o700, parents=True, exist_ok=True)
+            with closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)) as connection:
+                ((version,),) = connection.execute("PRAGMA user_version")
+                if version > FORMAT_VERSION:
+                    raise Unavailable(f"TRIPTYCH_HOME has format version {version}, which needs a newer Triptych.")
+                if not version:
+                    connection.executescript(_SCHEMA)
+                with connection:
+                    connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                    yield connection
+        except (OSError, sqlite3.OperationalError) as error:
+            raise Unavailable(f"TRIPTYCH_HOME cannot be used: {error}", "storage_failed") from error
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(6)}"
+
+
+def facts_of(connection: sqlite3.Connection, table: str, name: str) -> dict[str, Any]:
+    row = connection.execute(f"SELECT facts FROM {table} WHERE id = ?", [name]).fetchone()
+    if not row:
+        raise NotFound(f"There is no such object among the {table}.", "not_found", "id")
+    return dict(json.loads(row[0]))
+
+
+def listing(
+    connection: sqlite3.Connection, table: str, after: str | None, limit: int, ascending: bool, purpose: str | None
+) -> dict[str, Any]:
+    """A page of OpenAI's list."""
+    # A client may delete what it lists, so a page can begin after an object that has gone. Ids rise with time.
+    beyond, order = (">", "ASC") if ascending else ("<", "DESC")
+    rows = connection.execute(
+        f"SELECT facts FROM {table} WHERE (:after IS NULL OR id {beyond} :after)"
+        f" AND (:purpose IS NULL OR json_extract(facts, '$.purpose') = :purpose) ORDER BY id {order} LIMIT :limit",
+        {"after": after or None, "purpose": purpose, "limit": limit + 1},
+    ).fetchall()
+    data = [json.loads(facts) for (facts,) in rows[:limit]]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(rows) > limit}
