@@ -5,8 +5,9 @@ import base64
 import io
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import aiohttp
@@ -38,10 +39,10 @@ def makespan(traces: list[Trace]) -> float:
     return max(trace.arrivals[-1][0] for trace in traces) - min(trace.started for trace in traces)
 
 
-def image_part(image: Image.Image, detail: str) -> dict[str, Any]:
+def image_part(image: Image.Image, detail: str, format: str = "PNG") -> dict[str, Any]:
     file = io.BytesIO()
-    image.save(file, "PNG", compress_level=1)
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    image.save(file, format, compress_level=1)
+    url = f"data:image/{format.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
@@ -49,10 +50,13 @@ def video_part(video: bytes) -> dict[str, Any]:
     return {"type": "video_url", "video_url": {"url": f"data:video/mp4;base64,{base64.b64encode(video).decode()}"}}
 
 
-def ask_all(url: str, model: str, contents: list[Any], tokens: int, **more: Any) -> list[Trace]:
-    """Send all at once. Each answer is greedy, and has exactly `tokens` tokens."""
+def ask_all(
+    url: str, model: str, contents: list[Any], tokens: int, delays: Sequence[float] = (), **more: Any
+) -> list[Trace]:
+    """Send all at once, or each after its delay. Each answer is greedy, and has exactly `tokens` tokens."""
 
-    async def ask(session: aiohttp.ClientSession, content: Any) -> Trace:
+    async def ask(session: aiohttp.ClientSession, content: Any, delay: float | None) -> Trace:
+        await asyncio.sleep(delay or 0)
         body = {
             "model": model,
             "messages": [{"role": "user", "content": content}],
@@ -76,7 +80,7 @@ def ask_all(url: str, model: str, contents: list[Any], tokens: int, **more: Any)
     async def run() -> list[Trace]:
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=3600)
         async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-            return await asyncio.gather(*(ask(session, content) for content in contents))
+            return await asyncio.gather(*(ask(session, *each) for each in zip_longest(contents, delays)))
 
     return asyncio.run(run())
 

@@ -37,8 +37,8 @@ _TEMPLATE = (
 )
 
 
-def write_config(folder: Path, version: str, layers: int | None = None, **decoder: Any) -> Path:
-    """`version` is Keye or KeyeVL1_5. `layers` shrinks the tower and the decoder, for a rehearsal."""
+def write_config(folder: Path, version: str, layers: int | None = None, tower: Any = None, **decoder: Any) -> Path:
+    """`version` is Keye or KeyeVL1_5. The other arguments make a smaller model."""
     tokenizer = standin_tokenizer((KEYE_DECODER | decoder)["vocab_size"], _CONTROL)
     tokenizer.chat_template = _TEMPLATE
     tokenizer.save_pretrained(folder)
@@ -47,7 +47,7 @@ def write_config(folder: Path, version: str, layers: int | None = None, **decode
         "model_type": version,
         "num_hidden_layers": layers or KEYE_DECODER["num_hidden_layers"],
         "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
-        "vision_config": _TOWER | {"num_hidden_layers": layers or 27},
+        "vision_config": _TOWER | (tower or {}) | {"num_hidden_layers": layers or 27},
         **{f"{kind}_token_id": tokenizer.convert_tokens_to_ids(f"<|{kind}_pad|>") for kind in ("image", "video")},
     }  # fmt: skip
     (folder / "config.json").write_text(json.dumps(config))

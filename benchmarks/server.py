@@ -28,13 +28,18 @@ class Server:
     log: Path
 
     def memory(self) -> int:
-        """Bytes in all of its processes, with shared pages counted once."""
-        total = 0
-        for process in (self.process, *self.process.children(recursive=True)):
+        return tree_memory(self.process)
+
+
+def tree_memory(root: psutil.Process) -> int:
+    """Bytes in a process and all below it, with shared pages counted once."""
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for process in (root, *root.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
                 info = process.memory_full_info()
                 total += getattr(info, "pss", info.rss)
-        return total
+    return total
 
 
 def free_port() -> int:

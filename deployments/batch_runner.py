@@ -4,15 +4,19 @@ import asyncio
 import fcntl
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import IO, Any, TypeVar
 
 from deployments.api.errors import error_body
 from triptych.batches.batches import Batches, Facts
 from triptych.batches.input import Span
-from triptych.errors import TriptychError, Unavailable
+from triptych.errors import Overloaded, TriptychError, Unavailable
 
 logger = logging.getLogger("ray.serve")
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.5
 _MOST_BATCHES = 4
@@ -29,31 +33,35 @@ class BatchRunner:
     def __init__(self, batches: Batches, answer: Answer, room: Callable[[Any], int], most_bytes: int) -> None:
         self._batches, self._answer, self._room, self._most_bytes = batches, answer, room, most_bytes
         self._running: dict[str, asyncio.Task[None]] = {}
+        self._thread = ThreadPoolExecutor(1, "batches")
 
     async def run(self) -> None:
         database = self._batches.database
         while not database.path.exists():  # noqa: ASYNC110 (another process may create it)
             await asyncio.sleep(_POLL_SECONDS)
         with (database.home / "runner.lock").open("a") as lock:
+            while not _takes(lock):  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
             try:
+                async with _logged():
+                    await asyncio.to_thread(self._batches.files.sweep)
                 while True:
-                    try:
-                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        await self._look()
-                    except BlockingIOError:
-                        pass
-                    except Exception:
-                        logger.exception("Batches are held up")
-                        await asyncio.sleep(RETRY_SECONDS[0])
+                    async with _logged():
+                        for batch in await self._stored(self._batches.active):
+                            async with _logged():
+                                await self._advance(batch)
                     await asyncio.sleep(_POLL_SECONDS)
             finally:
                 for task in self._running.values():
                     task.cancel()
 
-    async def _look(self) -> None:
-        """Takes each active batch one step further."""
-        for batch in await asyncio.to_thread(self._batches.active):
-            name, task = batch["id"], self._running.get(batch["id"])
+    async def _stored(self, call: Callable[..., T], *arguments: Any) -> T:
+        """In one thread of its own, so that these calls neither fight for the database nor hold up live requests."""
+        return await asyncio.wrap_future(self._thread.submit(call, *arguments))
+
+    async def _advance(self, batch: Facts) -> None:
+        name, task = batch["id"], self._running.get(batch["id"])
+        try:
             if batch["status"] == "validating":
                 await asyncio.to_thread(self._batches.validate, batch, self._most_bytes)
             elif batch["status"] != "in_progress" or time.time() > batch["expires_at"] or (task and task.done()):
@@ -62,11 +70,13 @@ class BatchRunner:
                 await asyncio.to_thread(self._batches.finish, batch)
             elif not task and len(self._running) < _MOST_BATCHES:
                 self._running[name] = asyncio.create_task(self._work(batch))
+        except FileNotFoundError:
+            await self._stored(self._batches.abandon, batch)
 
     async def _work(self, batch: Facts) -> None:
-        if not (spans := await asyncio.to_thread(self._batches.pending, batch)):
+        if not (spans := await self._stored(self._batches.pending, batch)):
             return
-        first, waiting = await asyncio.to_thread(self._batches.request, batch, spans[0]), iter(spans)
+        first, waiting = await self._stored(self._batches.request, batch, spans[0]), iter(spans)
 
         async def worker() -> None:
             for span in waiting:
@@ -77,21 +87,41 @@ class BatchRunner:
                 workers.create_task(worker())
 
     async def _request(self, batch: Facts, span: Span) -> None:
-        request = await asyncio.to_thread(self._batches.request, batch, span)
+        request = await self._stored(self._batches.request, batch, span)
 
         async def save(page: Facts) -> None:
-            await asyncio.to_thread(self._batches.add_page, batch, span.line, page)
+            await self._stored(self._batches.add_page, batch, span.line, page)
 
-        for pause in (*RETRY_SECONDS, None):
-            pages = await asyncio.to_thread(self._batches.pages, batch, span.line)
+        pauses, before = iter(RETRY_SECONDS), 0
+        while True:
+            if len(pages := await self._stored(self._batches.pages, batch, span.line)) > before:
+                pauses, before = iter(RETRY_SECONDS), len(pages)
             try:
                 status, body = 200, await self._answer(batch["endpoint"], request["body"], pages, save)
             except Exception as error:
-                if isinstance(error, Unavailable) and error.code != "model_load_failed" and pause:
+                if isinstance(error, Unavailable | Overloaded) and (pause := next(pauses, None)):
                     await asyncio.sleep(pause)
                     continue
                 if not isinstance(error, TriptychError):
                     logger.exception("A batch's request failed")
                 status, body = error_body(error)
             break
-        await asyncio.to_thread(self._batches.add_result, batch, span.line, request["custom_id"], status, body)
+        await self._stored(self._batches.add_result, batch, span.line, request["custom_id"], status, body)
+
+
+def _takes(lock: IO[str]) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@asynccontextmanager
+async def _logged() -> AsyncIterator[None]:
+    """A fault, such as a full disk, holds up only what is inside, which is tried again."""
+    try:
+        yield
+    except Exception:
+        logger.exception("A batch is held up")
+        await asyncio.sleep(RETRY_SECONDS[0])

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +22,8 @@ class Monitor:
     def __init__(self, app: str, topology: Topology, handles: dict[str, DeploymentHandle]) -> None:
         self._app, self._topology, self._handles = app, topology, handles
         self._reports: dict[str, list[Report]] = {}
+        # serve.status is not safe in threads.
+        self._thread = ThreadPoolExecutor(1, "status")
 
     async def health(self) -> tuple[bool, dict[str, Any]]:
         running, broken = await self._survey(ask_all=False)
@@ -71,7 +74,7 @@ class Monitor:
 
     async def _survey(self, ask_all: bool) -> tuple[Counter[str], dict[str, str]]:
         """Running replicas by deployment, and Serve's message for those that it has given up on."""
-        deployments = (await asyncio.to_thread(serve.status)).applications[self._app].deployments
+        deployments = (await asyncio.wrap_future(self._thread.submit(serve.status))).applications[self._app].deployments
         running = Counter({name: d.replica_states.get("RUNNING", 0) for name, d in deployments.items()})  # type: ignore[call-overload]
         broken = {
             name: d.message for name, d in deployments.items() if d.status == "DEPLOY_FAILED" and not running[name]

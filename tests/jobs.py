@@ -1,17 +1,8 @@
 """The job commands, run as a user runs them."""
 
 import subprocess
-import sys
 
-import yaml
-
-TRIPTYCH = sys.executable, "-m", "graphs.cli"
-
-
-def write_config(path, **models):
-    application = {"name": "triptych", "import_path": "graphs.app:build", "args": {"models": models}}
-    path.write_text(yaml.safe_dump({"applications": [application]}))
-    return path
+from benchmarks.jobs import TRIPTYCH
 
 
 def triptych(*arguments, **options):

@@ -11,10 +11,11 @@ import pytest
 from moto.server import ThreadedMotoServer
 from pyarrow.fs import FileSystem
 
+from benchmarks.jobs import TRIPTYCH, write_config
 from tests import tiny
 from tests.client import eventually
 from tests.clips import scenes, write
-from tests.jobs import TRIPTYCH, triptych, write_config
+from tests.jobs import triptych
 from tests.pictures import noise, saved
 
 TOKENS = 8

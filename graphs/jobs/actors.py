@@ -22,7 +22,7 @@ from triptych.documents.source import PageSource
 from triptych.errors import BadRequest, JobError, load_failure
 from triptych.jobs.crashes import CrashLog
 from triptych.jobs.items import Item, read_item
-from triptych.jobs.work import Work, attempt
+from triptych.jobs.work import Tested, Work, attempt
 from triptych.settings import StageName
 from triptych.types import Document
 
@@ -38,10 +38,11 @@ def with_works(table: pa.Table, works: Iterable[Work]) -> pa.Table:
     return table.drop_columns([WORK] * (WORK in table.column_names)).append_column(WORK, column)
 
 
-def _crash_log() -> CrashLog:
+def _crash_log(fragile: bool = False) -> CrashLog:
     """An actor that is started again keeps its id. One that moves, because its machine has gone, blames no row."""
     context = ray.get_runtime_context()
-    return CrashLog(Path(context.get_temp_dir(), context.get_session_name(), "triptych", str(context.get_actor_id())))
+    session = Path(context.get_temp_dir(), context.get_session_name())
+    return CrashLog(session / "triptych" / str(context.get_actor_id()), fragile)
 
 
 def _document(work: Work, data: bytes) -> Document:
@@ -56,16 +57,18 @@ class SplitPages:
         self._loop = asyncio.new_event_loop()
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
+        self._crashes.check()
         for row, work in enumerate(works_of(table)):
+            item: Item = work.payload
             counted = self._loop.run_until_complete(attempt("media", work, self._count))
-            if counted.payload is None:
+            if not (count := item.pages or counted.fields.get("pages")):
                 yield with_works(table.take([row]), [counted])
                 continue
-            item: Item = work.payload
-            pages = [page for page in range(counted.fields["pages"]) if page not in item.done]
-            bare, size = replace(item, done=frozenset()), 1 if item.data else 256
+            # If a document that was begun can no longer be read, each of its other pages fails.
+            payload = counted.payload and replace(item, done=frozenset())
+            pages, size = [page for page in range(count) if page not in item.done], 1 if item.data else 256
             for part in (pages[at : at + size] for at in range(0, len(pages), size)):
-                works = (Work(work.key, bare, counted.fields | {"page": page}) for page in part)
+                works = (Work(work.key, payload, counted.fields | {"page": page, "pages": count}) for page in part)
                 yield with_works(table.take([row] * len(part)), works)
 
     async def _count(self, work: Work) -> Work:
@@ -73,6 +76,8 @@ class SplitPages:
         async with self._crashes.watching(work.key):
             if not (pages := self._pages.count(document)):
                 raise BadRequest("the document has no pages.")
+            if work.payload.pages not in (None, pages):
+                raise BadRequest("the document has changed since its first pages were read.")
             return replace(work, fields={"pages": pages})
 
 
@@ -80,14 +85,15 @@ class _Stage:
     """Several blocks are in it at once, so that its batches fill across them."""
 
     def __init__(self, job: Job, *arguments: Any) -> None:
-        self._job, self._crashes, self._failure = job, _crash_log(), ""
+        self._job, self._crashes, self._failure = job, _crash_log(isinstance(self, RunModel)), ""
         self._steps: list[tuple[str, Callable[[Work], Awaitable[Work]]]] = []
         try:
+            self._crashes.check()
             # In a thread that ends, and so takes its OpenMP team with it.
             with ThreadPoolExecutor(1) as loading:
                 loading.submit(self._load, *arguments).result()
-        except BadRequest as error:
-            self._failure = error.message
+        except (BadRequest, JobError) as error:
+            self._failure = str(error)
         except Exception as error:
             self._failure = load_failure(job.steps.model.name, error).message
 
@@ -147,4 +153,4 @@ class RunModel(_Stage):
         names: tuple[StageName, ...] = arguments[0]
         stages, _ = load_stages(self._job.steps.model, names, arguments[1])
         methods: dict[str, Any] = {"encoder": self._job.steps.encode, "decoder": self._job.steps.decode}
-        self._steps = [(name, partial(self._watched, partial(methods[name], stages[name]))) for name in names]
+        self._steps = [(name, partial(self._watched, Tested(partial(methods[name], stages[name])))) for name in names]

@@ -97,8 +97,6 @@ def _tick_off(todo: dict[Key, Item], row: Row) -> float:
     key, page = (row["source"], row["version"]), row.get("page")
     if not (item := todo.get(key)) or page in item.done:
         return 0
-    if page is None and item.done:
-        raise JobError(f"{item.source} can no longer be read: {row['error']}")
     if page is not None:
         item.done |= {page}
     if page is None or len(item.done) == row["pages"]:
@@ -139,8 +137,12 @@ def _produce(job: Job, items: list[Item], arrivals: queue.Queue[list[Row] | Base
 
 
 def _units(items: list[Item]) -> Iterator[list[Item]]:
-    """A container's items stay together, so that it is read once."""
-    for container, group in groupby(sorted(items, key=lambda item: item.container or ""), lambda item: item.container):
+    """The items inside one file stay together, so that it is read once."""
+
+    def holder(item: Item) -> str:
+        return item.origin * item.inside
+
+    for container, group in groupby(sorted(items, key=holder), holder):
         while unit := list(islice(group, None if container else _UNIT_ITEMS)):
             yield unit
 

@@ -9,7 +9,6 @@ import ray
 from ray.data import ActorPoolStrategy, Dataset
 
 from cluster.placement import placement
-from cluster.pools import Share
 from graphs.jobs.actors import WORK, Prepare, RunModel, SplitPages, works_of
 from graphs.jobs.job import Job
 from graphs.plan import plan
@@ -17,8 +16,9 @@ from triptych.errors import JobError
 from triptych.jobs.results import RESULTS
 
 TABLES: dict[str, Any] = {"batch_format": "pyarrow", "batch_size": None, "zero_copy_batch": True}
-# Ray's CPUs only decide what fits on a node, and the whole pipeline must fit two.
-LIGHT: dict[str, Any] = placement(Share())["ray_actor_options"]
+# Actors reserve no CPU, so that the tasks which feed them always find one, even on a machine that has only one.
+LIGHT: dict[str, Any] = {"num_cpus": 0.1}
+_ACTOR: dict[str, Any] = {"num_cpus": 0}
 
 
 def run_stages(rows: Dataset, job: Job, block_rows: int) -> Dataset:
@@ -42,9 +42,9 @@ def run_stages(rows: Dataset, job: Job, block_rows: int) -> Dataset:
 
     if job.task == "parse":
         splitters = ActorPoolStrategy(size=math.ceil(workers / 4))
-        rows = small(rows).map_batches(SplitPages, fn_constructor_args=[job], compute=splitters, **TABLES, **LIGHT)
+        rows = small(rows).map_batches(SplitPages, fn_constructor_args=[job], compute=splitters, **TABLES, **_ACTOR)
     rows = small(rows).map_batches(
-        Prepare, fn_constructor_args=[job], compute=_pool(workers, workers, 16, block_rows), **TABLES, **LIGHT
+        Prepare, fn_constructor_args=[job], compute=_pool(workers, workers, 16, block_rows), **TABLES, **_ACTOR
     )
     for node in (node for node in topology.nodes if node.model):
         # Twice a batch keeps the next one ready. An encoder's rows hold their pixels, so it takes fewer.
@@ -54,7 +54,7 @@ def run_stages(rows: Dataset, job: Job, block_rows: int) -> Dataset:
             fn_constructor_args=[job, node.stages, shares[node.name].memory],
             compute=_pool(max(node.min_replicas, 1), node.max_replicas, room, block_rows),
             **TABLES,
-            **placement(shares[node.name])["ray_actor_options"],
+            **placement(shares[node.name])["ray_actor_options"] | _ACTOR,
         )
     return rows.map_batches(partial(_as_columns, schema=RESULTS[job.task]), **TABLES, **LIGHT)
 

@@ -112,6 +112,12 @@ async def test_a_faulty_file_fails_the_batch_by_its_line(home, text, code, line)
     assert (batch["status"], [(e["code"], e["line"]) for e in batch["errors"]["data"]]) == ("failed", [(code, line)])
 
 
+async def test_a_batch_whose_file_has_gone_holds_up_no_other(home):
+    lost, other = home.create(lines(1)[0]), home.create(lines(1)[0])
+    home.files.path(home.batches.cancel(lost)["input_file_id"]).unlink()
+    assert [(await home.finished(name))[0]["status"] for name in (lost, other)] == ["failed", "completed"]
+
+
 def test_the_quota_and_a_newer_format(tmp_path):
     home = Home(tmp_path, quota=10)
     first = home.files.upload("a", [b"123456"])

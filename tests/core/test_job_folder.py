@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import json
+import shutil
 from dataclasses import replace
 
 import pyarrow.parquet as pq
@@ -15,6 +16,7 @@ from triptych.jobs.folder import JobFolder
 from triptych.jobs.items import Item
 from triptych.jobs.lock import locked
 from triptych.jobs.resume import missing
+from triptych.jobs.work import Tested as Checked
 from triptych.jobs.work import Work, attempt
 
 A, B = Item("/in/a.jpg", "1", "a.jpg"), Item("/in/b.jpg", "1", "b.jpg")
@@ -26,7 +28,14 @@ def start(path, *items, task="caption", retry=False, **settings):
 
 
 def row(item, status="ok", **more):
-    return {"source": item.source, "version": item.version, "name": item.name, "status": status, **more}
+    return {
+        "source": item.source,
+        "version": item.version,
+        "name": item.name,
+        "origin": item.origin,
+        "status": status,
+        **more,
+    }
 
 
 def stored(path, *columns):
@@ -45,6 +54,27 @@ def test_only_what_is_missing_changed_or_retried_is_done(tmp_path):
     assert json.loads((tmp_path / "job.json").read_text())["counts"] == {"rows": 1, "ok": 1, "failed": 0}
     assert start(tmp_path, changed := replace(A, version="2"))[1] == [changed]
     assert [*(tmp_path / "data").iterdir(), *(tmp_path / "txt").iterdir()] == []
+
+
+def test_a_prompt_changes_only_within_its_manifest_and_a_file_that_has_gone_keeps_its_row(tmp_path):
+    one, two = (Item(A.source, f"1+{n}", "a.jpg", origin=f"/m{n}.csv") for n in "12")
+    inside = Item("/m1.csv#1", "x", "m1/1", origin="/m1.csv")
+    for items in ([one, inside], [two]):
+        folder, todo = start(tmp_path, *items)
+        folder.commit([row(item) for item in todo])
+    assert start(tmp_path, replace(two, version="missing+2"))[1] == []
+    assert stored(tmp_path, "version") == [("1+1",), ("1+2",), ("x",)]
+    assert len(start(tmp_path, replace(one, version="1+3"))[1]) == 1
+    assert stored(tmp_path, "version") == [("1+2",)]
+
+
+def test_a_text_file_does_not_outlive_its_row(tmp_path):
+    for caption in ("old", "new"):
+        shutil.rmtree(tmp_path / "data", ignore_errors=True)
+        folder, _ = start(tmp_path, A)
+        folder.commit([row(A, caption=caption)])
+        export(folder, "txt")
+    assert (tmp_path / "txt/a.txt").read_text() == "new\n"
 
 
 def test_other_settings_and_a_second_job_are_refused(tmp_path):
@@ -127,3 +157,26 @@ async def test_a_dead_engine_is_no_rows_fault():
 
     with pytest.raises(JobError, match="engine has died"):
         await attempt("decoder", Work("key", 1), dead)
+
+
+async def test_a_row_that_a_working_encoder_fails_on_is_blamed():
+    broken = {"huge"}
+
+    async def encode(work):
+        if work.key in broken:
+            raise Unavailable("Out of memory.", "encoder_failed")
+        return work.finished()
+
+    step = Checked(encode)
+    outcomes = [(await attempt("encoder", Work(key, 1), step)).fields.get("error") for key in ("a", "huge")]
+    assert outcomes == [None, "encoder: Out of memory."]
+    broken |= {"a", "b"}
+    with pytest.raises(JobError):
+        await attempt("encoder", Work("b", 1), step)
+
+
+def test_a_worker_that_dies_as_it_loads_ends_the_job(tmp_path):
+    for _ in range(6):
+        CrashLog(tmp_path).check()
+    with pytest.raises(JobError, match="keeps dying"):
+        CrashLog(tmp_path).check()

@@ -110,3 +110,31 @@ def test_bytes_in_manifests_and_shards_are_read_only_when_wanted(folder):
     assert "damaged" in found(folder, "s.tar")[0].fault
     with pytest.raises(JobError, match="does not exist"):
         found(folder, "typo")
+
+
+def test_odd_entries_cost_only_themselves(folder):
+    (folder / "loop").symlink_to(".")
+    (folder / "dangling.jpg").symlink_to("nowhere")
+    (folder / "caf\udce9.jpg").touch()
+    (folder / "m.jsonl").write_text('{"path": "a.jpg", "prompt": "\\ud83d"}')
+    items = found(folder, "", "m.jsonl")
+    assert [item.fault or item.version == "missing" for item in items].count(False) == len(NAMES) == len(items) - 3
+    assert len(pa.array([item.source + (item.prompt or "") for item in items])) == 6
+    for place, cause in (
+        ("scan [2024-01].jpg", "cannot read"),
+        ("out", "would mix"),
+        ("out/metadata.csv", "would mix"),
+    ):
+        with pytest.raises(JobError, match=cause):
+            found(folder, place)
+
+
+@pytest.mark.parametrize(("length", "members"), [(10240, 4), (3072, 3), (3100, 3)])
+def test_a_shard_that_is_cut_off_says_so(folder, length, members):
+    with tarfile.open(folder / "s.tar", "w", format=tarfile.USTAR_FORMAT) as shard:
+        for name in ("1.jpg", "2.jpg", "1.jpg", "4.jpg"):
+            shard.add(folder / "a.jpg", name)
+    (folder / "s.tar").write_bytes((folder / "s.tar").read_bytes()[:length])
+    items = found(folder, "s.tar")
+    assert len({item.source for item in items if not item.fault}) == members
+    assert ["cut off" in item.fault for item in items if item.fault] == [True] * (members < 4)

@@ -5,10 +5,11 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
+from benchmarks.jobs import write_config
 from benchmarks.pdfs import pdf
 from tests.core.test_nemotron import PAGES
 from tests.documents import locked, numbered
-from tests.jobs import triptych, write_config
+from tests.jobs import triptych
 from tests.pictures import saved
 from tests.pipeline import EAGER
 

@@ -194,3 +194,7 @@ def test_500_mixed_requests_leave_nothing_behind(graph):
         lambda _: graph.ask("vision", HELLO, max_tokens=100, extra_body={"ignore_eos": True}),
         range(LIMITS["max_requests"]),
     )
+
+
+def test_health_answers_many_callers_at_once(graph):
+    assert set(at_once(lambda _: graph.http.get("/health").status_code, range(40))) == {200}

@@ -23,7 +23,7 @@ Facts = dict[str, Any]
 
 class Batches:
     def __init__(self, database: Database, files: Files) -> None:
-        self.database, self._files = database, files
+        self.database, self.files = database, files
 
     def create(self, file: str, endpoint: str, hours: int, metadata: dict[str, str] | None) -> Facts:
         now = int(time.time())
@@ -37,7 +37,7 @@ class Batches:
                     raise BadRequest("the file's purpose must be 'batch'.", "invalid_value").at("input_file_id")
             except NotFound as error:
                 raise error.at("input_file_id") from None
-            self._files.check_room(connection, 0)
+            self.files.check_room(connection, 0)
             connection.execute("INSERT INTO batches VALUES (?, ?, 1)", [facts["id"], json.dumps(facts)])
         return facts
 
@@ -64,7 +64,7 @@ class Batches:
         return facts
 
     def validate(self, batch: Facts, most_bytes: int) -> None:
-        spans, faults = check_input(self._files.path(batch["input_file_id"]), batch["endpoint"], most_bytes)
+        spans, faults = check_input(self.files.path(batch["input_file_id"]), batch["endpoint"], most_bytes)
         with self._changing(batch["id"]) as (connection, facts):
             if facts["status"] != "validating":
                 return
@@ -76,13 +76,24 @@ class Batches:
             rows = ((batch["id"], *span) for span in spans)
             connection.executemany("INSERT INTO requests VALUES (?, ?, ?, ?, NULL, NULL)", rows)
 
+    def abandon(self, batch: Facts) -> None:
+        with self._changing(batch["id"]) as (_, facts):
+            _move(facts, "failed")
+            fault = {
+                "code": "file_lost",
+                "message": "The input file has gone from the disk.",
+                "param": None,
+                "line": None,
+            }
+            facts["errors"] = {"object": "list", "data": [fault]}
+
     def pending(self, batch: Facts) -> list[Span]:
         with self.database.transaction(writes=False) as connection:
             query = "SELECT line, start, size FROM requests WHERE batch = ? AND ok IS NULL ORDER BY line"
             return [Span(*row) for row in connection.execute(query, [batch["id"]])]
 
     def request(self, batch: Facts, span: Span) -> Facts:
-        return read_request(self._files.path(batch["input_file_id"]), span)
+        return read_request(self.files.path(batch["input_file_id"]), span)
 
     def pages(self, batch: Facts, line: int) -> list[Facts]:
         with self.database.transaction(writes=False) as connection:
@@ -109,6 +120,7 @@ class Batches:
     def finish(self, batch: Facts) -> None:
         """Writes the output and error files, in the input's order. What has not run goes to the second."""
         name = batch["id"]
+        self.files.path(batch["input_file_id"]).stat()  # It has the ids of those requests.
         with self._changing(name) as (connection, facts):
             if facts["status"] == "in_progress":
                 _move(facts, "finalizing")
@@ -121,14 +133,14 @@ class Batches:
         for kind, ok in (("output", True), ("error", False)):
             # The same id each time, so that a file which a crash left half written is replaced.
             file = f"file-{name.removeprefix('batch_')}{kind[0]}"
-            written[kind] = self._files.write(file, f"{name}_{kind}.jsonl", "batch_output", self._lines(facts, ok, end))
+            written[kind] = self.files.write(file, f"{name}_{kind}.jsonl", "batch_output", self._lines(facts, ok, end))
         with self._changing(name) as (connection, facts):
             for kind, file_facts in written.items():
                 if file_facts["bytes"]:
-                    self._files.enter(connection, file_facts)
+                    self.files.enter(connection, file_facts)
                     facts[f"{kind}_file_id"] = file_facts["id"]
                 else:
-                    self._files.path(file_facts["id"]).unlink()
+                    self.files.path(file_facts["id"]).unlink()
             for table in ("requests", "pages"):
                 connection.execute(f"DELETE FROM {table} WHERE batch = ?", [name])
             _move(facts, end)

@@ -60,6 +60,14 @@ class Files:
                 "quota_exceeded",
             )
 
+    def sweep(self) -> None:
+        """Removes what a killed server had written and not yet entered."""
+        with self._database.transaction(writes=False) as connection:
+            known = {name for (name,) in connection.execute("SELECT id FROM files")}
+        for file in (self._database.home / "files").glob("file-*"):
+            if file.name not in known and file.stat().st_mtime < time.time() - 3600:
+                file.unlink()
+
     def get(self, name: str) -> dict[str, Any]:
         with self._database.transaction(writes=False) as connection:
             return facts_of(connection, "files", name)

@@ -16,12 +16,20 @@ def own_file(task: Task, name: str) -> str:
     return f"markdown/{with_suffix(name, '.md')}" if task == "parse" else f"txt/{with_suffix(name, '.txt')}"
 
 
+def own_files(folder: JobFolder) -> set[str]:
+    """Those that are there. An empty one is what a power cut has left."""
+    kind = "markdown" if folder.task == "parse" else "txt"
+    return {
+        f"{kind}/{name}" for name, version in storage.files_under(f"{folder.uri}/{kind}").items() if version[0] != "0"
+    }
+
+
 class Documents:
     """Holds each document's pages until it is whole, and then writes it."""
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder, self._open = folder, defaultdict[str, dict[int, str]](dict)
-        written = {f"markdown/{name}" for name in storage.files_under(f"{folder.uri}/markdown")}
+        written = own_files(folder)
         rows = folder.rows(["name", "page", "pages", "status", "markdown"])
         self.add(row for row in rows if own_file("parse", row["name"]) not in written)
 
@@ -39,7 +47,7 @@ def export(folder: JobFolder, kind: str) -> None:
     """`kind` is txt, jsonl or csv. Failed rows are left out."""
     rows = (row for row in folder.rows(["source", "name", "status", "caption"]) if row["status"] == "ok")
     if kind == "txt":
-        written = {f"txt/{name}" for name, info in storage.files_under(f"{folder.uri}/txt").items() if info.size}
+        written = own_files(folder)
         for row in rows:
             if (file := own_file("caption", row["name"])) not in written:
                 folder.write(file, f"{row['caption']}\n".encode(), durable=False)

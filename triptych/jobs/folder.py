@@ -17,6 +17,7 @@ from triptych.jobs.items import Task
 from triptych.jobs.results import STORED
 
 FORMAT_VERSION = 1
+_SCRATCH = ".triptych-drafts"
 
 Row = dict[str, Any]
 
@@ -28,8 +29,8 @@ class JobFolder:
         self.uri, self.task, self.hold, self.counts = uri, task, hold, Counter[str]()
         self._settings = json.loads(json.dumps({"task": task, **settings}))
         self._check_settings()
-        for name in storage.files_under(f"{uri}/.tmp"):
-            storage.delete(f"{uri}/.tmp/{name}")
+        for name in storage.files_under(f"{uri}/{_SCRATCH}"):
+            storage.delete(f"{uri}/{_SCRATCH}/{name}")
 
     def rows(self, columns: list[str]) -> Iterator[Row]:
         for _, table in self._tables(columns):
@@ -55,7 +56,7 @@ class JobFolder:
 
     def write(self, name: str, data: bytes, durable: bool = True) -> None:
         self.hold()
-        storage.write(f"{self.uri}/{name}", data, f"{self.uri}/.tmp", durable)
+        storage.write(f"{self.uri}/{name}", data, f"{self.uri}/{_SCRATCH}", durable)
 
     def delete(self, name: str) -> None:
         self.hold()

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pyarrow.fs import FileInfo, FileType
+from pyarrow.fs import FileType
 
 from triptych.errors import JobError
 from triptych.jobs import shards, storage, tables
-from triptych.jobs.items import SUFFIXES, Item, Task, file_version, is_hidden, is_url, suffix
+from triptych.jobs.items import SUFFIXES, Item, Task, is_hidden, is_url, suffix
 from triptych.jobs.manifests import manifest_contents, manifest_items
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
@@ -32,9 +32,9 @@ class Inputs:
                 for item in self._at(place):
                     count += 1
                     if item.prompt and self.task == "caption":
-                        item.version += f"-{hashlib.sha256(item.prompt.encode(errors='replace')).hexdigest()[:16]}"
-                    yield item
-            except (OSError, ValueError) as error:
+                        item.version += f"+{hashlib.sha256(item.prompt.encode(errors='replace')).hexdigest()[:16]}"
+                    yield _storable(item)
+            except (OSError, ValueError, re.error) as error:
                 raise JobError(f"cannot read {place}: {error}") from None
             if not count:
                 raise JobError(f"{place} has nothing to {self.task}")
@@ -44,8 +44,10 @@ class Inputs:
             yield Item(place, name=posixpath.basename(place.partition("?")[0]))
             return
         uri = storage.to_uri(place)
+        if uri == self.output or uri.startswith(f"{self.output}/metadata."):
+            raise JobError(f"the output would mix with the input {place}. Choose another --output")
         if (info := storage.stat(uri)).type == FileType.File:
-            yield from self._file(uri, info.base_name, info)
+            yield from self._file(uri, info.base_name, storage.version(info))
             return
         root, pattern = uri, None
         if info.type != FileType.Directory:
@@ -53,29 +55,41 @@ class Inputs:
                 raise JobError(f"{place} does not exist")
             root, pattern = uri[: wild.start()], uri[wild.start() + 1 :]
         matches = _matcher(pattern or "**")
-        for name, info in storage.files_under(root or "/", not pattern or "/" in pattern or "**" in pattern).items():
+        deep = not pattern or "/" in pattern or "**" in pattern
+        for name, version in storage.files_under(root or "/", deep).items():
             file = f"{root}/{name}"
-            if is_hidden(name) or file.startswith(f"{self.output}/") or not matches.fullmatch(name):
+            if is_hidden(name) or file.startswith(f"{self.output}/"):
                 continue
-            # A folder's own metadata.csv is no input, unless a pattern asks for its kind.
-            asked = pattern and suffix(pattern) == suffix(name)
-            if asked or suffix(name) in SUFFIXES[self.task] or name.lower().endswith(shards.SUFFIXES):
-                yield from self._file(file, name, info)
-            else:
-                self.skipped += 1
+            if version == storage.CLOSED:
+                yield Item(file, version, name, fault="this folder may not be read.")
+            elif matches.fullmatch(name):
+                # A folder's own metadata.csv is no input, unless a pattern asks for its kind.
+                asked = pattern and suffix(pattern) == suffix(name)
+                if asked or suffix(name) in SUFFIXES[self.task] or name.lower().endswith(shards.SUFFIXES):
+                    yield from self._file(file, name, version)
+                else:
+                    self.skipped += 1
 
-    def _file(self, uri: str, name: str, info: FileInfo) -> Iterator[Item]:
+    def _file(self, uri: str, name: str, version: str) -> Iterator[Item]:
         if suffix(uri) in tables.SUFFIXES:
             yield from manifest_items(uri)
         elif uri.lower().endswith(shards.SUFFIXES):
-            yield from shards.shard_items(uri, file_version(info), SUFFIXES[self.task], self.most_bytes)
+            yield from shards.shard_items(uri, version, SUFFIXES[self.task], self.most_bytes)
         else:
-            yield Item(uri, file_version(info), name)
+            yield Item(uri, version, name)
+
+
+def _storable(item: Item) -> Item:
+    """Python stands half a surrogate pair in for what is not Unicode, and Parquet cannot hold that."""
+    source, prompt = (text.encode(errors="backslashreplace").decode() for text in (item.source, item.prompt or ""))
+    if (source, prompt) == (item.source, item.prompt or ""):
+        return item
+    return replace(item, source=source, prompt=prompt or None, inside=False, fault="its name or prompt is not UTF-8.")
 
 
 def with_contents(items: Sequence[Item]) -> Iterator[Item]:
-    """All have one container, or none. It is read once, from start to end."""
-    if not (container := items[0].container):
+    """All are inside one file, which is read once from start to end, or none is."""
+    if not (container := items[0].inside and items[0].origin):
         yield from items
         return
     waiting = {item.source: item for item in items}

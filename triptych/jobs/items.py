@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Literal
 
-from pyarrow.fs import FileInfo, FileType
+from pyarrow.fs import FileType
 
 from triptych.errors import BadRequest
 from triptych.jobs import storage
@@ -21,19 +21,21 @@ SUFFIXES: dict[Task, set[str]] = {"caption": IMAGES | VIDEOS, "parse": IMAGES | 
 
 @dataclass(slots=True)
 class Item:
-    """`version` changes when the result would. `name` is the relative path that its own output files follow.
+    """`version` is that of its bytes, and after a + that of its own prompt. Its output files follow `name`.
 
-    An item inside a manifest or a shard has that file as its `container`, and gets its `data` from there. One with a
-    `fault` fails for that reason. `done` are the pages that have results.
+    `origin` is the manifest or the shard that has it. If that also holds its bytes, it is `inside`, and gets its `data`
+    from there. One with a `fault` fails for that reason. Of a document's `pages`, those in `done` have results.
     """
 
     source: str
     version: str = ""
     name: str = ""
     prompt: str | None = None
-    container: str | None = None
+    origin: str = ""
+    inside: bool = False
     data: bytes | None = None
     fault: str | None = None
+    pages: int | None = None
     done: frozenset[int] = frozenset()
 
 
@@ -48,10 +50,6 @@ def is_hidden(path: str) -> bool:
 
 def is_url(source: str) -> bool:
     return source[:8].lower().startswith(("http://", "https://", "data:"))
-
-
-def file_version(info: FileInfo) -> str:
-    return f"{info.size}-{info.mtime_ns}" if info.type == FileType.File else "missing"
 
 
 async def read_item(item: Item, limits: Limits) -> bytes:

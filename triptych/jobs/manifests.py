@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from triptych.errors import BadRequest
 from triptych.jobs import storage, tables
-from triptych.jobs.items import Item, file_version, is_url
+from triptych.jobs.items import Item, is_url
 from triptych.media.fetch import decode_data_url
 
 
@@ -34,13 +34,13 @@ def manifest_contents(uri: str) -> Iterator[tuple[str, bytes]]:
 
 def _item(uri: str, number: int, row: tables.Row) -> Item:
     folder, own = posixpath.dirname(uri), f"{uri}#{number}"
-    item = Item(own, name=f"{posixpath.splitext(posixpath.basename(uri))[0]}/{number}")
+    item = Item(own, name=f"{posixpath.splitext(posixpath.basename(uri))[0]}/{number}", origin=uri)
     try:
         if isinstance(row, str):
             raise BadRequest(row)
         item.prompt = str(row.get(tables.PROMPT) or "").replace("\r\n", "\n").strip() or None
         if isinstance(value := _media(row), bytes):
-            item.data, item.container, item.version = value, uri, hashlib.sha256(value).hexdigest()[:16]
+            item.data, item.inside, item.version = value, True, hashlib.sha256(value).hexdigest()[:16]
         elif is_url(value):
             item.source, item.name = value, unquote(posixpath.basename(urlsplit(value).path)) or item.name
         else:
@@ -54,10 +54,10 @@ def _item(uri: str, number: int, row: tables.Row) -> Item:
 
 
 def _media(row: dict[str, Any]) -> bytes | str:
-    for column in tables.MEDIA_COLUMNS:
-        value = row.get(column)
-        if isinstance(value, dict):  # as Hugging Face's datasets store an image
-            value = value.get("bytes") or value.get("path")
+    # Hugging Face's datasets store an image as its bytes and its path.
+    cells = [(name, row.get(name)) for name in tables.MEDIA_COLUMNS]
+    cells = [(name, v.get("bytes") or v.get("path") if isinstance(v, dict) else v) for name, v in cells]
+    for column, value in sorted(cells, key=lambda cell: not isinstance(cell[1], bytes)):
         if isinstance(value, bytes) and value:
             return value
         if isinstance(value, str) and (value := value.strip()):
@@ -75,16 +75,16 @@ def _joined(folder: str, path: str) -> str:
 
 def _finished(item: Item) -> Item:
     item.data = None
-    if item.container or item.fault or is_url(item.source):
+    if item.inside or item.fault or is_url(item.source):
         return item
     # Windows writes its own separator, and macOS its own form of accents.
     slashed = item.source.replace("\\", "/")
     for source in dict.fromkeys((item.source, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")))):
         try:
-            item.version = file_version(storage.stat(source))
+            item.version = storage.version(storage.stat(source))
         except (OSError, ValueError):
-            item.version = "missing"
-        if item.version != "missing":
+            item.version = storage.MISSING
+        if item.version != storage.MISSING:
             if source != item.source:
                 item.source, item.name = source, "/".join(source.split("/")[-len(re.split(r"[/\\]", item.name)) :])
             break

@@ -15,7 +15,7 @@ RESULTS: dict[Task, pa.Schema] = {
 }
 # From the item.
 ORIGINS: dict[Task, pa.Schema] = {
-    "caption": pa.schema(dict.fromkeys(("source", "version", "name", "prompt"), _TEXT)),
-    "parse": pa.schema(dict.fromkeys(("source", "version", "name"), _TEXT)),
+    "caption": pa.schema(dict.fromkeys(("source", "version", "name", "origin", "prompt"), _TEXT)),
+    "parse": pa.schema(dict.fromkeys(("source", "version", "name", "origin"), _TEXT)),
 }
 STORED = {task: pa.unify_schemas([ORIGINS[task], RESULTS[task]]) for task in RESULTS}

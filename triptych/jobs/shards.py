@@ -1,45 +1,50 @@
 """The items in a WebDataset shard, or any tar file."""
 
+import gzip
 import tarfile
+import zlib
+from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
+from typing import Any
 
 from triptych.jobs import storage
 from triptych.jobs.items import Item, is_hidden, suffix
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_DAMAGE = tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error
 
 
 def shard_items(uri: str, version: str, wanted: Collection[str], most_bytes: int) -> Iterator[Item]:
     """Its members with one of the `wanted` suffixes. A damaged shard is one more item, which fails."""
     try:
-        with _opened(uri) as shard:
-            for member in shard:
-                if member.isfile() and suffix(member.name) in wanted and not is_hidden(member.name):
-                    item = Item(_source(uri, member), version, member.name, container=uri)
-                    if member.size > most_bytes:
-                        item.container, item.fault = None, f"the file is over the limit of {most_bytes:,} bytes."
-                    yield item
-    except (tarfile.TarError, EOFError, OSError) as error:
-        yield Item(uri, version, "shard", fault=f"the shard is damaged or cut off: {error}")
+        for source, member, _ in _members(uri):
+            if suffix(member.name) in wanted and not is_hidden(member.name):
+                fault = f"the file is over the limit of {most_bytes:,} bytes." if member.size > most_bytes else None
+                yield Item(source, version, member.name, origin=uri, inside=not fault, fault=fault)
+    except _DAMAGE as error:
+        yield Item(uri, version, "shard", origin=uri, fault=f"the shard is damaged or cut off: {error}")
 
 
 def shard_contents(uri: str, sources: Collection[str]) -> Iterator[tuple[str, bytes]]:
     """As far as it can be read."""
-    try:
-        with _opened(uri) as shard:
-            for member in shard:
-                if _source(uri, member) in sources and (file := shard.extractfile(member)):
-                    yield _source(uri, member), file.read()
-    except (tarfile.TarError, EOFError):
-        return
+    with suppress(*_DAMAGE):
+        for source, member, shard in _members(uri):
+            if source in sources and (file := shard.extractfile(member)):
+                yield source, file.read()
 
 
-def _source(uri: str, member: tarfile.TarInfo) -> str:
-    return f"{uri}#{member.name}"
-
-
-@contextmanager
-def _opened(uri: str) -> Iterator[tarfile.TarFile]:
+def _members(uri: str) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
+    """Each file, with its source. A name that comes again gets a number."""
+    seen = Counter[str]()
     with storage.open_file(uri) as file, tarfile.open(fileobj=file, errors="backslashreplace") as shard:
-        yield shard
+        for member in (member for member in shard if member.isfile()):
+            seen[member.name] += 1
+            yield f"{uri}#{member.name}" + f"#{seen[member.name]}" * (seen[member.name] > 1), member, shard
+        # tarfile takes a bad header for the end, and gzip checks its sum only there.
+        stream: Any = shard.fileobj
+        stream.seek(shard.offset)
+        if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("a header is unreadable, and any members after it are lost")
+        while stream.read(2**20):
+            pass

@@ -9,6 +9,8 @@ from triptych.errors import BadRequest, JobError, TriptychError
 
 logger = logging.getLogger(__name__)
 
+_MAYBE_THE_ROW = "encoder_failed", "engine_failed"
+
 
 @dataclass(frozen=True)
 class Work:
@@ -40,3 +42,25 @@ async def attempt(stage: str, work: Work, step: Callable[[Work], Awaitable[Work]
     except Exception as error:
         logger.exception("A row failed")
         return work.failed(stage, f"{type(error).__name__}: {error}")
+
+
+class Tested:
+    """A model's step. When it fails on a row, an earlier row shows whether the stage still works."""
+
+    def __init__(self, step: Callable[[Work], Awaitable[Work]]) -> None:
+        self._step = step
+        self._good: Work | None = None
+
+    async def __call__(self, work: Work) -> Work:
+        try:
+            result = await self._step(work)
+        except TriptychError as error:
+            if error.code not in _MAYBE_THE_ROW or not self._good:
+                raise
+            await self._step(self._good)
+            try:
+                return await self._step(work)
+            except TriptychError as again:
+                raise (BadRequest(again.message) if again.code in _MAYBE_THE_ROW else again) from None
+        self._good = work
+        return result

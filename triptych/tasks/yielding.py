@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from triptych.tasks.stages import Stages
-from triptych.types import Blob, Medium, Options, PageOptions, Prompt, Reading, TextChunk
+from triptych.types import Blob, Document, Medium, Options, PageOptions, Prompt, Reading, TextChunk
 
 
 class Yielding:
@@ -27,6 +27,10 @@ class Yielding:
         async with self._encoding:
             medium, embeddings = await self._stages.describe(blob)
             return medium, await self._stages.embed(blob) if embeddings is None and medium.tokens else embeddings
+
+    async def open(self, data: bytes, password: str | None, to_parse: bool) -> tuple[Document, int]:
+        async with self._encoding:
+            return await self._stages.open(data, password, to_parse)
 
     async def generate(
         self, prompt: Prompt, embeddings: list[object], options: Options

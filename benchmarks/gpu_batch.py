@@ -1,0 +1,71 @@
+"""Seeded Keye-VL on one GPU: what a batch costs live requests, and what they cost the batch."""
+
+import json
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openai
+import typer
+
+from benchmarks.client import ask_all, image_part, new_images
+from benchmarks.keye_model import write_config
+from benchmarks.server import serving
+
+LIVE_SHARE, TOKENS = 0.3, 128
+
+
+def main(seconds: float = 20, requests: int = 1500, side: int = 672, smaller: str = "{}") -> None:
+    """Capacity is the batch's rate alone. `requests` must outlast two phases."""
+    random = np.random.default_rng(0)
+
+    def contents(count: int) -> list[Any]:
+        with ThreadPoolExecutor() as pool:
+            parts = pool.map(lambda image: image_part(image, "high", "JPEG"), new_images(random, count, (side, side)))
+            return [[part, {"type": "text", "text": "Describe it."}] for part in parts]
+
+    def live(url: str, rate: float) -> float:
+        """Poisson arrivals, the same in both phases. Returns the 95th percentile of the time to the first token."""
+        delays = np.sort(np.random.default_rng(1).uniform(0, seconds, max(round(rate * seconds), 2)))
+        traces = ask_all(url, "keye", contents(len(delays)), TOKENS, delays=delays.tolist())
+        return float(np.percentile([trace.first_token for trace in traces], 95))
+
+    body = {"model": "keye", "max_tokens": TOKENS, "ignore_eos": True, "temperature": 0}
+    lines = (
+        json.dumps({"custom_id": str(n), "body": body | {"messages": [{"role": "user", "content": content}]}})
+        for n, content in enumerate(contents(requests))
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        model = {"source": str(write_config(Path(folder), "Keye", **json.loads(smaller))), "weights": "random"}
+        with serving({"models": {"keye": model}}) as server:
+            client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+            ask_all(server.url, "keye", contents(4), 4)
+            file = client.files.create(file="\n".join(lines).encode(), purpose="batch")
+            name = client.batches.create(
+                input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h"
+            ).id
+
+            def progress() -> np.ndarray:
+                batch: Any = client.batches.retrieve(name)
+                assert batch.status in ("validating", "in_progress") and not batch.request_counts.failed, batch
+                return np.array([batch.request_counts.completed, time.monotonic()])
+
+            while not (start := progress())[0]:
+                time.sleep(0.2)
+            time.sleep(seconds)
+            solo = np.divide(*(middle := progress()) - start)
+            beside = live(server.url, LIVE_SHARE * solo)
+            shared = np.divide(*progress() - middle)
+            client.batches.cancel(name)
+            while client.batches.retrieve(name).status != "cancelled":
+                time.sleep(0.2)
+            alone = live(server.url, LIVE_SHARE * solo)
+    print(f"Batch: {solo:.1f} requests a second alone, {shared:.1f} beside live ones ({shared / solo:.0%})")
+    print(f"Live p95, first token: {alone * 1000:.0f} ms alone, {beside * 1000:.0f} ms beside ({beside / alone:.2f}x)")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,29 @@
+"""A job's command, and the rate at which it has committed rows."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+import yaml
+
+TRIPTYCH = sys.executable, "-m", "graphs.cli"
+
+
+def write_config(path: Path, **models: Any) -> Path:
+    application = {"name": "triptych", "import_path": "graphs.app:build", "args": {"models": models}}
+    path.write_text(yaml.safe_dump({"applications": [application]}))
+    return path
+
+
+def steady_rate(times: list[float], counts: list[int]) -> float:
+    """The slope of the rows done, between 15% and 85% of them, where no stage is filling or draining."""
+    done = np.cumsum(counts)
+    steady = (done >= 0.15 * done[-1]) & (done <= 0.85 * done[-1])
+    return float(np.polyfit(np.array(times)[steady] - times[0], done[steady], 1)[0])
+
+
+def committed_rate(output: Path) -> float:
+    parts = sorted((output / "data").iterdir())
+    return steady_rate([int(p.name.split("-")[1]) / 1e9 for p in parts], [pq.read_metadata(p).num_rows for p in parts])
