@@ -125,7 +125,8 @@ def _produce(job: Job, items: list[Item], arrivals: queue.Queue[list[Row] | Base
         units = [pa.table({"unit": pa.array([pickle.dumps(unit)], pa.large_binary())}) for unit in _units(items)]
         # Small blocks reach the output sooner, and large ones cost less for each row.
         on_gpu = bool(ray.cluster_resources().get("GPU"))
-        block_rows = (4 if on_gpu else 1) if job.task == "parse" else min(max(len(items) // 256, 1), 16)
+        least = 4 if on_gpu else 1
+        block_rows = least if job.task == "parse" else min(max(len(items) // 256, least), 16)
         del items
         rows = ray.data.from_arrow(units).map_batches(partial(_as_work, origins=ORIGINS[job.task]), **TABLES, **LIGHT)
         results: Any = run_stages(rows, job, block_rows)
