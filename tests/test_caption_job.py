@@ -99,9 +99,11 @@ import ray
 from graphs.jobs import caption
 
 config, *files = sys.argv[1:]
-ray.init("local", include_dashboard=False)
+ray.init("local", include_dashboard=False, num_gpus=1)
 rows = [{"id": n, "bytes": open(file, "rb").read(), "prompt": "and?" if n else None} for n, file in enumerate(files)]
-out = caption(ray.data.from_items(rows, override_num_blocks=1), config=config, detail="high", max_tokens=8)
+dataset = ray.data.from_items(rows, override_num_blocks=1)
+caption(dataset, "on-gpu", config=config)  # Ray checks a pipeline as it is built. This one is not run.
+out = caption(dataset, config=config, detail="high", max_tokens=8)
 print(json.dumps(sorted((row["id"], row["status"], row["caption"]) for row in out.take_all())))
 """
 
@@ -111,7 +113,8 @@ def test_the_python_api_keeps_other_columns_and_takes_a_prompt_a_row(checkpoints
     model = {"source": str(source), "dtype": "float32", "engine": "native", "placement": "together"}
     for name, data in enumerate((saved(noise(0)), saved(noise(1)), b"")):
         (tmp_path / str(name)).write_bytes(data)
-    arguments = write_config(tmp_path / "config.yaml", only=model), *(tmp_path / str(name) for name in range(3))
+    models = {"vision": model | {"decoder": {"gpus": 0}}, "on-gpu": model}
+    arguments = write_config(tmp_path / "config.yaml", **models), *(tmp_path / str(name) for name in range(3))
     result = subprocess.run([sys.executable, "-c", PROGRAM, *arguments], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout.splitlines()[-1]) == [

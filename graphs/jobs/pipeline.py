@@ -53,7 +53,8 @@ def run_stages(rows: Dataset, job: Job, block_rows: int) -> Dataset:
             RunModel,
             fn_constructor_args=[job, node.stages, shares[node.name].memory],
             compute=_pool(max(node.min_replicas, 1), node.max_replicas, room, block_rows),
-            **TABLES,
+            # Ray insists on a size where there are GPUs.
+            **TABLES | {"batch_size": block_rows},
             **placement(shares[node.name])["ray_actor_options"] | _ACTOR,
         )
     return rows.map_batches(partial(_as_columns, schema=RESULTS[job.task]), **TABLES, **LIGHT)

@@ -108,8 +108,9 @@ class Chat:
             if isinstance(part, ClipUrl) and (part.options.max_frames or 0) > most_frames:
                 raise BadRequest(f"max_frames is over the limit of {most_frames}.", "invalid_value").at(part.param)
         if len(parts) > self.limits.max_images:
+            what = "images, pages or clips" if any(isinstance(part, ClipUrl) for part in parts) else "images or pages"
             raise BadRequest(
-                f"The request has {len(parts)} images, pages or clips, over the limit of {self.limits.max_images}.",
+                f"The request has {len(parts)} {what}, over the limit of {self.limits.max_images}.",
                 "too_many_images",
                 "messages",
             )
