@@ -32,7 +32,8 @@ def run(graph, endpoint, bodies):
 
 def test_a_chat_batch_gives_what_the_route_gives(graph):
     good = {
-        f"=../{n}": {"model": "vision", "messages": messages([("user", [noise(n)])]), "max_tokens": 8} for n in range(5)
+        f"=../{n}": {"model": "vision", "messages": messages([("user", [noise(9000 + n)])]), "max_tokens": 8}
+        for n in range(5)
     }
     bad = {
         "model": good["=../0"] | {"model": "none"},
