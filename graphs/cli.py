@@ -25,7 +25,7 @@ RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Replace the r
 
 
 @cli.callback()
-def main() -> None:
+def main(context: typer.Context) -> None:
     """Multimodal models as a Ray Serve graph, and as bulk jobs."""
     # Ray reads these on import, so commands import it themselves.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -34,6 +34,9 @@ def main() -> None:
     # Despite its name, this keeps Ray's own ports on loopback on every system.
     if "RAY_ADDRESS" not in os.environ:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    # Once a job is stopped, its pipeline's thread must not start another Ray.
+    if context.invoked_subcommand != "serve":
+        os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")
     # On a few cores, the stages must not give way to other programs.
     os.environ.setdefault("RAY_worker_niceness", "0")
 
