@@ -46,6 +46,8 @@ def run_stages(rows: Dataset, job: Job, block_rows: int) -> Dataset:
     rows = small(rows).map_batches(
         Prepare, fn_constructor_args=[job], compute=_pool(workers, workers, 16, block_rows), **TABLES, **_ACTOR
     )
+    # Ray insists on a size where there are GPUs.
+    sized: dict[str, Any] = TABLES | {"batch_size": block_rows}
     for node in (node for node in topology.nodes if node.model):
         # Twice a batch keeps the next one ready. An encoder's rows hold their pixels, so it takes fewer.
         room = 2 * decoder.max_running if "decoder" in node.stages else 32 if on_gpu else 4
@@ -53,8 +55,7 @@ def run_stages(rows: Dataset, job: Job, block_rows: int) -> Dataset:
             RunModel,
             fn_constructor_args=[job, node.stages, shares[node.name].memory],
             compute=_pool(max(node.min_replicas, 1), node.max_replicas, room, block_rows),
-            # Ray insists on a size where there are GPUs.
-            **TABLES | {"batch_size": block_rows},
+            **sized,
             **placement(shares[node.name])["ray_actor_options"] | _ACTOR,
         )
     return rows.map_batches(partial(_as_columns, schema=RESULTS[job.task]), **TABLES, **LIGHT)
