@@ -13,3 +13,8 @@ applications:
           source: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
         parse:
           source: ibm-granite/granite-docling-258M
+        # Apache-2.0. Its first request downloads 16 GB, and it needs as much memory.
+        image:
+          source: black-forest-labs/FLUX.2-klein-4B
+          dtype: bfloat16
+          diffusion: {min_replicas: 0, num_inference_steps: 4, guidance_scale: 1, cpu_offload: model}

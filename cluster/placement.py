@@ -13,7 +13,7 @@ def placement(share: Share, span_nodes: bool = False) -> dict[str, Any]:
     actor: dict[str, Any] = {"num_cpus": _REPLICA_CPUS}
     if share.gpus and span_nodes:
         # vLLM wants a bundle for each GPU. The replica lives in the first, beside the first worker.
-        bundle = {"GPU": 1.0} | ({f"accelerator_type:{share.accelerator}": 0.001} if share.accelerator else {})
+        bundle = _gpu_bundle(share)
         bundles = [bundle | {"CPU": _REPLICA_CPUS}] + [bundle] * (int(share.gpus) - 1)
         return {"ray_actor_options": actor, "placement_group_bundles": bundles, "placement_group_strategy": "PACK"}
     if share.gpus:
@@ -21,3 +21,17 @@ def placement(share: Share, span_nodes: bool = False) -> dict[str, Any]:
         if share.accelerator:
             actor["accelerator_type"] = share.accelerator
     return {"ray_actor_options": actor}
+
+
+def rank_placement(share: Share, ranks: int, span_nodes: bool) -> dict[str, Any]:
+    """A group with a bundle for each rank. The replica is the first rank, and starts the others in theirs."""
+    bundle = {"CPU": _REPLICA_CPUS} | (_gpu_bundle(share) if share.gpus else {})
+    return {
+        "ray_actor_options": {"num_cpus": _REPLICA_CPUS, "num_gpus": bundle.get("GPU", 0)},
+        "placement_group_bundles": [bundle] * ranks,
+        "placement_group_strategy": "PACK" if span_nodes else "STRICT_PACK",
+    }
+
+
+def _gpu_bundle(share: Share) -> dict[str, float]:
+    return {"GPU": 1.0} | ({f"accelerator_type:{share.accelerator}": 0.001} if share.accelerator else {})

@@ -7,8 +7,8 @@ from pydantic import PositiveInt
 
 from triptych.settings import Settings, StageName, StageSettings
 
-# On a single GPU, the decoder gets most, for its KV cache.
-_WEIGHT = {"encoder": 1, "decoder": 3}
+# On a single GPU, a decoder gets more, for its KV cache, and a denoiser's weights are larger still.
+_WEIGHT = {"encoder": 1, "decoder": 3, "diffusion": 8, "vae": 1}
 
 
 class Pool(Settings):

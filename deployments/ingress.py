@@ -15,6 +15,7 @@ from deployments.api.batch_answers import answer
 from deployments.api.catalog import Catalog, Tasks
 from deployments.api.stored import batch_routes, file_routes
 from deployments.batch_runner import BatchRunner
+from deployments.drawing import RemoteDrawer
 from deployments.monitor import Monitor
 from deployments.remote import RemoteStages
 from deployments.topology import CACHE, MEDIA, Topology
@@ -23,6 +24,7 @@ from triptych.batches.database import Database
 from triptych.batches.files import Files
 from triptych.settings import Limits
 from triptych.tasks.chat import Chat
+from triptych.tasks.draw import Draw
 from triptych.tasks.parse import Parse
 from triptych.tasks.yielding import Yielding
 
@@ -38,21 +40,15 @@ class Ingress:
         home: str,
     ) -> None:
         live, background, rooms = {}, {}, {}
-        for name, model in topology.models.items():
-            stages = RemoteStages(name, handles[MEDIA], handles[CACHE], handles[topology.host(name, "decoder")])
-            drawn, in_stages = _page_room(topology, name)
-            live[name] = Tasks(Chat(model, stages, limits), Parse(model, stages, limits, drawn, in_stages))
-            encoding, decoding = max(drawn // 4, 1), max((in_stages - drawn) * 3 // 4, 1)
-            yielding: Any = Yielding(stages, encoding, decoding)
-            rooms[name] = decoding + 2 * encoding
-            background[name] = Tasks(Chat(model, yielding, limits), Parse(model, yielding, limits, drawn, rooms[name]))
+        for name in topology.models:
+            live[name], background[name], rooms[name] = _tasks(name, topology, handles, limits)
 
         database = Database(home)
         batches = Batches(database, files := Files(database, limits.max_stored_bytes))
         runner = BatchRunner(
             batches,
             partial(answer, Catalog(background, topology.failures, topology.parents, sys.maxsize)),
-            lambda name: rooms.get(topology.parents.get(str(name), str(name)), 8),
+            lambda name: rooms.get(topology.parents.get(str(name), str(name)), 4),
             limits.max_body_bytes,
         )
         self._running = asyncio.create_task(runner.run(), context=contextvars.Context())
@@ -64,6 +60,26 @@ class Ingress:
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api
+
+
+def _tasks(
+    name: str, topology: Topology, handles: dict[str, DeploymentHandle], limits: Limits
+) -> tuple[Tasks, Tasks, int]:
+    """A model's tasks for live requests and for batches, and how many requests a batch keeps in flight."""
+    model, (drawn, in_stages) = topology.models[name], _page_room(topology, name)
+    last = topology.host(name, "decoder" if model.has_decoder else "diffusion")
+    stages = RemoteStages(name, handles[MEDIA], handles[CACHE], handles[last])
+    drawer = RemoteDrawer(name, topology, handles) if model.draws else None
+    encoding, decoding = max(drawn // 4, 1), max((in_stages - drawn) * 3 // 4, 1)
+    room = decoding + 2 * encoding
+
+    def tasks(stages: Any, pages: int) -> Tasks:
+        chat = Chat(model, stages, limits)
+        return Tasks(chat, Parse(model, stages, limits, drawn, pages), Draw(chat, drawer) if drawer else None)
+
+    if drawer:
+        room = model.settings.diffusion.max_running * model.settings.diffusion.most
+    return tasks(stages, in_stages), tasks(Yielding(stages, encoding, decoding), room), room
 
 
 def _page_room(topology: Topology, model: str) -> tuple[int, int]:

@@ -24,6 +24,7 @@ class MediaReplica:
         import torch
 
         from triptych.documents.source import PageSource
+        from triptych.drawing.opening import open_planner
         from triptych.stages.media import Media
 
         # An image a thread. They have a pool of their own, so that prompts and refusals never wait behind them.
@@ -32,7 +33,8 @@ class MediaReplica:
         # A long video keeps a thread for a minute, which must not hold up images.
         self._clip_threads = ThreadPoolExecutor(stage_threads(), "clips")
         pages = PageSource(limits, processes=stage_threads() + 1)
-        self._stages = {model.name: Loaded(model.name, partial(Media, model, limits, pages)) for model in models}
+        self._stages = {m.name: Loaded(m.name, partial(Media, m, limits, pages)) for m in models if m.has_decoder}
+        self._planners = {m.name: Loaded(m.name, partial(open_planner, m, limits)) for m in models if m.draws}
         self._counts, self._busy = {"queued": 0, "decoded": 0}, Stopwatch()
 
     async def prepare(self, model: str, blob: Blob) -> AsyncGenerator[Any, None]:
@@ -82,8 +84,21 @@ class MediaReplica:
         except TriptychError as error:
             return error
 
+    async def plan(self, model: str, method: str, *arguments: Any) -> AsyncGenerator[Any, None]:
+        """An image model's settled order, and then what its first stage is given."""
+        try:
+            results = await asyncio.to_thread(
+                self._busy.running()(getattr(self._planners[model].get(), method)), *arguments
+            )
+        except TriptychError as error:
+            results = [error]
+        for result in results:
+            yield result
+
     async def report(self) -> Report:
-        failures = {name: stage.failure for name, stage in self._stages.items() if stage.failure}
+        failures = {
+            name: each.failure for name, each in (*self._stages.items(), *self._planners.items()) if each.failure
+        }
         return Report(failures, self._counts | {"busy_ms": self._busy.milliseconds})
 
     async def _in_turn(self, threads: ThreadPoolExecutor, work: Callable[..., Any], *args: Any) -> Any:

@@ -3,8 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,39 +23,51 @@ from triptych.types import Medium, Options, PageOptions, Prompt, Reading, TextCh
 logger = logging.getLogger("ray.serve")
 
 
-def load_stages(
-    model: Model, names: tuple[StageName, ...], gpu_memory: float
-) -> tuple[dict[StageName, Any], dict[str, str]]:
-    """The stages, and the facts for their report."""
+@contextmanager
+def loading(model: Model, names: tuple[StageName, ...]) -> Iterator[Path]:
+    """Import torch inside it. It gives the folder for the locks on this machine's cores."""
     start = time.monotonic()
     # Huge pages, for weights that a CPU streams through on every step. Torch reads this once, at its first use.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # vLLM's Ray executor runs in a child process, which must find this cluster.
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
-    from triptych.devices.device import claim
-    from triptych.engines.choice import open_engine
-    from triptych.families import open_family
-    from triptych.stages.decoder import Decoder
-    from triptych.stages.encoder import Encoder
-
-    family: Any = open_family(model)
-    stages: dict[StageName, Any] = {}
-    lock_folder = Path(ray.get_runtime_context().get_temp_dir())
     logger.info(f"Loading the {' and '.join(names)} of '{model.name}' from {model.settings.source}")
-    if "encoder" in names:
-        device = claim("encoder", model.settings.dtype_of("encoder"), gpu_memory, lock_folder)
-        stages["encoder"], facts = Encoder(family, device), device.facts
-    if "decoder" in names:
-        engine = open_engine(family, gpu_memory, lock_folder, logger.info)
-        stages["decoder"], facts = Decoder(family, engine), engine.facts
-    logger.info(f"Loaded '{model.name}' in {time.monotonic() - start:.0f} s: {facts}")
+    yield Path(ray.get_runtime_context().get_temp_dir())
+    logger.info(f"Loaded '{model.name}' in {time.monotonic() - start:.0f} s")
+
+
+def load_stages(
+    model: Model, names: tuple[StageName, ...], gpu_memory: float
+) -> tuple[dict[StageName, Any], dict[str, str]]:
+    """The stages, and the facts for their report."""
+    with loading(model, names) as lock_folder:
+        from triptych.devices.device import claim
+        from triptych.engines.choice import open_engine
+        from triptych.families import open_family
+        from triptych.stages.decoder import Decoder
+        from triptych.stages.encoder import Encoder
+
+        family: Any = open_family(model)
+        stages: dict[StageName, Any] = {}
+        if "encoder" in names:
+            device = claim("encoder", model.settings.dtype_of("encoder"), gpu_memory, lock_folder)
+            stages["encoder"], facts = Encoder(family, device), device.facts
+        if "decoder" in names:
+            engine = open_engine(family, gpu_memory, lock_folder, logger.info)
+            stages["decoder"], facts = Decoder(family, engine), engine.facts
+    logger.info(f"'{model.name}' runs with {facts}")
     return stages, facts
 
 
 class ModelReplica:
     def __init__(self, model: Model, stages: tuple[StageName, ...], gpu_memory: float) -> None:
         self._model = model.name
-        self._loaded = Loaded(model.name, lambda: load_stages(model, stages, gpu_memory))
+        self._loaded = Loaded(model.name, lambda: self._load(model, stages, gpu_memory))
+
+    def _load(
+        self, model: Model, names: tuple[StageName, ...], gpu_memory: float
+    ) -> tuple[dict[StageName, Any], dict[str, str]]:
+        return load_stages(model, names, gpu_memory)
 
     async def encode(self, pixels: Held) -> AsyncGenerator[Any, None]:
         try:

@@ -32,12 +32,17 @@ async def stream(handle: DeploymentHandle, method: str, *args: Any) -> AsyncGene
 
 
 async def hold(handle: DeploymentHandle, method: str, *args: Any) -> Held:
+    (medium, size), payload = await keep(handle, method, *args)
+    return Held(medium, payload, size)
+
+
+async def keep(handle: DeploymentHandle, method: str, *args: Any) -> tuple[Any, Any]:
+    """The header, and a reference to the payload."""
     with _calling(handle, method, args, stream=True) as response:
         references = await response._to_object_ref_gen()
         # Until the call has ended, its next item could be its failure, and waiting for an item would fetch it.
         await references.completed()
-        medium, size = _checked(await (await anext(references)))
-        return Held(medium, await anext(references), size)
+        return _checked(await (await anext(references))), await anext(references)
 
 
 async def receive(reference: Any) -> Any:

@@ -8,16 +8,19 @@ from ray import serve
 from ray.serve import Application
 from ray.serve.context import _get_global_client
 
-from cluster.placement import placement
+from cluster.placement import placement, rank_placement
 from cluster.pools import Share
 from deployments.api.auth import key_digest_from_environment
 from deployments.cache import CacheReplica
+from deployments.image_model import ImageReplica
 from deployments.ingress import Ingress
 from deployments.media import MediaReplica
 from deployments.model import ModelReplica
 from deployments.topology import CACHE, INGRESS, MEDIA, Node
 from graphs.config import GraphConfig
 from graphs.plan import plan
+from triptych.model import Model
+from triptych.settings import ParallelSettings
 
 # The ingress turns requests away at `limits.max_requests`. Serve must not hold them back before that.
 _UNBOUNDED = 100_000
@@ -33,16 +36,34 @@ def build(args: dict[str, Any]) -> Application:
     apps = {MEDIA: _deployment(MediaReplica, nodes[MEDIA], 8).bind(list(topology.models.values()), config.limits)}
     for node in topology.nodes:
         if node.model:
-            model, share = topology.models[node.model], shares[node.name]
-            batch = model.settings.decoder.max_running if "decoder" in node.stages else 16
-            # Twice a batch keeps the next one ready. The rest wait at the caller, for whichever replica frees up first.
-            place = placement(share, "decoder" in node.stages and model.settings.decoder.span_nodes)
-            deployment = _deployment(ModelReplica, node, max(batch * 3 // 4, 1), 2 * batch, place)
-            apps[node.name] = deployment.bind(model, node.stages, share.memory)
-    encoders = {node.model: apps[node.name] for node in topology.nodes if "encoder" in node.stages}
+            apps[node.name] = _model_deployment(topology.models[node.model], node, shares[node.name])
+    encoders = {
+        name: apps[topology.host(name, "encoder")] for name, model in topology.models.items() if model.has_encoder
+    }
     apps[CACHE] = _deployment(CacheReplica, nodes[CACHE], 1).bind(config.cache.max_bytes, apps[MEDIA], encoders)
     home = os.environ.get("TRIPTYCH_HOME") or "~/.triptych"
     return _deployment(Ingress, nodes[INGRESS], 64).bind(topology, apps, config.limits, key_digest, home)
+
+
+def _model_deployment(model: Model, node: Node, share: Share) -> Application:
+    settings, batch = (
+        model.settings.stage(node.stages[-1]),
+        getattr(model.settings.stage(node.stages[-1]), "max_running", 16),
+    )
+    # Twice a batch keeps the next one ready. The rest wait at the caller, for whichever replica frees up first.
+    most = 2 * (model.settings.decoder.max_running if "decoder" in node.stages else batch)
+    if "diffusion" in node.stages:
+        # Four batches' images may be waiting there, and a live one must still get in to pass them.
+        most = max(most, 64 * batch)
+    parallel = settings if isinstance(settings, ParallelSettings) else ParallelSettings()
+    if model.draws and parallel.ranks > 1:
+        replica_place = rank_placement(share, parallel.ranks, parallel.span_nodes)
+    else:
+        replica_place = placement(share, parallel.span_nodes)
+    replica = ImageReplica if model.draws else ModelReplica
+    return _deployment(replica, node, max(batch * 3 // 4, 1), most, replica_place).bind(
+        model, node.stages, share.memory
+    )
 
 
 def _deployment(replica: type, node: Node, target: int, most: int = _UNBOUNDED, place: Any = None) -> Any:

@@ -33,6 +33,13 @@ class GraphConfig(Settings):
             raise ValueError(f"requests choose a model or an adapter by name, but {', '.join(twice)} names several")
         return self
 
+    @model_validator(mode="after")
+    def _rewriters_exist(self) -> Self:
+        for name, model in self.models.items():
+            if model.rewrite and model.rewrite.model not in self.models:
+                raise ValueError(f"{name}'s rewrite names '{model.rewrite.model}', which is not among the models")
+        return self
+
     def check_exposure(self, host: str | None, has_key: bool) -> None:
         if not (has_key or self.allow_unauthenticated or _is_loopback(host)):
             raise ValueError(

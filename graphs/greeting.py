@@ -32,9 +32,12 @@ def example_request(url: str, model: Model, has_key: bool) -> str:
             {"type": "image_url", "image_url": {"url": _red_circle()}},
             {"type": "text", "text": "What shape and colour is this?"},
         ]
-    body = json.dumps({"model": model.name, "max_tokens": 64, "messages": [{"role": "user", "content": content}]})
+    route, fields = "chat/completions", {"max_tokens": 64, "messages": [{"role": "user", "content": content}]}
+    if model.draws:
+        route, fields = "images/generations", {"prompt": "a red circle"}
+    body = json.dumps({"model": model.name, **fields})
     key = ' -H "Authorization: Bearer $TRIPTYCH_API_KEY"' if has_key else ""
-    return f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d '{body}'"
+    return f"curl {url}/v1/{route} -H 'Content-Type: application/json'{key} -d '{body}'"
 
 
 def _red_circle() -> str:

@@ -5,7 +5,6 @@ from deployments.topology import CACHE, INGRESS, MEDIA, Node, Topology
 from graphs.config import GraphConfig
 from triptych.errors import load_failure
 from triptych.model import Model
-from triptych.settings import StageName
 
 
 def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Share]]:
@@ -16,11 +15,10 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
         except Exception as error:
             failures[name] = load_failure(name, error).message
 
-    # A deployment is named after its last stage, and placed by that stage's settings.
     hosts = [
         (model, stages, Demand(f"{model.name}-{stages[-1]}", stages[-1], model.settings.stage(stages[-1])))
         for model in models.values()
-        for stages in _stage_groups(model)
+        for stages in model.stage_groups
     ]
     shares = divide([demand for _, _, demand in hosts], config.pools, cluster_gpus)
     nodes = [
@@ -35,9 +33,3 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
         )
     parents = {adapter: name for name, settings in config.models.items() for adapter in settings.adapters}
     return Topology(models, failures, nodes, parents), shares
-
-
-def _stage_groups(model: Model) -> list[tuple[StageName, ...]]:
-    if not model.has_encoder:
-        return [("decoder",)]
-    return [("encoder", "decoder")] if model.settings.placement == "together" else [("encoder",), ("decoder",)]

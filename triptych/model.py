@@ -1,14 +1,17 @@
 """A configured model, pinned to one checkpoint. Every stage is built from this."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from triptych.adapters.source import Adapter
 from triptych.checkpoints.source import Checkpoint, resolve
+from triptych.drawing.config import settle
 from triptych.errors import LoadError
-from triptych.families import Registration, lookup
-from triptych.settings import ModelSettings
+from triptych.families import PIPELINE, Registration, lookup
+from triptych.pipelines.kinds import runs_in_stages
+from triptych.settings import ModelSettings, StageName
 from triptych.types import Blob, ClipOf, Detail, PageOf
 
 
@@ -22,9 +25,12 @@ class Model:
 
     @classmethod
     def resolve(cls, name: str, settings: ModelSettings) -> "Model":
-        """Reads config.json and the adapters, and nothing else."""
-        checkpoint = resolve(settings.source, settings.revision)
-        registration = lookup(checkpoint.config)
+        """Reads config.json or model_index.json, and the adapters, and nothing else."""
+        checkpoint, registration = _identify(settings)
+        if registration.draws:
+            settings = settle(settings, checkpoint, registration)
+        elif keys := [key for key in settings.changed if key.startswith(("diffusion.", "vae.", "rewrite"))]:
+            raise LoadError(f"it makes no images, so it has no use for {', '.join(keys)}")
         adapters = {name: Adapter.resolve(name, source, registration) for name, source in settings.adapters.items()}
         model = cls(name, settings, checkpoint, registration, adapters)
         if settings.engine == "native" and model.needs_vllm:
@@ -36,8 +42,28 @@ class Model:
         return bool(self.registration.encoder_prefixes)
 
     @property
+    def has_decoder(self) -> bool:
+        return self.registration != PIPELINE
+
+    @property
+    def draws(self) -> bool:
+        return self.registration.draws
+
+    @property
+    def stage_groups(self) -> list[tuple[StageName, ...]]:
+        """The stages of each of its deployments. One is named after its last stage, and placed by that's settings."""
+        if not (self.has_decoder or runs_in_stages(self.checkpoint, self.settings)):
+            return [("diffusion",)]
+        has: dict[StageName, bool] = {"encoder": self.has_encoder or self.draws, "decoder": self.has_decoder}
+        has |= {"vae": self.draws, "diffusion": self.draws}
+        stages = tuple(stage for stage, present in has.items() if present)
+        return [stages] if self.settings.placement == "together" else [(stage,) for stage in stages]
+
+    @property
     def needs_vllm(self) -> str:
         """What only vLLM can run here, if anything."""
+        if self.draws:
+            return ""
         needs = self.settings.decoder.vllm_keys
         needs += [f"the decoder's part of adapter '{name}'" for name, a in self.adapters.items() if a.decoder_layers]
         if "quantization_config" in self.checkpoint.config:
@@ -50,6 +76,10 @@ class Model:
 
     def download(self) -> Path:
         """A local folder with everything that the model's stages read."""
+        if not self.has_decoder:
+            from triptych.pipelines.loading import download
+
+            return download(self)
         return self.checkpoint.folder(weights=not self.seeded)
 
     def decoder_adapter(self, adapter: str | None) -> str | None:
@@ -65,3 +95,14 @@ class Model:
         digest = hashlib.sha256(repr((settings, changes, None if isinstance(data, bytes) else data)).encode())
         digest.update(data if isinstance(data, bytes) else b"")
         return Blob(digest.hexdigest(), data, detail, adapter)
+
+
+def _identify(settings: ModelSettings) -> tuple[Checkpoint, Registration]:
+    """Some diffusers pipelines also have a config.json, which names no architecture."""
+    try:
+        checkpoint = resolve(settings.source, settings.revision)
+        return checkpoint, lookup(checkpoint.config)
+    except LoadError:
+        with suppress(LoadError):
+            return resolve(settings.source, settings.revision, "model_index.json"), PIPELINE
+        raise

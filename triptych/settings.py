@@ -2,7 +2,7 @@
 
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -17,8 +17,10 @@ from pydantic import (
 
 MIB = 2**20
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-StageName = Literal["encoder", "decoder"]
+StageName = Literal["encoder", "decoder", "diffusion", "vae"]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=100)]
+Steps = Annotated[int, Field(ge=1, le=1000)]
+Guidance = Annotated[float, Field(ge=0, le=100)]
 
 # vLLM's arguments that the graph depends on, and the key to set instead, if there is one.
 _VLLM_RESERVED = {
@@ -76,14 +78,38 @@ class StageSettings(Replicas):
         return self
 
 
-class DecoderSettings(StageSettings):
+class ParallelSettings(StageSettings):
+    """A stage whose replicas may each take several GPUs, one for each rank."""
+
     gpus: Annotated[float, Field(ge=0)] | None = None
+    tensor_parallel: PositiveInt = 1
+    span_nodes: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel
+
+    @property
+    def fixed_gpus(self) -> float | None:
+        return self.ranks if self.gpus is None and self.ranks > 1 else self.gpus
+
+    @model_validator(mode="after")
+    def _a_gpu_each(self) -> Self:
+        keys = [key for key in type(self).model_fields if key.endswith("_parallel")]
+        if self.gpus and max(self.gpus, 1) != self.ranks:
+            raise ValueError(
+                f"gpus is {self.gpus:g}, but {' x '.join(keys)} is {self.ranks}, and each of those ranks takes one GPU"
+            )
+        if self.span_nodes and self.ranks == 1:
+            raise ValueError(f"span_nodes needs {' or '.join(keys)} above 1")
+        return self
+
+
+class DecoderSettings(ParallelSettings):
     max_running: PositiveInt = 64
     kv_cache_tokens: Annotated[int, Field(ge=32)] | None = None
     drafters: tuple[Literal["text", "mtp"], ...] = ("text", "mtp")
-    tensor_parallel: PositiveInt = 1
     pipeline_parallel: PositiveInt = 1
-    span_nodes: bool = False
     quantization: str | None = None
     speculative: dict[str, Any] | None = None
     vllm: dict[str, Any] = {}
@@ -93,24 +119,13 @@ class DecoderSettings(StageSettings):
         return self.tensor_parallel * self.pipeline_parallel
 
     @property
-    def fixed_gpus(self) -> float | None:
-        return self.ranks if self.gpus is None and self.ranks > 1 else self.gpus
-
-    @property
     def vllm_keys(self) -> list[str]:
         """The keys in use that only vLLM can honour."""
         keys = {"tensor_parallel", "pipeline_parallel", "quantization", "speculative", "vllm"}
         return [f"decoder.{key}" for key in self.model_dump(include=keys, exclude_defaults=True)]
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
-        if self.gpus and max(self.gpus, 1) != self.ranks:
-            raise ValueError(
-                f"gpus is {self.gpus:g}, but tensor_parallel x pipeline_parallel is {self.ranks}, "
-                "and each of those ranks takes one GPU"
-            )
-        if self.span_nodes and self.ranks == 1:
-            raise ValueError("span_nodes needs tensor_parallel or pipeline_parallel above 1")
+    def _not_reserved(self) -> Self:
         for key in sorted(self.vllm.keys() & _VLLM_RESERVED.keys()):
             instead = f"; set {_VLLM_RESERVED[key]} instead" if _VLLM_RESERVED[key] else ""
             raise ValueError(f"vllm.{key} is set by Triptych{instead}")
@@ -122,6 +137,37 @@ class Source(Settings):
     revision: str | None = None
 
 
+class Lora(Source):
+    weight_name: str | None = None
+    scale: float = 1.0
+
+
+_BARE_SOURCE = BeforeValidator(lambda v: {"source": v} if isinstance(v, str) else v)
+
+
+class DiffusionSettings(ParallelSettings):
+    max_running: PositiveInt = 4
+    num_inference_steps: Steps | None = None
+    guidance_scale: Guidance | None = None
+    variant: str | None = None
+    loras: tuple[Annotated[Lora, _BARE_SOURCE], ...] = ()
+    cpu_offload: Literal["none", "model", "sequential"] = "none"
+
+
+class VaeSettings(StageSettings):
+    tiling: bool = False
+    safety_checker: bool = True
+
+
+class Rewrite(Settings):
+    model: ModelName
+    instruction: str = (
+        "Rewrite the user's request as one vivid description of a picture, in at most 50 words. "
+        "Keep all that it asks for. Reply with the description alone."
+    )
+    max_tokens: PositiveInt = 256
+
+
 class ModelSettings(Source):
     weights: Literal["checkpoint", "random"] = "checkpoint"
     engine: Literal["auto", "vllm", "native"] = "auto"
@@ -130,12 +176,20 @@ class ModelSettings(Source):
     video_positions: Literal["default", "vllm"] = "default"
     encoder: StageSettings = StageSettings()
     decoder: DecoderSettings = DecoderSettings()
-    adapters: dict[
-        ModelName, Annotated[Source, BeforeValidator(lambda v: {"source": v} if isinstance(v, str) else v)]
-    ] = {}
+    diffusion: DiffusionSettings = DiffusionSettings()
+    vae: VaeSettings = VaeSettings()
+    adapters: dict[ModelName, Annotated[Source, _BARE_SOURCE]] = {}
+    rewrite: Annotated[Rewrite, BeforeValidator(lambda v: {"model": v} if isinstance(v, str) else v)] | None = None
 
     def stage(self, name: StageName) -> StageSettings:
-        return self.encoder if name == "encoder" else self.decoder
+        return getattr(self, name)
+
+    @property
+    def changed(self) -> list[str]:
+        """The keys that are not at their defaults. A stage's are spelt `stage.key`."""
+        given = self.model_dump(exclude_defaults=True)
+        stages = {name: given.pop(name, {}) for name in get_args(StageName)}
+        return [*given, *(f"{name}.{key}" for name, keys in stages.items() for key in keys)]
 
     def dtype_of(self, name: StageName) -> DType:
         return self.stage(name).dtype or self.dtype
@@ -146,7 +200,7 @@ class ModelSettings(Source):
         if self.placement == "together" and moot:
             raise ValueError(
                 f"with placement 'together' the encoder runs in the decoder's replicas: set {', '.join(moot)} "
-                "under decoder, not under encoder"
+                "under decoder, or for an image model under diffusion, and not under encoder"
             )
         if self.decoder.span_nodes and (self.placement == "together" or self.adapters):
             raise ValueError("span_nodes does not go with placement 'together', or with adapters")
@@ -154,8 +208,10 @@ class ModelSettings(Source):
 
     @model_validator(mode="after")
     def _engine_can(self) -> Self:
-        if self.engine == "native" and self.decoder.vllm_keys:
-            raise ValueError(f"the native engine cannot honour {', '.join(self.decoder.vllm_keys)}; set engine: vllm")
+        # Whether it can shard a decoder depends on the family, which is not known yet.
+        keys = [key for key in self.decoder.vllm_keys if key != "decoder.tensor_parallel"]
+        if self.engine == "native" and keys:
+            raise ValueError(f"the native engine cannot honour {', '.join(keys)}; set engine: vllm")
         return self
 
 
@@ -163,6 +219,8 @@ class Limits(Settings):
     max_body_bytes: PositiveInt = 32 * MIB
     max_pixels: PositiveInt = 80_000_000
     max_images: PositiveInt = 64
+    max_output_pixels: PositiveInt = 2048 * 2048
+    max_steps: Steps = 200
     max_pages: PositiveInt = 2000
     max_video_seconds: PositiveFloat = 3600.0
     max_video_frames: PositiveInt = 768

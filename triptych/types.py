@@ -52,9 +52,9 @@ class PageFacts:
 
 @dataclass(frozen=True)
 class ImageUrl:
-    """An image as a request names it. `param` is its place in the request, for error messages."""
+    """An image as a request names or uploads it. `param` is its place in the request, for error messages."""
 
-    url: str | PageOf
+    url: str | bytes | PageOf
     detail: Detail
     param: str
 
@@ -220,13 +220,17 @@ class Hint:
 
 @dataclass(frozen=True)
 class Prompt:
-    """`positions` is [axes, tokens] for M-RoPE. Without it, a token's position is its index."""
+    """`positions` is [axes, tokens] for M-RoPE. Without it, a token's position is its index.
+
+    Attention is causal, except that the tokens of a range in `whole` all see each other.
+    """
 
     token_ids: list[int]
     media: tuple[MediaSpan, ...] = ()
     positions: np.ndarray | None = None
     form: AnswerForm = AnswerForm()
     hint: Hint | None = None
+    whole: tuple[range, ...] = ()
 
 
 @dataclass(frozen=True)

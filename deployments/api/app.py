@@ -9,12 +9,14 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
+from deployments.api import images
 from deployments.api.auth import check_key
 from deployments.api.body import read_body
 from deployments.api.catalog import Catalog
 from deployments.api.chat import complete
 from deployments.api.chat_schema import ChatRequest
 from deployments.api.errors import error_response
+from deployments.api.image_schema import ImageRequest, read_edit
 from deployments.api.ocr import recognise
 from deployments.api.ocr_schema import OcrRequest
 from deployments.monitor import Monitor
@@ -43,6 +45,15 @@ def create_app(
     @v1.post("/ocr")
     async def ocr(request: Request) -> Response:
         return await recognise(catalog, await read_body(OcrRequest, request, limits.max_body_bytes))
+
+    @v1.post("/images/generations")
+    async def generations(request: Request) -> Response:
+        body = await read_body(ImageRequest, request, limits.max_body_bytes)
+        return await images.create(catalog, body, body.brief())
+
+    @v1.post("/images/edits")
+    async def edits(request: Request) -> Response:
+        return await images.create(catalog, *await read_edit(request, limits.max_body_bytes))
 
     @v1.get("/models")
     async def models() -> dict[str, Any]:

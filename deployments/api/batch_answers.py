@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
-from deployments.api import chat, ocr
+from deployments.api import chat, images, ocr
 from deployments.api.body import validated
 from deployments.api.catalog import Catalog
 from deployments.api.chat_schema import ChatRequest
+from deployments.api.image_schema import EditRequest, ImageRequest
 from deployments.api.ocr_schema import OcrRequest
 from triptych.errors import BadRequest
 from triptych.tasks.timing import Timing
@@ -24,6 +25,9 @@ async def answer(
         raise BadRequest("a batch's requests cannot stream.", "unsupported_parameter").at("stream")
     if endpoint == "/v1/chat/completions":
         return await chat.whole(catalog, validated(ChatRequest, json.dumps(body)), Timing())
+    if endpoint.startswith("/v1/images/"):
+        order = validated(EditRequest if endpoint.endswith("edits") else ImageRequest, json.dumps(body))
+        return await images.whole(catalog, order, order.brief(), Timing(), background=True)
     request, pages = validated(OcrRequest, json.dumps(body)), list(pages)
     async with aclosing(ocr.replies(catalog, request, Timing(), tuple(pages))) as replies:
         async for reply in replies:

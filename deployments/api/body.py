@@ -1,10 +1,13 @@
 """What all request bodies share: a key is honoured, has no effect on the answer, or is refused."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, ClassVar, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from starlette.datastructures import FormData
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from deployments.api.errors import refusal
@@ -47,6 +50,20 @@ def validated(schema: type[B], text: str | bytes) -> B:
         return schema.model_validate_json(text)
     except ValidationError as error:
         raise refusal(error) from None
+
+
+@asynccontextmanager
+async def read_form(request: Request, limit: int, most_files: int, hint: str) -> AsyncIterator[FormData]:
+    """`hint` says what the form should have."""
+    parser = MultiPartParser(request.headers, limited(request, limit), max_files=most_files, max_fields=_MOST_KEYS)
+    try:
+        form = await parser.parse()
+    except (MultiPartException, KeyError, ValueError):
+        raise BadRequest(f"Send multipart/form-data, {hint}.", "invalid_body") from None
+    try:
+        yield form
+    finally:
+        await form.close()
 
 
 async def limited(request: Request, limit: int) -> AsyncGenerator[bytes, None]:

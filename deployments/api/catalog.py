@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from triptych.errors import NotFound, Overloaded, Unavailable
+from triptych.errors import BadRequest, NotFound, Overloaded, Unavailable
 from triptych.tasks.chat import Chat
+from triptych.tasks.draw import Draw
 from triptych.tasks.parse import Parse
 
 
 class Tasks(NamedTuple):
     chat: Chat
     parse: Parse
+    draw: Draw | None
 
 
 class Catalog:
@@ -30,6 +32,16 @@ class Catalog:
             raise NotFound(
                 f"There is no model '{name}'. The models are: {', '.join(self.names)}.", "model_not_found", "model"
             )
+
+    def usual_image_model(self) -> str:
+        """For a request that names none."""
+        drawing = [name for name, tasks in self._tasks.items() if tasks.draw]
+        if "image" in drawing or "image" in self._failures:
+            return "image"
+        if len(drawing) != 1:
+            choice = f"name one of {', '.join(drawing)}" if drawing else "this server has no image model"
+            raise BadRequest(f"{choice}.", "invalid_value").at("model")
+        return drawing[0]
 
     def adapter(self, name: str) -> str | None:
         return name if name in self.parents else None

@@ -10,7 +10,7 @@ from fastapi.responses import Response
 
 from deployments.api import choices, responses
 from deployments.api.catalog import Catalog
-from deployments.api.chat_schema import ChatRequest
+from deployments.api.chat_schema import ChatRequest, conversation
 from deployments.api.responses import DONE, EventStream, failure_event, timed
 from triptych.tasks.timing import Timing
 from triptych.types import TextChunk, Usage
@@ -38,7 +38,7 @@ def _head(request: ChatRequest) -> dict[str, Any]:
 async def _chunks(catalog: Catalog, request: ChatRequest, timing: Timing) -> AsyncGenerator[TextChunk, None]:
     options = request.options(catalog.adapter(request.model))
     with catalog.admit(request.model) as tasks:
-        async with aclosing(tasks.chat.run(request.conversation(), options, timing)) as chunks:
+        async with aclosing(tasks.chat.run(conversation(request.messages), options, timing)) as chunks:
             async for chunk in chunks:
                 yield chunk
 

@@ -148,6 +148,20 @@ def _few_biases(biases: Any) -> Any:
     return biases
 
 
+Messages = Annotated[list[ChatMessage], Field(fail_fast=True), BeforeValidator(_few_parts)]
+
+
+def conversation(messages: list[ChatMessage]) -> list[Message]:
+    return [
+        Message(
+            "system" if message.role == "developer" else message.role,
+            tuple(_part(part, f"messages[{i}].content[{j}]") for j, part in enumerate(message.content)),
+            message.model_dump(include={"reasoning_content", "tool_calls", "tool_call_id"}, exclude_none=True),
+        )
+        for i, message in enumerate(messages)
+    ]
+
+
 class ChatRequest(Body):
     ignored: ClassVar = {
         "metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user",
@@ -184,16 +198,6 @@ class ChatRequest(Body):
     )
     parallel_tool_calls: bool = True
     chat_template_kwargs: TemplateOptions = TemplateOptions()
-
-    def conversation(self) -> list[Message]:
-        return [
-            Message(
-                "system" if message.role == "developer" else message.role,
-                tuple(_part(part, f"messages[{i}].content[{j}]") for j, part in enumerate(message.content)),
-                message.model_dump(include={"reasoning_content", "tool_calls", "tool_call_id"}, exclude_none=True),
-            )
-            for i, message in enumerate(self.messages)
-        ]
 
     def options(self, adapter: str | None) -> Options:
         self._check_together()

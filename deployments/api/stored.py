@@ -7,9 +7,8 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse
 from pydantic import Field
 from starlette.datastructures import UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 
-from deployments.api.body import Body, limited, read_body
+from deployments.api.body import Body, read_body, read_form
 from triptych.batches.batches import Batches
 from triptych.batches.files import Files
 from triptych.errors import BadRequest
@@ -20,7 +19,7 @@ Json = dict[str, Any]
 
 class BatchRequest(Body):
     input_file_id: Annotated[str, Field(max_length=256)]
-    endpoint: Literal["/v1/chat/completions", "/v1/ocr"]
+    endpoint: Literal["/v1/chat/completions", "/v1/ocr", "/v1/images/generations", "/v1/images/edits"]
     completion_window: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,3}h$")] = "24h"
     metadata: Annotated[
         dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None, Field(max_length=16)
@@ -32,12 +31,7 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
 
     @router.post("")
     async def upload(request: Request) -> Json:
-        parser = MultiPartParser(request.headers, limited(request, limits.max_file_bytes), max_files=1, max_fields=8)
-        try:
-            form = await parser.parse()
-        except (MultiPartException, KeyError, ValueError):
-            raise BadRequest("Send multipart/form-data, with one file and a purpose.", "invalid_body") from None
-        try:
+        async with read_form(request, limits.max_file_bytes, 1, "with one file and a purpose") as form:
             if not isinstance(file := form.get("file"), UploadFile):
                 raise BadRequest("a file is required.", "invalid_value").at("file")
             if form.get("purpose") != "batch":
@@ -46,8 +40,6 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
                 raise BadRequest("this parameter is not supported.", "unsupported_parameter").at(key)
             chunks = iter(lambda: file.file.read(MIB), b"")
             return await asyncio.to_thread(files.upload, (file.filename or "file")[:255], chunks)
-        finally:
-            await form.close()
 
     @router.get("")
     def page(

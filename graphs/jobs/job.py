@@ -78,6 +78,8 @@ def _choose(path: str | Path | None, name: str | None, usual: str) -> tuple[Grap
         model = Model.resolve(key or Path(name).name, settings)
     except LoadError as error:
         raise JobError(f"{error}" + f". The config's models are {', '.join(models)}" * (not key)) from None
+    if model.draws:
+        raise JobError(f"model '{name}' makes images, which jobs do not; use the Batch API")
     if not model.has_encoder:
         raise JobError(f"model '{name}' reads only text")
     limits = Limits.model_validate(_LIMITS | config.limits.model_dump(exclude_unset=True))

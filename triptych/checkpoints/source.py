@@ -33,6 +33,12 @@ class Checkpoint:
             snapshot_download(self.source, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*")
         )
 
+    def file(self, name: str) -> Path:
+        """One file, which may be in a subfolder."""
+        if not self.on_hub:
+            return Path(self.source, name)
+        return Path(hf_hub_download(self.source, name, revision=self.revision))
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:

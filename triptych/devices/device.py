@@ -4,7 +4,7 @@ import ctypes
 import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from torch import dtype as TorchDType
 
 from triptych import kernels
 from triptych.devices.cores import Turns, must_take_turns, stage_threads
+from triptych.devices.ranks import Ranks
 from triptych.settings import MIB, DType, StageName
 
 # Each process's CUDA context and kernels lie outside torch's allocator.
@@ -21,12 +22,16 @@ _CUDA_OVERHEAD = 2**30
 
 @dataclass(frozen=True)
 class Device:
-    """Hold `turn()` around each unit of work. `memory` is the bytes that the process may allocate on a GPU."""
+    """Hold `turn()` around each unit of work. `memory` is the bytes that the process may allocate on a GPU.
+
+    If a network is sharded, `ranks` are the processes that hold its parts.
+    """
 
     torch: TorchDevice
     dtype: TorchDType
     memory: int = 0
     turn: Callable[[], AbstractContextManager[object]] = nullcontext
+    ranks: Ranks = field(default_factory=Ranks)
 
     @property
     def is_gpu(self) -> bool:
@@ -52,6 +57,13 @@ def claim(stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) 
     torch.cuda.set_per_process_memory_fraction(memory / total)
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return Device(torch.device("cuda", 0), _choose(dtype, has_bfloat16, torch.float16), memory)
+
+
+def claim_rank(ranks: Ranks, stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
+    """`claim`, for one of several ranks. They compute at the same time, so on a CPU they divide its threads."""
+    device = replace(claim(stage, dtype, gpu_memory, lock_folder), ranks=ranks)
+    torch.set_num_threads(max(stage_threads() // ranks.size, 1))
+    return device
 
 
 def _choose(dtype: DType, has_bfloat16: bool, otherwise: torch.dtype) -> torch.dtype:

@@ -19,12 +19,15 @@ class Registration:
 
     Checkpoints and adapters spell names in several ways, by the version of transformers that saved them. `renames`
     are the patterns and replacements that bring them to one.
+
+    A model that `draws` has a diffusion stage.
     """
 
     import_path: str
     encoder_prefixes: tuple[str, ...] = ()
     reads: tuple[Kind, ...] = ()
     renames: tuple[tuple[str, str], ...] = ()
+    draws: bool = False
 
     def rename(self, name: str) -> str:
         for pattern, replacement in self.renames:
@@ -56,6 +59,14 @@ def _mrope(name: str, *more: Kind) -> Registration:
 _TEXT = Registration("triptych.families.base:Family")
 _IDEFICS3 = Registration("triptych.families.idefics3:Idefics3", ("model.vision_model.", "model.connector."), ("image",))
 _PARSE = Registration("triptych.families.nemotron_parse:NemotronParse", ("encoder.",), ("image",))
+_HUNYUAN = Registration(
+    "triptych.families.hunyuan.family:HunyuanImage3",
+    ("vision_model.", "vision_aligner.", "vae.encoder.", "patch_embed.", "time_embed.", "timestep_emb."),
+    ("image",),
+    draws=True,
+)
+# A diffusers pipeline has no family, and no decoder.
+PIPELINE = Registration("", draws=True)
 
 # By architecture, not model_type: unrelated networks can share a model_type.
 FAMILIES = {
@@ -67,6 +78,7 @@ FAMILIES = {
         _IDEFICS3, import_path="triptych.families.smolvlm:SmolVlm", reads=("image", "video")
     ),
     "RadioMBartPrefixForCausalLM": _PARSE,
+    "HunyuanImage3ForCausalMM": _HUNYUAN,
     "KeyeForConditionalGeneration": _mrope("keye:KeyePreview"),
     "KeyeVL1_5ForConditionalGeneration": _mrope("keye:Keye15"),
     "Qwen2VLForConditionalGeneration": _mrope("qwen:Qwen2Vl"),

@@ -119,9 +119,13 @@ class Family:
         self._fill(weights.slots(decoder, self.decoder_tensor), skip)
         return decoder
 
-    def _fill(self, targets: dict[str, Tensor], skip: Callable[[str], bool]) -> None:
+    def _fill(
+        self, targets: dict[str, Tensor], skip: Callable[[str], bool], arrange: Callable[[str, Any], Any] | None = None
+    ) -> None:
+        """`arrange` stands in for a stored tensor that the network lays out in another way."""
         if self.model.seeded:
             weights.seed(targets)
         else:
             stored = weights.stored_in(self.model.download(), self.model.registration.rename)
+            stored = {name: arrange(name, tensor) for name, tensor in stored.items()} if arrange else stored
             weights.load(stored, targets, lambda name: skip(name) or self.is_unused(name))

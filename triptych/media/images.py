@@ -4,7 +4,7 @@ import io
 import re
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 
@@ -52,6 +52,15 @@ def count_pages(data: bytes, max_pixels: int, most: int) -> int:
 
 def decode_image(data: bytes, max_pixels: int, page: int = 0) -> Image.Image:
     """A page, or the first frame, upright, on white."""
+    return _decode(data, max_pixels, page, lambda image: _on_white(_eight_bits(image)))
+
+
+def decode_with_alpha(data: bytes, max_pixels: int) -> Image.Image:
+    """The first frame, upright, as RGBA."""
+    return _decode(data, max_pixels, 0, lambda image: _eight_bits(image).convert("RGBA"))
+
+
+def _decode(data: bytes, max_pixels: int, page: int, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
     image = open_image(data, max_pixels)
     if page:
         with _refusing(max_pixels):
@@ -61,7 +70,7 @@ def decode_image(data: bytes, max_pixels: int, page: int = 0) -> Image.Image:
         _scale_png_key(image, data)
         image.load()
         turn = _orientation(image)
-        shown = _on_white(_eight_bits(image))
+        shown = convert(image)
     return shown if turn is None else shown.transpose(turn)
 
 

@@ -13,16 +13,17 @@ class Experts(nn.Module):
         self.gate_up = nn.Parameter(torch.empty(count, 2 * inner, width))
         self.down = nn.Parameter(torch.empty(count, width, inner))
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, member: Tensor) -> Tensor:
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, member: Tensor | None = None) -> Tensor:
         """`chosen` and `weights` are [tokens, k]. A token that is no `member`, [tokens, 1], gets zeros for free."""
         count, k = len(self.down), chosen.shape[1]
-        experts, order = chosen.where(member, count).flatten().sort()
+        experts, order = (chosen if member is None else chosen.where(member, count)).flatten().sort()
         ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True, out_int32=True)
         # Rows after the last group are left as they were allocated.
         inner = kernels.on(x).silu_mul(F.grouped_mm(x[order // k], self.gate_up.mT, offs=ends))
         rows = F.grouped_mm(inner, self.down.mT, offs=ends)
         each = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, (-1, k))
-        return (each * weights[..., None]).sum(1).where(member, 0)
+        out = (each * weights[..., None]).sum(1)
+        return out if member is None else out.where(member, 0)
 
     def runs_without_waiting(self) -> bool:
         """Elsewhere, torch reads the groups' sizes back and loops over them."""

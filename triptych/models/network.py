@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.models.rotary import Rotary
@@ -11,6 +12,13 @@ from triptych.models.rotary import Rotary
 # (layer, queries [tokens, heads, dim], keys then values [tokens, 2 * kv_heads, dim]) to [tokens, heads * dim].
 # The engine supplies it: it stores the keys and values, and knows which tokens belong to which sequence.
 Attend = Callable[[int, Tensor, Tensor], Tensor]
+
+
+def attend_to_all(queries: Tensor, kv: Tensor) -> Tensor:
+    """Without a mask, in the shapes of `Attend`. There may be more keys than queries."""
+    k, v = kv[None].transpose(1, 2).chunk(2, dim=1)
+    out = F.scaled_dot_product_attention(queries[None].transpose(1, 2), k, v, enable_gqa=True)
+    return out[0].transpose(0, 1).flatten(1)
 
 
 class Network(nn.Module):

@@ -44,12 +44,29 @@ class Chat:
     limits: Limits
 
     async def run(self, messages: list[Message], options: Options, timing: Timing) -> AsyncGenerator[TextChunk, None]:
-        """Everything that can refuse the request comes before the encoder. Closing the generator stops the work."""
+        """Closing the generator stops the work."""
+        to_prompt = partial(self.stages.prompt, options=options)
+        prompt, embeddings = await self.encode(messages, options.adapter, to_prompt, timing)
+        with timing.stage("decoder"):
+            async with aclosing(self.stages.generate(prompt, embeddings, options)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+    async def encode(
+        self,
+        messages: list[Message],
+        adapter: str | None,
+        to_prompt: Callable[[list[Message]], Awaitable[T]],
+        timing: Timing,
+    ) -> tuple[T, list[object]]:
+        """The prompt, and its media's embeddings. Everything that can refuse the request comes before the encoder."""
+        if not self.model.has_decoder:
+            raise BadRequest(f"'{self.model.name}' only makes images.", "unsupported_model").at("model")
         fetcher, blobs = Fetcher(self.limits), dict[Source, Blob]()
         self._check(_parts(messages, Source | FileUrl))
         if files := _parts(messages, FileUrl):
             with timing.stage("media"):
-                pages = dict(zip(files, await _for_each(partial(self._pages, fetcher), files), strict=True))
+                pages = dict(zip(files, await for_each(partial(self._pages, fetcher), files), strict=True))
             messages = [replace(m, parts=tuple(each for p in m.parts for each in pages.get(p, [p]))) for m in messages]
         sources = _parts(messages, Source)
         self._check(sources)
@@ -59,7 +76,7 @@ class Chat:
             if isinstance(source, Precomputed):
                 return await self._adopt(source)
             data = await self._read(fetcher, source, videos)
-            blobs[source] = await asyncio.to_thread(self.model.blob, data, source.detail, options.adapter)
+            blobs[source] = await asyncio.to_thread(self.model.blob, data, source.detail, adapter)
             return await self.stages.describe(blobs[source])
 
         async def embed(source: Source) -> object:
@@ -67,18 +84,13 @@ class Chat:
             return await self.stages.embed(blobs[source]) if cached is None else cached
 
         with timing.stage("media"):
-            found = dict(zip(sources, await _for_each(describe, sources), strict=True))
+            found = dict(zip(sources, await for_each(describe, sources), strict=True))
             described = [
                 replace(m, parts=tuple(found[p][0] if isinstance(p, Source) else p for p in m.parts)) for m in messages
             ]
-            prompt = await self.stages.prompt(described, options)
+            prompt = await to_prompt(described)
         with timing.stage("encoder"):
-            embeddings = await _for_each(embed, sources)
-        blobs.clear()
-        with timing.stage("decoder"):
-            async with aclosing(self.stages.generate(prompt, embeddings, options)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
+            return prompt, await for_each(embed, sources)
 
     async def _pages(self, fetcher: Fetcher, file: FileUrl) -> list[ImageUrl]:
         """The model sees each page as an image."""
@@ -128,7 +140,7 @@ def _parts(messages: list[Message], kind: Any) -> list[Any]:
     return [part for message in messages for part in message.parts if isinstance(part, kind)]
 
 
-async def _for_each(work: Callable[[Any], Awaitable[T]], parts: Iterable[Source | FileUrl]) -> list[T]:
+async def for_each(work: Callable[[Any], Awaitable[T]], parts: Iterable[Source | FileUrl]) -> list[T]:
     """All at once. The first failure cancels the rest, and a refusal names its part."""
 
     async def named(part: Source | FileUrl) -> T:

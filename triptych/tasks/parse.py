@@ -35,6 +35,8 @@ class Parse:
         self, file: FileUrl, password: str | None, wanted: Sequence[range] | None
     ) -> tuple[Document, list[int]]:
         """The document, and the numbers of the pages to parse."""
+        if not self._model.has_decoder:
+            raise BadRequest(f"'{self._model.name}' does not parse pages.", "unsupported_model").at("model")
         try:
             data = await Fetcher(self._limits).fetch(file.url)
             document, count = await self._stages.open(data, password, to_parse=True)

@@ -68,10 +68,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: Sequence[Tool] = (), thinking: bool | None = None) -> str:
         definitions = [tool.definition for tool in tools]
-        sizes: list[int] = []
-        _each_string([definitions, [(m.parts, m.extras) for m in messages]], lambda text: sizes.append(len(text)))
-        if sum(sizes) > self._context * self._longest_token:
-            raise context_exceeded(f"over {sum(sizes) // self._longest_token}", self._context)
+        self.check_size([definitions, [(m.parts, m.extras) for m in messages]])
         try:
             return self._apply(
                 [self._turn(message) for message in messages],
@@ -82,6 +79,13 @@ class ChatTemplate:
             raise BadRequest(
                 f"The model's chat template refused the messages: {error}", "invalid_value", "messages"
             ) from error
+
+    def check_size(self, value: Any) -> None:
+        """Refuses strings, however they are nested, that cannot fit the context, without tokenising them."""
+        sizes: list[int] = []
+        _each_string(value, lambda text: sizes.append(len(text)))
+        if sum(sizes) > self._context * self._longest_token:
+            raise context_exceeded(f"over {sum(sizes) // self._longest_token}", self._context)
 
     def _apply(self, turns: list[dict[str, Any]], **more: Any) -> str:
         # Of several named templates, the tokenizer picks the one for tools, or the default.
@@ -108,6 +112,10 @@ class ChatTemplate:
     def encode(self, text: str) -> list[int]:
         # Unlike encode, the batch call releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Text that is no part of a rendered prompt, with no control token in it."""
+        return self.encode(self._escape(text))
 
 
 def _each_string(value: Any, change: Callable[[str], Any]) -> Any:

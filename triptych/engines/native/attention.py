@@ -15,6 +15,7 @@ from torch import Tensor
 from triptych import kernels
 from triptych.engines.native.batch import Batch, upload
 from triptych.engines.native.pages import pages_for
+from triptych.models.network import Attend, attend_to_all
 
 _PREFILL_ROWS, _FEW = 128, 16
 
@@ -87,6 +88,20 @@ class FusedAttention:
         if self.chunks is not None:
             paged.attend(queries, pages, self.chunks, self.pages, out, _PREFILL_ROWS, 1)
         return out.flatten(1)
+
+
+class MixedAttention:
+    """Causal attention, whose rows are replaced for tokens that also see later ones."""
+
+    def __init__(self, causal: Attend, layers: Sequence[Tensor], batch: Batch) -> None:
+        self._causal, self._layers = causal, layers
+        self._whole = [(rows, upload(pages, layers[0].device), seen) for rows, pages, seen in batch.whole]
+
+    def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
+        out = self._causal(layer, queries, kv)
+        for rows, pages, seen in self._whole:
+            out[rows] = attend_to_all(queries[rows], self._layers[layer][pages].flatten(0, 1)[:seen])
+        return out
 
 
 def _power_of_two(at_least: int) -> int:

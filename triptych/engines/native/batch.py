@@ -27,6 +27,8 @@ class Batch:
     spans: np.ndarray
     singles: int
     rows: list[int]  # each work's first row, in the scheduler's order
+    # Tokens that see each other: their rows here, their request's pages, and how many of its tokens they see.
+    whole: tuple[tuple[slice, list[int], int], ...] = ()
 
     @classmethod
     def of(cls, works: list[Work], axes: int) -> "Batch":
@@ -53,6 +55,12 @@ class Batch:
             spans=np.stack((first_rows, counts, starts, tables), axis=1),
             singles=int((counts == 1).sum()),
             rows=first_rows[np.argsort(order)].tolist(),
+            whole=tuple(
+                (slice(row + max(span.start - start, 0), row + span.stop - start), request.pages, span.stop)
+                for (request, start, end), row in zip(ordered, first_rows.tolist(), strict=True)
+                for span in request.prompt.whole
+                if start < span.stop <= end
+            ),
         )
 
     def as_singles(self) -> "Batch":

@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from queue import SimpleQueue
 
 from torch import Tensor
@@ -43,8 +44,10 @@ class NativeEngine:
             if name == "text" or network.has_mtp
         ]
         network.taps = tuple(sorted({tap for drafter in self._drafters for tap in drafter.taps}))
-        pack_linears(network, device, rows=16)
-        self._runner = Runner(network, device, self._sizing.pages, self._sizing.most_rows, self.context)
+        device.ranks.run(pack_linears, network, device, 16)
+        self._runner = device.ranks.make(
+            Runner, network, device, self._sizing.pages, self._sizing.most_rows, self.context
+        )
         self._new_scheduler = lambda: Scheduler(
             PagePool(self._sizing.pages), settings.max_running, self._sizing.step_tokens
         )
@@ -61,12 +64,26 @@ class NativeEngine:
     async def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling
     ) -> AsyncGenerator[TokenChunk, None]:
-        if (needed := len(prompt.token_ids) + sampling.max_tokens) > self.context:
-            raise context_exceeded(str(needed), self.context)
         grammar = prompt.form.grammar
         matcher = await asyncio.to_thread(self._vocabulary.matcher, grammar) if grammar else None
+        async with aclosing(self._serve(Request(prompt, embeddings, sampling, matcher))) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def export(self, prompt: Prompt, embeddings: Sequence[Embeddings], start: int, background: bool) -> Tensor:
+        """The prompt's keys and values from token `start` on, as in `Runner.export`. Each rank keeps its own heads."""
+        request = Request(prompt, embeddings, Sampling(1, background=background))
+        request.export_from = start
+        async for _ in self._serve(request):
+            pass
+        assert request.exported is not None
+        return request.exported
+
+    async def _serve(self, request: Request) -> AsyncGenerator[TokenChunk, None]:
+        if (needed := request.prompt_length + request.sampling.max_tokens) > self.context:
+            raise context_exceeded(str(needed), self.context)
         stream = Stream()
-        self._inbox.put((stream, Request(prompt, embeddings, sampling, matcher)))
+        self._inbox.put((stream, request))
         try:
             self.check_health()
             async for chunk in stream:
@@ -142,6 +159,10 @@ class NativeEngine:
             if self._device.is_gpu:
                 self._send(merge)
             tokens, scores = sampled.collect()
+            for request, _, end in works:
+                if request.export_from is not None and end == request.prompt_length:
+                    wanted = range(request.export_from, end)
+                    request.exported = self._device.ranks.make(self._runner.export, request.pages, wanted)
             taken = self._scheduler.record(works, tokens)
             for work, rows in zip(works, taken, strict=True) if scores else ():
                 if (count := work.request.sampling.logprobs) is not None:

@@ -5,12 +5,16 @@ from array import array
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from llguidance import LLMatcher
 
 from triptych.engines.native.pages import PAGE
 from triptych.types import Embeddings, FinishReason, Prompt, Sampling, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Request:
@@ -26,6 +30,9 @@ class Request:
         self.scores: list[Scores] = []
         self.finish_reason: FinishReason | None = None
         self.pages: list[int] = []
+        # The prompt's keys and values are copied out from this token on.
+        self.export_from: int | None = None
+        self.exported: Tensor | None = None
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.cached_tokens: int | None = None  # set at the first admission
         # Output goes on from the prompt's largest position, on every axis.
@@ -44,6 +51,10 @@ class Request:
     def vocabulary(self) -> np.ndarray:
         """For the repetition penalty, each token so far, once or twice."""
         return np.unique(self.tokens)
+
+    def chunk_end(self, wanted: int) -> int:
+        """Tokens that see each other must run in one step, however many they are."""
+        return next((span.stop for span in self.prompt.whole if span.start < wanted < span.stop), wanted)
 
     def append(self, token: int) -> None:
         if self.sampling.repetition_penalty != 1 and token not in self.output_counts:

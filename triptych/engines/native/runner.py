@@ -7,7 +7,7 @@ from torch import Tensor
 
 from triptych.devices.device import Device
 from triptych.devices.transfer import to_tensor
-from triptych.engines.native.attention import CpuAttention, FusedAttention
+from triptych.engines.native.attention import CpuAttention, FusedAttention, MixedAttention
 from triptych.engines.native.batch import Batch, upload
 from triptych.engines.native.cuda_graphs import DecodeGraphs
 from triptych.engines.native.pages import PAGE, pages_for
@@ -15,6 +15,7 @@ from triptych.engines.native.sampler import Row, Sampled, sample
 from triptych.engines.native.scheduler import Work
 from triptych.models.network import Attend, Network
 from triptych.models.rotary import Angles
+from triptych.types import Embeddings
 
 
 class Runner:
@@ -26,7 +27,7 @@ class Runner:
         shape = (len(network.layers), pages + 1, PAGE, 2 * network.kv_heads, network.head_dim)
         self._layers = torch.zeros(shape, dtype=device.dtype, device=device.torch).unbind()
         self._graphs = None
-        if device.is_gpu and network.can_capture():
+        if device.is_gpu and device.ranks.size == 1 and network.can_capture():
             self._graphs = DecodeGraphs(self._decode, self._layers, most_rows, pages_for(context), self._axes)
 
     @torch.inference_mode()
@@ -37,7 +38,7 @@ class Runner:
         if self._graphs and decoding and len(batch.token_ids) <= self._graphs.most_rows:
             hidden = self._graphs.run(batch.as_singles())
         else:
-            hidden = self._forward(works, batch)
+            hidden = self._device.ranks.run(self._forward, batch, _media_rows(works, batch))
         rows = [Row(work.request, ahead) for work in works for ahead in range(work.samples)]
         ends = [
             row + w.end - w.start - left
@@ -50,26 +51,44 @@ class Runner:
             hidden = hidden[upload(ends, self._device.torch)]
         return sample(self._network.lm_head(hidden[:, : self._network.config.hidden_size]), rows), hidden
 
+    @torch.inference_mode()
+    def export(self, pages: list[int], tokens: range) -> Tensor:
+        """A copy of a request's keys and values, [layers, tokens, 2 * kv_heads, dim]."""
+        indices = np.arange(tokens.start, tokens.stop)
+        slots = upload(np.asarray(pages)[indices // PAGE] * PAGE + indices % PAGE, self._device.torch)
+        return torch.stack([layer.flatten(0, 1)[slots] for layer in self._layers])
+
     def _decode(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self._network(self._network.embed(token_ids), self._angles(positions), attend)
 
     def _angles(self, positions: Tensor) -> Angles | None:
         return Angles(self._rotary, positions) if self._rotary else None
 
-    def _forward(self, works: list[Work], batch: Batch) -> Tensor:
+    def _forward(self, batch: Batch, media: list[tuple[np.ndarray, Embeddings]]) -> Tensor:
         network, device = self._network, self._device.torch
         x = network.embed(upload(batch.token_ids, device))
-        for (request, start, end), row in zip(works, batch.rows, strict=True):
-            for span, embeddings in zip(request.prompt.media, request.embeddings, strict=True):
-                rows = slice(*np.searchsorted(span.indices, (start, end)))
-                if rows.start < rows.stop:
-                    values = to_tensor(embeddings, span.rows(rows)).to(x)
-                    if (wider := values.shape[1] - x.shape[1]) > 0:
-                        x = F.pad(x, (0, wider))
-                    x[upload(span.indices[rows] - start + row, device), : values.shape[1]] = values
+        for rows, embeddings in media:
+            values = to_tensor(embeddings).to(x)
+            if (wider := values.shape[1] - x.shape[1]) > 0:
+                x = F.pad(x, (0, wider))
+            x[upload(rows, device), : values.shape[1]] = values
         attend: Attend
         if self._device.is_gpu:
             attend = FusedAttention.of(self._layers, batch, network.heads // network.kv_heads)
         else:
             attend = CpuAttention(self._layers, batch)
+        if batch.whole:
+            attend = MixedAttention(attend, self._layers, batch)
         return network(x, self._angles(upload(batch.positions, device)), attend)
+
+
+def _media_rows(works: list[Work], batch: Batch) -> list[tuple[np.ndarray, Embeddings]]:
+    """Rows of the batch, and the embeddings that replace them."""
+    media = []
+    for (request, start, end), row in zip(works, batch.rows, strict=True):
+        for span, embeddings in zip(request.prompt.media, request.embeddings, strict=True):
+            rows = slice(*np.searchsorted(span.indices, (start, end)))
+            if rows.start < rows.stop:
+                part = Embeddings(embeddings.data[span.rows(rows)], embeddings.dtype)
+                media.append((span.indices[rows] - start + row, part))
+    return media

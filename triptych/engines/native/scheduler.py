@@ -98,9 +98,9 @@ class Scheduler:
             if not (self._grow(index) if index < running else self._admit(index, background)):
                 break
             request = self.running[index]
-            end = min(len(request.tokens), request.computed + budget)
+            end = request.chunk_end(min(len(request.tokens), request.computed + budget))
             works.append(Work(request, request.computed, end))
-            budget -= end - request.computed
+            budget = max(budget - (end - request.computed), 0)
         return budget
 
     def _room_for_draft(self, request: Request, budget: int) -> int:

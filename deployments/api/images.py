@@ -1,0 +1,82 @@
+"""A drawing task's pictures as OpenAI's replies, whole or streamed."""
+
+import base64
+import time
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing
+from typing import Any
+
+from fastapi.responses import Response
+
+from deployments.api.catalog import Catalog
+from deployments.api.image_schema import ImageRequest
+from deployments.api.responses import EventStream, event, failure_event, timed
+from triptych.drawing.orders import unsupported
+from triptych.drawing.types import Picture
+from triptych.errors import BadRequest
+from triptych.tasks.draw import Brief
+from triptych.tasks.timing import Timing
+
+
+async def create(catalog: Catalog, request: ImageRequest, brief: Brief) -> Response:
+    timing = Timing()
+    if not request.stream:
+        return timed(await whole(catalog, request, brief, timing), timing)
+    source = _pictures(catalog, request, brief, timing, background=False)
+    # Headers wait for the first picture, so that a refusal has its own status.
+    kind = "image_edit" if brief.images else "image_generation"
+    return EventStream(_events(kind, await anext(source), source), source)
+
+
+async def whole(
+    catalog: Catalog, request: ImageRequest, brief: Brief, timing: Timing, background: bool = False
+) -> dict[str, Any]:
+    pictures = [picture async for picture in _pictures(catalog, request, brief, timing, background)]
+    data = [_image(picture) for picture in sorted(pictures, key=lambda picture: picture.index)]
+    for image in data if request.response_format == "url" else ():
+        image["url"] = f"data:image/{request.output_format};base64,{image.pop('b64_json')}"
+    return {"created": int(time.time()), "data": data, **_facts(pictures[0])}
+
+
+async def _pictures(
+    catalog: Catalog, request: ImageRequest, brief: Brief, timing: Timing, background: bool
+) -> AsyncGenerator[Picture, None]:
+    order, name, rewriter = request.order(background), request.model or catalog.usual_image_model(), None
+    with ExitStack() as admitted:
+        if not (draw := admitted.enter_context(catalog.admit(name)).draw):
+            raise BadRequest(f"'{name}' does not make images.", "unsupported_model").at("model")
+        rewrite = draw.chat.model.settings.rewrite
+        if request.rewrite_prompt and not rewrite:
+            raise unsupported("rewrite_prompt", "the config names no model that rewrites this one's prompts")
+        if rewrite and request.rewrite_prompt is not False:
+            rewriter = admitted.enter_context(catalog.admit(rewrite.model)).chat
+        async with aclosing(draw.run(order, brief, rewriter, timing)) as pictures:
+            async for picture in pictures:
+                yield picture
+
+
+async def _events(kind: str, picture: Picture | None, rest: AsyncGenerator[Picture, None]) -> AsyncGenerator[str, None]:
+    try:
+        while picture:
+            data = {"index": picture.index, "created_at": int(time.time()), "quality": "auto", **_facts(picture)}
+            if picture.preview is None:
+                data |= {"type": f"{kind}.completed"}
+            else:
+                data |= {"type": f"{kind}.partial_image", "partial_image_index": picture.preview}
+            yield f"event: {data['type']}\n{event(data | _image(picture))}"
+            picture = await anext(rest, None)
+    except Exception as error:
+        yield failure_event(error)
+
+
+def _image(picture: Picture) -> dict[str, Any]:
+    order = picture.order
+    texts = {"revised_prompt": order.revised_prompt or order.rewritten * order.prompt, "reasoning": order.reasoning}
+    image = {"b64_json": base64.b64encode(picture.file).decode(), "seed": order.seed + picture.index}
+    return image | {key: text for key, text in texts.items() if text}
+
+
+def _facts(picture: Picture) -> dict[str, Any]:
+    assert picture.order.size
+    size = "{}x{}".format(*picture.order.size)
+    return {"size": size, "output_format": picture.order.format, "background": "opaque"}

@@ -1,0 +1,95 @@
+"""An image model's deployments. A replica holds one of its stages, or with `placement: together` all of them."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import ray
+
+from deployments.model import ModelReplica, loading
+from deployments.wire import receive
+from triptych.drawing.types import Latents, Order, Picture
+from triptych.errors import TriptychError
+from triptych.model import Model
+from triptych.settings import ParallelSettings, StageName
+from triptych.stages.studio import Studio
+
+
+class ImageReplica(ModelReplica):
+    _group: Any = None
+
+    def _load(
+        self, model: Model, names: tuple[StageName, ...], gpu_memory: float
+    ) -> tuple[dict[StageName, Any], dict[str, str]]:
+        with loading(model, names) as lock_folder:
+            from deployments.ranks import RankGroup
+            from triptych.drawing.opening import open_stages
+
+            self._room, place = 2 * model.settings.diffusion.max_running, model.settings.stage(names[-1])
+            place = place if isinstance(place, ParallelSettings) else ParallelSettings()
+            if place.ranks > 1 and not model.seeded:
+                model.download()  # Here, so that a failure is reported as one, and not as a rank's death.
+            group = RankGroup(place.ranks, bool(gpu_memory), place.span_nodes)
+            try:
+                loaded = open_stages(model, names, gpu_memory, lock_folder, group.ranks)
+            except BaseException:
+                group.close()
+                raise
+            self._group = group
+            return loaded
+
+    async def draw(self, order: Order, references: list[Any]) -> AsyncGenerator[Picture | TriptychError, None]:
+        try:
+            given, *embeddings = [await receive(reference) for reference in references]
+            async with aclosing(self._studio.draw(order, given, embeddings)) as pictures:
+                async for picture in pictures:
+                    yield picture
+        except TriptychError as error:
+            yield error
+
+    async def condition(self, stage: StageName, order: Order, references: list[Any]) -> AsyncGenerator[Any, None]:
+        try:
+            given, *embeddings = [await receive(reference) for reference in references]
+            results = await self._stage(stage).condition(order, given, embeddings)
+        except TriptychError as error:
+            results = [error]
+        for result in results:
+            yield result
+
+    async def encode_sources(self, references: list[Any]) -> AsyncGenerator[Any, None]:
+        try:
+            results = [None, await self._stage("vae").encode(await receive(references[0]))]
+        except TriptychError as error:
+            results = [error]
+        for result in results:
+            yield result
+
+    async def denoise(
+        self, order: Order, seed: int, references: list[Any]
+    ) -> AsyncGenerator[Latents | TriptychError, None]:
+        try:
+            conditions, start = [reference and await receive(reference) for reference in references]
+            async with aclosing(self._stage("diffusion").denoise(order, seed, conditions, start)) as results:
+                async for latents in results:
+                    yield replace(latents, data=await asyncio.to_thread(ray.put, latents.data))
+        except TriptychError as error:
+            yield error
+
+    async def decode(self, order: Order, references: list[Any]) -> bytes | TriptychError | None:
+        try:
+            return await self._stage("vae").decode(order, await receive(references[0]))
+        except TriptychError as error:
+            return error
+
+    async def check_health(self) -> None:
+        await super().check_health()
+        if self._group:
+            await asyncio.to_thread(self._group.check_health)
+
+    @cached_property
+    def _studio(self) -> Any:
+        stages = self._loaded.get()[0]
+        return Studio(stages, self._room) if len(stages) > 1 else stages["diffusion"]

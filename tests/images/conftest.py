@@ -1,0 +1,37 @@
+from functools import cache
+
+import pytest
+
+from tests import tiny_hunyuan, tiny_pipelines
+from tests.studio import Local
+
+
+@pytest.fixture(scope="package")
+def saved_pipeline(tmp_path_factory):
+    """From a kind to its folder."""
+    return cache(lambda kind: tiny_pipelines.write(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="package")
+def pipeline(saved_pipeline):
+    return cache(lambda kind: Local(saved_pipeline(kind)))
+
+
+@pytest.fixture(scope="package")
+def saved_hunyuan(tmp_path_factory):
+    """From a variant to its folder. Its text is greedy."""
+    return cache(lambda variant: tiny_hunyuan.write(tmp_path_factory.mktemp(variant), variant, do_sample=False))
+
+
+@pytest.fixture(scope="package")
+def hunyuan(saved_hunyuan):
+    opened = []
+
+    @cache
+    def local(variant, placement="together"):
+        opened.append(Local(saved_hunyuan(variant), placement=placement, decoder={"kv_cache_tokens": 8192}))
+        return opened[-1]
+
+    yield local
+    for each in opened:
+        each.decoder.engine.close()

@@ -1,0 +1,1 @@
+"""What all image models share: orders, settings, source pictures and files."""

@@ -1,0 +1,38 @@
+"""Checks on an order that all image models share."""
+
+from dataclasses import replace
+
+from triptych.drawing.types import Order
+from triptych.errors import BadRequest
+from triptych.model import Model
+from triptych.settings import Limits
+
+FOR_REASONING = ("system_prompt", "bot_task", "reasoning", "revised_prompt")
+
+
+def admit(order: Order, model: Model, limits: Limits) -> Order:
+    """Within the limits, and with the operator's defaults."""
+    if order.size and order.size[0] * order.size[1] > limits.max_output_pixels:
+        raise invalid("size", f"that is over the limit of {limits.max_output_pixels:,} pixels")
+    if (order.num_inference_steps or 0) > limits.max_steps:
+        raise invalid("num_inference_steps", f"that is over the limit of {limits.max_steps}")
+    defaults = model.settings.diffusion
+    return replace(
+        order,
+        num_inference_steps=order.num_inference_steps or defaults.num_inference_steps,
+        guidance_scale=defaults.guidance_scale if order.guidance_scale is None else order.guidance_scale,
+    )
+
+
+def refuse_given(order: Order, *params: str) -> None:
+    for param in params:
+        if getattr(order, param):
+            raise unsupported(param)
+
+
+def unsupported(param: str, cause: str = "this model does not support it") -> BadRequest:
+    return BadRequest(f"{cause}.", "unsupported_parameter").at(param)
+
+
+def invalid(param: str, cause: str) -> BadRequest:
+    return BadRequest(f"{cause}.", "invalid_value").at(param)

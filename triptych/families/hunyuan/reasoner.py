@@ -1,0 +1,92 @@
+"""The model's decoder stage. It thinks, recaptions and chooses a size, and then hands on its KV cache.
+
+Each of these is a request to the engine, which finds the one before in its prefix cache.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from triptych.devices.device import Device
+from triptych.devices.transfer import to_embeddings
+from triptych.drawing.types import Order
+from triptych.engines.native.engine import NativeEngine
+from triptych.families.hunyuan.family import HunyuanImage3
+from triptych.families.hunyuan.sequence import Script
+from triptych.families.hunyuan.shards import gather_heads
+from triptych.families.hunyuan.writer import MARKS, image_room
+from triptych.stages.decoder import Decoder
+from triptych.stages.worker import Worker
+from triptych.types import Embeddings, Options, Sampling
+
+# Far more than any two logits differ by.
+_FORCE = 1000.0
+
+
+@dataclass(frozen=True)
+class HandOff:
+    """Keys and values, [layers, tokens, 2 * kv_heads, dim], of all that precedes the image's timestep token.
+
+    With guidance, `negative` has that row's last tokens. Before them, it is the same as `positive`. Within a replica
+    these are tensors, of which each rank has its own heads.
+    """
+
+    positive: Tensor | Embeddings
+    negative: Tensor | Embeddings | None
+
+
+class Reasoner(Decoder):
+    def __init__(self, family: HunyuanImage3, engine: NativeEngine, device: Device | None) -> None:
+        """With a `device` of its own, it moves the cache out of the replica."""
+        super().__init__(family, engine)
+        self._family, self._engine, self._mover = family, engine, device and (Worker("decoder", device), device.ranks)
+
+    async def condition(self, order: Order, script: Script, embeddings: list[Embeddings]) -> tuple[Order, HandOff]:
+        family = self._family
+        order, script = await self._write(order, script, embeddings)
+        script = family.begin_image(script.then(*family.marks("<answer>") * family.instructed))
+        if not order.size:
+            sampling = Sampling(1, logit_bias=dict.fromkeys(family.sizes.values(), _FORCE), background=order.background)
+            (token,) = await self._tokens(script, embeddings, sampling)
+            order = replace(order, size=next(size for size, its in family.sizes.items() if its == token))
+        assert order.size and order.guidance_scale is not None
+        script = script.then(family.sizes[order.size])
+        positive, negative = await self._export(order, script, embeddings, 0), None
+        if order.guidance_scale > 1 and not family.guided and script.first_wish < len(script.tokens):
+            negative = await self._export(order, script.negative(*family.marks("<cfg>")), embeddings, script.first_wish)
+        return order, HandOff(positive, negative)
+
+    async def _write(self, order: Order, script: Script, embeddings: list[Embeddings]) -> tuple[Order, Script]:
+        """What the caller supplies takes the place of what the model would write."""
+        family, before = self._family, script
+        room = min(family.context - image_room(family, order), self._engine.context - MARKS)
+        texts = {"think": order.reasoning, "recaption": order.revised_prompt}
+        given = {tag: family.template.encode_plain(text) for tag, text in texts.items() if text}
+        # A caller who brings the recaption leaves nothing to think about.
+        tags = [tag for tag in texts if tag in given or (tag in (order.bot_task or "") and "recaption" not in given)]
+        for left, tag in zip(range(len(tags), 0, -1), tags, strict=True):
+            if not (tokens := given.get(tag)):
+                opening, closing = family.marks(f"<{tag}>", f"</{tag}>")
+                most = min((room - len(script.tokens)) // left, family.generation.get("max_new_tokens", 2048))
+                sampling = self._settle(Options(max(most, 1), seed=order.seed, background=order.background), 0)
+                sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | {closing})
+                tokens = await self._tokens(script.then(opening), embeddings, sampling)
+                texts[tag] = family.vocabulary.backend.decode(tokens)
+            if tag == "recaption" and family.generation.get("drop_think"):
+                script = before
+            script = family.tagged(script, tag, tokens)
+        return replace(order, reasoning=texts["think"], revised_prompt=texts["recaption"]), script
+
+    async def _tokens(self, script: Script, embeddings: Sequence[Embeddings], sampling: Sampling) -> list[int]:
+        chunks = [chunk async for chunk in self._engine.generate(script.prompt(), embeddings, sampling)]
+        return [token for chunk in chunks for token in chunk.token_ids if token not in sampling.stop_token_ids]
+
+    async def _export(
+        self, order: Order, script: Script, embeddings: Sequence[Embeddings], start: int
+    ) -> Tensor | Embeddings:
+        cache = await self._engine.export(script.prompt(), embeddings, start, order.background)
+        if not self._mover:
+            return cache
+        worker, ranks = self._mover
+        return await worker.run(lambda: to_embeddings(ranks.run(gather_heads, cache, ranks)))

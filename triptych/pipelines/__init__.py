@@ -1,0 +1,1 @@
+"""diffusers pipelines: in stages, or whole."""

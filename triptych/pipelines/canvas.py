@@ -1,0 +1,92 @@
+"""A pipeline's part of the media stage: the size of an image, and the pictures that an edit starts from."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from triptych.checkpoints.source import read_json
+from triptych.drawing.orders import invalid, refuse_given, unsupported
+from triptych.drawing.types import Order, Size, Sources, Task
+from triptych.errors import BadRequest
+from triptych.media.images import decode_image, decode_with_alpha
+from triptych.model import Model
+from triptych.pipelines.kinds import kind_of, runs_in_stages
+from triptych.settings import Limits
+from triptych.types import ImageUrl
+
+# An edit without a size keeps its picture's, up to what these models are trained for.
+_MOST_AUTO_PIXELS = 1024 * 1024
+
+
+class Canvas:
+    """Sides are multiples of `multiple`. A pipeline that runs whole checks more for itself, and has no `usual` size."""
+
+    def __init__(self, model: Model, limits: Limits) -> None:
+        self._limits, self.multiple, self.usual, self.only_inpaints = limits, 8, None, False
+        self._kind = kind_of(model.checkpoint) if runs_in_stages(model.checkpoint, model.settings) else None
+        if self._kind:
+            vae = read_json(model.checkpoint.file("vae/config.json"))
+            scale, side = 2 ** (len(vae["block_out_channels"]) - 1), 128
+            if self._kind != "Flux":
+                unet = read_json(model.checkpoint.file("unet/config.json"))
+                side, self.only_inpaints = unet["sample_size"], unet["in_channels"] > vae.get("latent_channels", 4)
+            height, width = (np.broadcast_to(side, 2) * scale).tolist()
+            self.multiple, self.usual = max(8, scale * (2 if self._kind == "Flux" else 1)), (width, height)
+
+    def fit(self, order: Order, images: list[ImageUrl], mask: ImageUrl | None) -> tuple[Order, Sources]:
+        task: Task = "inpaint" if mask else "edit" if images else "generate"
+        self._check(order, task, len(images))
+        pictures = [self._decode(decode_image, image) for image in images]
+        area = self._area(mask, pictures[0].size) if mask else None
+        most = self._limits.max_output_pixels
+        usual, bound = (pictures[0].size, min(most, _MOST_AUTO_PIXELS)) if pictures else (self.usual, most)
+        size = order.size or (usual and _shrunk(usual, bound, self.multiple))
+
+        def fitted(picture: Image.Image) -> np.ndarray:
+            wanted = size if self._kind and size else _shrunk(picture.size, most, 1)
+            return np.asarray(picture.resize(wanted, Image.Resampling.LANCZOS))
+
+        sources = Sources(tuple(map(fitted, pictures)), fitted(area) if area else None)
+        return replace(order, task=task, size=size, auto_size=not order.size), sources
+
+    def _check(self, order: Order, task: Task, images: int) -> None:
+        if order.size and any(side % self.multiple for side in order.size):
+            raise bad_sides(self.multiple)
+        if self._kind and images > 1:
+            raise BadRequest("this model edits one image at a time.", "too_many_images").at("image")
+        if self.only_inpaints and task != "inpaint":
+            raise invalid("mask", "this model only inpaints, so it needs an image and a mask, at /v1/images/edits")
+        if self._kind == "Flux":
+            refuse_given(order, "negative_prompt")
+        if task == "generate" and order.strength:
+            raise unsupported("strength", "it needs an image to edit")
+
+    def _area(self, mask: ImageUrl, size: Size) -> Image.Image:
+        """What is transparent, as OpenAI has it. In a mask with no such pixel, what is white, as diffusers has it."""
+        image = self._decode(decode_with_alpha, mask)
+        if image.size != size:
+            raise invalid("mask", "it is {} x {}, but the image is {} x {}".format(*image.size, *size))
+        pixels = np.asarray(image)
+        if not (area := pixels[..., 3] < 128).any():
+            grey = np.asarray(image.convert("L"))
+            if ((grey > 32) & (grey < 224)).mean() > 0.5 or not (area := grey >= 128).any():
+                raise invalid("mask", "it marks nothing. Make the area to change transparent, or white on black")
+        return Image.fromarray(area).convert("L")
+
+    def _decode(self, decode: Any, image: ImageUrl) -> Image.Image:
+        try:
+            return decode(image.url, self._limits.max_pixels)
+        except BadRequest as error:
+            raise error.at(image.param) from None
+
+
+def bad_sides(multiple: int) -> BadRequest:
+    return invalid("size", f"this model's width and height must be multiples of {multiple}")
+
+
+def _shrunk(size: Size, most_pixels: int, multiple: int) -> Size:
+    scale = min((most_pixels / (size[0] * size[1])) ** 0.5, 1)
+    width, height = (max(int(side * scale) // multiple, 1) * multiple for side in size)
+    return width, height

@@ -1,0 +1,105 @@
+"""The diffusion stage: conditions in, latents out. Images join and leave its batch between any two steps."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from triptych.devices.device import Device
+from triptych.devices.transfer import to_embeddings
+from triptych.drawing.denoiser import Denoiser, Trajectory
+from triptych.drawing.types import Latents, Order, Tensors
+from triptych.errors import TriptychError
+from triptych.stages.worker import Worker
+
+
+@dataclass(eq=False)
+class _Image:
+    order: Order
+    begin: Callable[[], Trajectory]
+    results: asyncio.Queue[Latents | TriptychError] = field(default_factory=asyncio.Queue)
+    trajectory: Any = None
+    previews: int = 0
+    last_batch: int = -1
+
+
+class Diffusion:
+    """The first `max_running` images run. Those of one size share a step, and the sizes take turns.
+
+    Background images wait, wherever they have got to, while there is a live one.
+    """
+
+    def __init__(self, denoiser: Denoiser, device: Device, max_running: int) -> None:
+        self._denoiser, self._worker, self._max_running = denoiser, Worker("diffusion", device), max_running
+        self._images: list[_Image] = []
+        self._draining: asyncio.Task[None] | None = None
+        self._counts = {"denoising_steps": 0, "denoising_batches": 0, "images": 0}
+
+    async def denoise(
+        self, order: Order, seed: int, conditions: Any, start: Tensors | None
+    ) -> AsyncGenerator[Latents, None]:
+        """Previews, evenly spaced, and then the result. Closing the generator drops the image after this step."""
+        self._images.append(image := _Image(order, partial(self._denoiser.begin, order, seed, conditions, start or {})))
+        if not self._draining or self._draining.done():
+            self._draining = asyncio.create_task(self._drain())
+        try:
+            while True:
+                if isinstance(result := await image.results.get(), TriptychError):
+                    raise result
+                yield result
+                if result.preview is None:
+                    return
+        finally:
+            self._drop(image)
+
+    def stats(self) -> dict[str, int]:
+        """`queued` is in steps. An image that has not begun counts those that it asks for, or else one."""
+        begun = [image.trajectory for image in self._images if image.trajectory]
+        waiting = [image.order.num_inference_steps or 1 for image in self._images if not image.trajectory]
+        counts = {"queued": sum(each.steps - each.done for each in begun) + sum(waiting)}
+        counts |= {"running": len(begun), "waiting": len(waiting)}
+        return self._worker.stats() | counts | self._counts | self._denoiser.stats()
+
+    async def _drain(self) -> None:
+        while batch := self._next_batch():
+            # One that begins is on its own, so that its fault is no other's.
+            batch = [image for image in batch if not image.trajectory][:1] or batch
+            try:
+                if not batch[0].trajectory:
+                    batch[0].trajectory = await self._worker.run(batch[0].begin)
+                    continue
+                results = await self._worker.run(self._step, batch)
+            except TriptychError as error:
+                results = [error] * len(batch)
+            for image, result in zip(batch, results, strict=True):
+                if result:
+                    image.results.put_nowait(result)
+                    if isinstance(result, TriptychError) or result.preview is None:
+                        self._drop(image)
+
+    def _next_batch(self) -> list[_Image]:
+        running = ([image for image in self._images if not image.order.background] or self._images)[: self._max_running]
+        longest = min(running, key=lambda image: image.last_batch, default=None)
+        return [image for image in running if longest and image.order.size == longest.order.size]
+
+    def _step(self, batch: list[_Image]) -> list[Any]:
+        self._denoiser.step([image.trajectory for image in batch])
+        self._counts["denoising_steps"] += len(batch)
+        self._counts["denoising_batches"] += 1
+        return [self._record(image) for image in batch]
+
+    def _record(self, image: _Image) -> Latents | None:
+        trajectory, image.last_batch = image.trajectory, self._counts["denoising_batches"]
+        trajectory.done += 1
+        if trajectory.done == trajectory.steps:
+            self._counts["images"] += 1
+            return Latents(to_embeddings(trajectory.latents))
+        if trajectory.done * (image.order.previews + 1) < trajectory.steps * (image.previews + 1):
+            return None
+        image.previews += 1
+        return Latents(to_embeddings(trajectory.guess), image.previews - 1)
+
+    def _drop(self, image: _Image) -> None:
+        if image in self._images:
+            self._images.remove(image)
