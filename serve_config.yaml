@@ -17,4 +17,4 @@ applications:
         image:
           source: black-forest-labs/FLUX.2-klein-4B
           dtype: bfloat16
-          diffusion: {min_replicas: 0, num_inference_steps: 4, guidance_scale: 1, cpu_offload: model}
+          diffusion: {min_replicas: 0, num_inference_steps: 4, guidance_scale: 1, cpu_offload: auto}

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 
 from pydantic import PositiveInt
 
-from triptych.settings import Settings, StageName, StageSettings
-
-# On a single GPU, a decoder gets more, for its KV cache, and a denoiser's weights are larger still.
-_WEIGHT = {"encoder": 1, "decoder": 3, "diffusion": 8, "vae": 1}
+from triptych.settings import Settings, StageSettings
 
 
 class Pool(Settings):
@@ -18,8 +15,10 @@ class Pool(Settings):
 
 @dataclass(frozen=True)
 class Demand:
+    """On a single GPU, shares go by `weight`."""
+
     deployment: str
-    stage: StageName
+    weight: int
     settings: StageSettings
 
 
@@ -74,7 +73,7 @@ def _divide(demands: list[Demand], pool: str | None, size: int, accelerator: str
         raise ValueError(f"{where} has no GPU left for {', '.join(d.deployment for d in rest)}; set their gpus")
     for demand in rest:
         if left <= 1:
-            share = left * _WEIGHT[demand.stage] / sum(_WEIGHT[d.stage] * d.settings.most for d in rest)
+            share = left * demand.weight / sum(d.weight * d.settings.most for d in rest)
         else:
             # Equal fractions fill whole GPUs in whatever order Ray places them.
             share = 1 / math.ceil(sum(d.settings.most for d in rest) / math.floor(left))

@@ -87,9 +87,10 @@ class MediaReplica:
     async def plan(self, model: str, method: str, *arguments: Any) -> AsyncGenerator[Any, None]:
         """An image model's settled order, and then what its first stage is given."""
         try:
-            results = await asyncio.to_thread(
-                self._busy.running()(getattr(self._planners[model].get(), method)), *arguments
-            )
+            work = getattr(self._planners[model].get(), method)
+            # Only an edit's pictures wait their turn among other images.
+            has_pictures = method == "fit" and arguments[1]
+            results = await self._in_turn(self._image_threads if has_pictures else None, work, *arguments)
         except TriptychError as error:
             results = [error]
         for result in results:
@@ -101,7 +102,7 @@ class MediaReplica:
         }
         return Report(failures, self._counts | {"busy_ms": self._busy.milliseconds})
 
-    async def _in_turn(self, threads: ThreadPoolExecutor, work: Callable[..., Any], *args: Any) -> Any:
+    async def _in_turn(self, threads: ThreadPoolExecutor | None, work: Callable[..., Any], *args: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(threads, self._busy.running()(work), *args)
 
 

@@ -5,6 +5,7 @@ from deployments.topology import CACHE, INGRESS, MEDIA, Node, Topology
 from graphs.config import GraphConfig
 from triptych.errors import load_failure
 from triptych.model import Model
+from triptych.settings import StageName
 
 
 def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Share]]:
@@ -16,7 +17,7 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
             failures[name] = load_failure(name, error).message
 
     hosts = [
-        (model, stages, Demand(f"{model.name}-{stages[-1]}", stages[-1], model.settings.stage(stages[-1])))
+        (model, stages, Demand(f"{model.name}-{stages[-1]}", _weight(model, stages), model.settings.stage(stages[-1])))
         for model in models.values()
         for stages in model.stage_groups
     ]
@@ -33,3 +34,10 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
         )
     parents = {adapter: name for name, settings in config.models.items() for adapter in settings.adapters}
     return Topology(models, failures, nodes, parents), shares
+
+
+def _weight(model: Model, stages: tuple[StageName, ...]) -> int:
+    """A decoder needs room for its KV cache. A denoiser is larger still, unless it can be offloaded."""
+    if not model.draws:
+        return 3 if "decoder" in stages else 1
+    return 8 if {"decoder", "diffusion"} & set(stages) and model.settings.diffusion.cpu_offload == "none" else 3

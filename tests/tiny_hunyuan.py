@@ -32,7 +32,7 @@ CONFIG = {
     "image_base_size": 64,
     "patch_embed_hidden_dim": 32,
     "vae": VAE,
-    "vit": VIT,
+    "vit": VIT | {"use_return_dict": True, "torch_dtype": "float32", "_attn_implementation": "sdpa"},
     "vit_processor": {"max_num_patches": SLOTS},
 }
 # By name: the variant, the turns before the prompt, the sizes of the references, the order, and the image's size.

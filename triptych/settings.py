@@ -151,7 +151,7 @@ class DiffusionSettings(ParallelSettings):
     guidance_scale: Guidance | None = None
     variant: str | None = None
     loras: tuple[Annotated[Lora, _BARE_SOURCE], ...] = ()
-    cpu_offload: Literal["none", "model", "sequential"] = "none"
+    cpu_offload: Literal["none", "auto", "model", "sequential"] = "none"
 
 
 class VaeSettings(StageSettings):

@@ -99,7 +99,12 @@ def message(role, content):
 
 def sequence(wrapper, variant, history, references, order, size):
     turns = [("system", order["system_prompt"])] if "system_prompt" in order else []
-    turns += [*history, *(("user", reference) for reference in references), ("user", PROMPT)]
+    # The vendor puts an earlier answer's text in tags. vllm-omni leaves that to its caller.
+    turns += [
+        (role, f"<answer>{part}</answer>" if (role, type(part)) == ("assistant", str) else part)
+        for role, part in history
+    ]
+    turns += [*(("user", reference) for reference in references), ("user", PROMPT)]
     tags = {"reasoning": "think", "revised_prompt": "recaption"}
     if written := "".join(f"<{tag}>{order[key]}</{tag}>" for key, tag in tags.items() if key in order):
         turns.append(("assistant", written))

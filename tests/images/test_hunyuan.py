@@ -60,7 +60,9 @@ def recomputed(folder, name, guidance):
     (start, stop), (width, height) = whole[-1], SEQUENCES[name][-1]
     latents = torch.randn(1, 4, height // 4, width // 4, generator=torch.Generator().manual_seed(SEED))
     for now, then in pairwise(3 * s / (1 + 2 * s) for s in torch.linspace(1, 0, STEPS + 1)):
-        rows[:, start - 1 - 2 * distil : stop] = way_in(latents, 1000 * torch.tensor([[now, guidance, then]]))
+        rows[:, start - 1 - 2 * distil : stop] = way_in(
+            latents, torch.tensor([[1000 * now, {1.0: 1000, 2.5: 2496}.get(guidance, 0), 1000 * then]])
+        )
         hidden = torch.stack([dense(row, golden()[f"{name}.positions"], whole)[start:stop] for row in rows])
         wanted, plain = way_out(hidden.unflatten(1, latents.shape[2:]), (1000 * now).expand(2))
         latents = latents + (then - now) * (wanted if distil else plain + guidance * (wanted - plain))
@@ -116,6 +118,22 @@ async def test_hunyuan_images_share_steps_without_changing(hunyuan, saved_hunyua
     _, ours = await final_latents(local, monkeypatch, slow, request("base"))
     assert local.counts()["denoising_batches"] - before == 40
     torch.testing.assert_close(ours, recomputed(saved_hunyuan("base"), "base", 5.0), atol=1e-4, rtol=0)
+
+
+async def test_hunyuan_background_image_waits_while_a_live_answer_is_written(hunyuan):
+    local = hunyuan("base")
+    chunks = local.chat.run([Message("user", ("Hi",))], Options(1500, ignore_eos=True), Timing())
+    await anext(chunks)
+    before, drawing = (
+        local.counts()["denoising_steps"],
+        asyncio.create_task(local.image(PROMPT, size=(64, 64), background=True)),
+    )
+    while not local.counts()["waiting"]:  # noqa: ASYNC110
+        await asyncio.sleep(0.001)
+    await anext(chunks), await anext(chunks)
+    assert local.counts()["denoising_steps"] == before
+    await chunks.aclose()
+    assert (await drawing).size == (64, 64)
 
 
 def greedy(dense, rows, count, stops, *layout):

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from types import SimpleNamespace
 
 import diffusers
 import pytest
@@ -13,8 +14,10 @@ from tests.pictures import noise, saved, shape
 from tests.studio import Local, distance, opened
 from tests.tiny import edit_json
 from tests.tiny_pipelines import masks, reference
-from triptych.errors import BadRequest, LoadError
+from triptych.devices.device import Device
+from triptych.errors import BadRequest, LoadError, Unavailable
 from triptych.model import Model
+from triptych.pipelines.whole import _offload
 from triptych.settings import Limits, ModelSettings
 
 SIZE = (64, 48)
@@ -108,6 +111,36 @@ async def test_a_whole_pipeline_edits_from_several_references(pipeline, saved_pi
     assert distance(await pipeline("klein").image("a cat", images, size=SIZE, **FEW), expected) < 0.02
 
 
+async def test_the_default_kind_of_pipeline_takes_a_mask(pipeline, saved_pipeline):
+    theirs = diffusers.Flux2KleinInpaintPipeline.from_pretrained(saved_pipeline("klein"))
+    picture, (white, clear), seeded = noise(1, (96, 64)), masks((96, 64)), torch.Generator().manual_seed(3)
+    expected = theirs(prompt="a cat", image=picture, mask_image=white, num_inference_steps=4, generator=seeded).images[
+        0
+    ]
+    assert distance(await pipeline("klein").image("a cat", [picture], clear, **FEW), expected) < 0.02
+
+
+async def test_a_whole_pipeline_has_each_stages_dtype_also_after_a_failure(saved_pipeline, monkeypatch):
+    local = Local(
+        saved_pipeline("sdxl"), dtype="float16", encoder={"dtype": "float32"}, diffusion={"cpu_offload": "auto"}
+    )
+    whole = local.stages["diffusion"]._pipelines["generate"]
+    assert (whole.text_encoder_2.dtype, whole.unet.dtype) == (torch.float32, torch.float16)
+    whole.text_encoder.half(), whole.text_encoder_2.half()
+    monkeypatch.setattr(whole.vae, "decode", lambda *_, **__: 1 / 0)
+    with pytest.raises(Unavailable, match="ZeroDivisionError"):
+        await local.image("a cat", num_inference_steps=1)
+    assert whole.vae.dtype == torch.float16
+
+
+@pytest.mark.parametrize(("spare", "expected"), [(2**30, "none"), (300_000, "model"), (0, "sequential")])
+def test_automatic_offload_keeps_what_fits(saved_pipeline, spare, expected):
+    model = Model.resolve("image", ModelSettings(source=str(saved_pipeline("sd")), diffusion={"cpu_offload": "auto"}))
+    gpu = Device(torch.device("cuda"), torch.float32, 4 * 2**30 + spare)
+    networks = SimpleNamespace(components={name: torch.nn.Linear(250, 250) for name in "ab"})
+    assert _offload(model, networks, gpu) == expected
+
+
 async def test_offload_runs_a_pipeline_whole_with_all_its_tasks(saved_pipeline):
     local = Local(folder := saved_pipeline("sdxl"), diffusion={"cpu_offload": "model", "num_inference_steps": 4})
     assert local.model.stage_groups == [("diffusion",)]
@@ -186,6 +219,8 @@ async def test_an_edit_without_a_size_keeps_the_pictures_shape_within_the_limit(
         ("flux", {"size": (72, 64)}, "size: .* multiples of 16"),
         ("klein", {"size": (72, 64)}, "size: .* multiples of 16"),
         ("sd", {"size": (4096, 4096)}, "size: .* 4,194,304 pixels"),
+        ("sd", {"size": (16392, 64)}, "size: a side may be at most"),
+        ("klein", {"images": [noise(0, (900, 9))]}, "image: a side may be at most"),
         ("sd", {"num_inference_steps": 201}, "num_inference_steps: .* 200"),
         ("sd-consistency", {"num_inference_steps": 99}, "num_inference_steps: the model's scheduler"),
         ("sd", {"images": [PICTURE], "strength": 0.1, **FEW}, "strength: 0.1 of 4 steps leaves none"),
@@ -229,6 +264,7 @@ def test_stages_sleep_with_the_diffusion_stage_and_share_its_pool(saved_pipeline
     ("kind", "given", "message"),
     [
         ("sd", {"adapters": {"a": "b"}}, "a LoRA goes under diffusion.loras"),
+        ("sd", {"engine": "vllm"}, "no use for engine"),
         ("sd", {"decoder": {"max_running": 2}}, "no use for decoder.max_running"),
         ("sd", {"diffusion": {"tensor_parallel": 2}}, "no use for diffusion.tensor_parallel"),
         ("klein", {"vae": {"gpus": 0.5}}, "set vae.gpus under diffusion"),

@@ -39,7 +39,10 @@ class Ranks:
         dist.init_process_group(backend, address, rank=self.rank, world_size=self.size, device_id=device)
 
     def leave(self) -> None:
-        if dist.is_initialized():
+        """NCCL's orderly way out waits for the other ranks, which may be gone."""
+        if dist.is_initialized() and dist.get_backend() == "nccl":
+            dist.distributed_c10d._abort_process_group()
+        elif dist.is_initialized():
             dist.destroy_process_group()
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:

@@ -10,7 +10,7 @@ _OTHER_STAGES: tuple[StageName, ...] = ("encoder", "decoder", "vae")
 _PLACING = ParallelSettings.model_fields.keys() - {"dtype"}
 # The keys, or their beginnings, that a kind of model has no use for.
 _NEVER = ("adapters", "video_positions", "decoder.pipeline_parallel", "decoder.quant", "decoder.spec", "decoder.vllm")
-_NOT_FOR_PIPELINES = ("weights", "decoder.", "diffusion.tensor_parallel")
+_NOT_FOR_PIPELINES = ("weights", "engine", "decoder.", "diffusion.tensor_parallel")
 _ONLY_FOR_PIPELINES = ("diffusion.variant", "diffusion.loras", "diffusion.cpu_offload", "vae.tiling")
 
 
@@ -21,7 +21,7 @@ def settle(settings: ModelSettings, checkpoint: Checkpoint, registration: Regist
     if keys := [key for key in settings.changed if key.startswith(useless)]:
         hint = "; a LoRA goes under diffusion.loras" * (is_pipeline and "adapters" in keys)
         raise LoadError(f"this image model has no use for {', '.join(keys)}{hint}")
-    if not is_pipeline and (settings.engine == "vllm" or "quantization_config" in checkpoint.config):
+    if settings.engine == "vllm" or "quantization_config" in checkpoint.config:
         raise LoadError("only the native engine hands its KV cache to a diffusion stage, and it runs no quantisation")
 
     if is_pipeline:

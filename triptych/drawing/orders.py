@@ -2,18 +2,22 @@
 
 from dataclasses import replace
 
-from triptych.drawing.types import Order
+from triptych.drawing.types import Order, Size
 from triptych.errors import BadRequest
 from triptych.model import Model
 from triptych.settings import Limits
 
 FOR_REASONING = ("system_prompt", "bot_task", "reasoning", "revised_prompt")
+# WebP holds no side much longer.
+_LONGEST_SIDE, _LONGEST_RATIO = 16_000, 16
 
 
 def admit(order: Order, model: Model, limits: Limits) -> Order:
     """Within the limits, and with the operator's defaults."""
     if order.size and order.size[0] * order.size[1] > limits.max_output_pixels:
         raise invalid("size", f"that is over the limit of {limits.max_output_pixels:,} pixels")
+    if order.size:
+        check_shape(order.size, "size")
     if (order.num_inference_steps or 0) > limits.max_steps:
         raise invalid("num_inference_steps", f"that is over the limit of {limits.max_steps}")
     defaults = model.settings.diffusion
@@ -22,6 +26,11 @@ def admit(order: Order, model: Model, limits: Limits) -> Order:
         num_inference_steps=order.num_inference_steps or defaults.num_inference_steps,
         guidance_scale=defaults.guidance_scale if order.guidance_scale is None else order.guidance_scale,
     )
+
+
+def check_shape(size: Size, param: str) -> None:
+    if max(size) > min(_LONGEST_SIDE, _LONGEST_RATIO * min(size)):
+        raise invalid(param, f"a side may be at most {_LONGEST_SIDE:,} pixels, and {_LONGEST_RATIO} times the other")
 
 
 def refuse_given(order: Order, *params: str) -> None:

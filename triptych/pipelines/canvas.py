@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from triptych.checkpoints.source import read_json
-from triptych.drawing.orders import invalid, refuse_given, unsupported
+from triptych.drawing.orders import check_shape, invalid, refuse_given, unsupported
 from triptych.drawing.types import Order, Size, Sources, Task
 from triptych.errors import BadRequest
 from triptych.media.images import decode_image, decode_with_alpha
@@ -21,41 +21,45 @@ _MOST_AUTO_PIXELS = 1024 * 1024
 
 
 class Canvas:
-    """Sides are multiples of `multiple`. A pipeline that runs whole checks more for itself, and has no `usual` size."""
+    """Sides are multiples of `multiple`. A pipeline of another kind checks more for itself, and has no `usual` size."""
 
     def __init__(self, model: Model, limits: Limits) -> None:
         self._limits, self.multiple, self.usual, self.only_inpaints = limits, 8, None, False
-        self._kind = kind_of(model.checkpoint) if runs_in_stages(model.checkpoint, model.settings) else None
-        if self._kind:
+        kind = kind_of(model.checkpoint)
+        self._kind = kind if runs_in_stages(model.checkpoint, model.settings) else None
+        if kind:
             vae = read_json(model.checkpoint.file("vae/config.json"))
             scale, side = 2 ** (len(vae["block_out_channels"]) - 1), 128
-            if self._kind != "Flux":
+            if kind != "Flux":
                 unet = read_json(model.checkpoint.file("unet/config.json"))
                 side, self.only_inpaints = unet["sample_size"], unet["in_channels"] > vae.get("latent_channels", 4)
             height, width = (np.broadcast_to(side, 2) * scale).tolist()
-            self.multiple, self.usual = max(8, scale * (2 if self._kind == "Flux" else 1)), (width, height)
+            self.multiple, self.usual = max(8, scale * (2 if kind == "Flux" else 1)), (width, height)
 
     def fit(self, order: Order, images: list[ImageUrl], mask: ImageUrl | None) -> tuple[Order, Sources]:
+        """Only one picture is held at its full size at a time."""
         task: Task = "inpaint" if mask else "edit" if images else "generate"
         self._check(order, task, len(images))
-        pictures = [self._decode(decode_image, image) for image in images]
-        area = self._area(mask, pictures[0].size) if mask else None
-        most = self._limits.max_output_pixels
-        usual, bound = (pictures[0].size, min(most, _MOST_AUTO_PIXELS)) if pictures else (self.usual, most)
-        size = order.size or (usual and _shrunk(usual, bound, self.multiple))
-
-        def fitted(picture: Image.Image) -> np.ndarray:
-            wanted = size if self._kind and size else _shrunk(picture.size, most, 1)
-            return np.asarray(picture.resize(wanted, Image.Resampling.LANCZOS))
-
-        sources = Sources(tuple(map(fitted, pictures)), fitted(area) if area else None)
-        return replace(order, task=task, size=size, auto_size=not order.size), sources
+        most, size = self._limits.max_output_pixels, order.size
+        pictures, area = list[np.ndarray](), None
+        for image in images:
+            picture = self._decode(decode_image, image)
+            size = size or _shrunk(picture.size, min(most, _MOST_AUTO_PIXELS), self.multiple)
+            wanted = size if self._kind else _shrunk(picture.size, most, 1)
+            check_shape(wanted, image.param)
+            if mask and not pictures:
+                area = np.asarray(self._area(mask, picture.size).resize(wanted, Image.Resampling.LANCZOS))
+            pictures.append(np.asarray(picture.resize(wanted, Image.Resampling.LANCZOS)))
+        size = size or (self.usual and _shrunk(self.usual, most, self.multiple))
+        return replace(order, task=task, size=size, auto_size=not order.size), Sources(tuple(pictures), area)
 
     def _check(self, order: Order, task: Task, images: int) -> None:
         if order.size and any(side % self.multiple for side in order.size):
             raise bad_sides(self.multiple)
         if self._kind and images > 1:
             raise BadRequest("this model edits one image at a time.", "too_many_images").at("image")
+        if images > (most := self._limits.max_images):
+            raise BadRequest(f"{images} images are over the limit of {most}.", "too_many_images").at("image")
         if self.only_inpaints and task != "inpaint":
             raise invalid("mask", "this model only inpaints, so it needs an image and a mask, at /v1/images/edits")
         if self._kind == "Flux":

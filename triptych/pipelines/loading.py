@@ -28,8 +28,13 @@ def download(model: Model, without: Collection[str] = ()) -> Path:
     return Path(DiffusionPipeline.download(checkpoint.source, **options, **dict.fromkeys(without)))
 
 
-def load_pipeline(model: Model, dtype: torch.dtype, parts: Collection[str] | None = None) -> Any:
-    """On the CPU. With `parts`, the other components but the scheduler are None."""
+def load_pipeline(
+    model: Model, dtype: torch.dtype | dict[str, torch.dtype], parts: Collection[str] | None = None
+) -> Any:
+    """On the CPU. With `parts`, the other components but the scheduler are None.
+
+    `dtype` may be by component, with a `default`.
+    """
     settings = model.settings
     listed = [name for name, value in model.checkpoint.config.items() if isinstance(value, list) and value[0]]
     others = [name for name in listed if parts is not None and name not in (*parts, "scheduler")]

@@ -2,15 +2,15 @@
 
 import asyncio
 import inspect
+import logging
 import threading
 from collections.abc import AsyncGenerator
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from diffusers import AutoPipelineForImage2Image, AutoPipelineForInpainting, AutoPipelineForText2Image
 from PIL import Image
 
 from triptych.devices.device import Device
@@ -21,24 +21,25 @@ from triptych.errors import BadRequest
 from triptych.model import Model
 from triptych.pipelines.canvas import bad_sides
 from triptych.pipelines.loading import PARTS, as_text, control_tokens, load_pipeline, networks
+from triptych.pipelines.relatives import for_task
+from triptych.settings import StageName
 from triptych.stages.worker import Worker
 from triptych.tasks.timing import Timing
 
-# For each task: where diffusers finds a pipeline for it, what that must take, and the request's parameter for it.
-_TASKS: dict[Task, tuple[Any, str, str]] = {
-    "generate": (AutoPipelineForText2Image, "height", "model"),
-    "edit": (AutoPipelineForImage2Image, "image", "image"),
-    "inpaint": (AutoPipelineForInpainting, "mask_image", "mask"),
-}
+logger = logging.getLogger(__name__)
+
+_PARAMS: dict[Task, str] = {"generate": "model", "edit": "image", "inpaint": "mask"}
+_WORKING_BYTES = 4 * 2**30
 
 
 class WholePipeline:
     def __init__(self, model: Model, device: Device) -> None:
-        own, offload = load_pipeline(model, device.dtype), model.settings.diffusion.cpu_offload
-        self._pipelines = {task: pipeline for task in _TASKS if (pipeline := _for_task(own, task))}
+        own = load_pipeline(model, _dtypes(model, device))
+        offload = _offload(model, own, device)
+        self._pipelines = {task: pipeline for task in _PARAMS if (pipeline := for_task(own, task))}
         self._control = control_tokens(own)
         # The tasks' pipelines share their networks, so the hooks of the one that runs take the place of the others'.
-        self._offload = f"enable_{offload}_cpu_offload" if offload != "none" and device.is_gpu else None
+        self._offload = f"enable_{offload}_cpu_offload" if offload != "none" else None
         self._hooked = None
         if not self._offload:
             own.to(device.torch)
@@ -68,26 +69,29 @@ class WholePipeline:
 
     def _options(self, order: Order, sources: Sources) -> tuple[Order, dict[str, Any]]:
         if not (pipeline := self._pipelines.get(order.task)):
-            raise unsupported(_TASKS[order.task][2], f"this model can only {' and '.join(self._pipelines)}")
+            raise unsupported(_PARAMS[order.task], f"this model can only {' and '.join(self._pipelines)}")
         takes = inspect.signature(pipeline.__call__).parameters
         names = ("num_inference_steps", "guidance_scale", "strength", "negative_prompt")
         options = {name: value for name in names if (value := getattr(order, name)) not in (None, "")}
         for name in sorted(options.keys() - takes.keys()):
             raise unsupported(name)
-        if "negative_prompt" in options and "true_cfg_scale" in takes and takes["true_cfg_scale"].default <= 1:
-            raise unsupported("negative_prompt")
         for name in ("prompt", *options.keys() & {"negative_prompt"}):
             options[name] = as_text(getattr(order, name), self._control)
+        if "true_cfg_scale" in takes and takes["true_cfg_scale"].default > 1:
+            # As in Qwen-Image, this is the scale that counts, and only beside a negative prompt.
+            options |= {"true_cfg_scale": options.pop("guidance_scale", takes["true_cfg_scale"].default)}
+            options.setdefault("negative_prompt", " ")
+        elif "true_cfg_scale" in takes and "negative_prompt" in options:
+            raise unsupported("negative_prompt")
         if order.size:
-            processor = getattr(pipeline, "image_processor", None)
-            multiple = getattr(getattr(processor, "config", None), "vae_scale_factor", 1)
+            multiple = _multiple(pipeline)
             width, height = (max(side // multiple, 1) * multiple for side in order.size)
             if (width, height) != order.size and not order.auto_size:
                 raise bad_sides(multiple)
             order = replace(order, size=(width, height))
-            options |= {"width": width, "height": height} if "height" in takes else {}
-            # Some would otherwise draw the nearest of their usual sizes.
-            options |= {"use_resolution_binning": False} if "use_resolution_binning" in takes else {}
+            # Without the last two, some would draw the nearest of their usual sizes.
+            sizing = {"width": width, "height": height, "max_area": width * height, "use_resolution_binning": False}
+            options |= {name: value for name, value in sizing.items() if name in takes}
         return order, options | _pictures(order, sources, paints_over="strength" in takes or "height" not in takes)
 
     def _run(self, order: Order, seed: int, options: dict[str, Any], cancelled: threading.Event) -> Image.Image:
@@ -95,12 +99,18 @@ class WholePipeline:
         if self._offload and self._hooked is not pipeline:
             getattr(pipeline, self._offload)(device=self._device.torch)
             self._hooked = pipeline
+        dtypes = {network: next(network.parameters()).dtype for network in networks(pipeline).values()}
         try:
             with self._turn:
                 output = pipeline(**options, generator=torch.Generator().manual_seed(seed))
         except BaseException as error:
+            # SDXL widens its VAE for the time of a call.
+            for network, dtype in dtypes.items():
+                if next(network.parameters()).dtype != dtype:
+                    network.to(dtype)
             pipeline.maybe_free_model_hooks()
             if isinstance(error, ValueError):
+                logger.warning("The pipeline refused a request", exc_info=True)
                 raise BadRequest(f"The model's pipeline refused the request: {error}", "invalid_value") from error
             raise
         if any(output.get("nsfw_content_detected") or output.get("nsfw_detected") or ()):
@@ -118,18 +128,25 @@ class WholePipeline:
         self._counts["denoising_steps"] += is_step
 
 
-def _for_task(own: Any, task: Task) -> Any:
-    """The checkpoint's own pipeline if that can do it, or else diffusers' relative of it. None if there is neither."""
-    auto, needed, _ = _TASKS[task]
-    takes = inspect.signature(own.__call__).parameters.keys()
-    other_task = {"generate": {"strength", "mask_image"}, "edit": {"mask_image"}, "inpaint": set()}[task]
-    if needed in takes and not takes & other_task:
-        return own
-    with suppress(ValueError):
-        pipeline = auto.from_pipe(own)
-        pipeline.set_progress_bar_config(disable=True)
-        return pipeline
-    return None
+def _dtypes(model: Model, device: Device) -> dict[str, torch.dtype]:
+    stages: tuple[StageName, ...] = ("encoder", "vae")
+    own = {stage: dtype for stage in stages if (dtype := model.settings.stage(stage).dtype) not in (None, "auto")}
+    return {"default": device.dtype} | {part: getattr(torch, str(own[s])) for s in own for part in PARTS[s]}
+
+
+def _offload(model: Model, pipeline: Any, device: Device) -> str:
+    """`auto` keeps as much on the GPU as leaves room for activations. A CPU has nowhere to offload to."""
+    if (offload := model.settings.diffusion.cpu_offload) != "auto" or not device.is_gpu:
+        return offload if device.is_gpu else "none"
+    sizes = [sum(each.nbytes for each in network.parameters()) for network in networks(pipeline).values()]
+    room = device.memory - _WORKING_BYTES
+    return "none" if sum(sizes) <= room else "model" if max(sizes) <= room else "sequential"
+
+
+def _multiple(pipeline: Any) -> int:
+    """Pipelines say in two ways what their sides must be multiples of."""
+    for_pictures = getattr(getattr(getattr(pipeline, "image_processor", None), "config", None), "vae_scale_factor", 1)
+    return int(max(for_pictures, getattr(pipeline, "vae_scale_factor", 1) * getattr(pipeline, "patch_size", 1)))
 
 
 def _pictures(order: Order, sources: Sources, paints_over: bool) -> dict[str, Any]:

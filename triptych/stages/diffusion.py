@@ -1,6 +1,7 @@
 """The diffusion stage: conditions in, latents out. Images join and leave its batch between any two steps."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +13,8 @@ from triptych.drawing.denoiser import Denoiser, Trajectory
 from triptych.drawing.types import Latents, Order, Tensors
 from triptych.errors import TriptychError
 from triptych.stages.worker import Worker
+
+_POLL_SECONDS = 0.005
 
 
 @dataclass(eq=False)
@@ -28,9 +31,14 @@ class Diffusion:
     """The first `max_running` images run. Those of one size share a step, and the sizes take turns.
 
     Background images wait, wherever they have got to, while there is a live one.
+
+    A decoder may share the network. `decoding` says whether that has live requests or, given True, any.
     """
 
-    def __init__(self, denoiser: Denoiser, device: Device, max_running: int) -> None:
+    def __init__(
+        self, denoiser: Denoiser, device: Device, max_running: int, decoding: Callable[[bool], bool] = lambda _: False
+    ) -> None:
+        self._decoding, self._decoders_until = decoding, 0.0
         self._denoiser, self._worker, self._max_running = denoiser, Worker("diffusion", device), max_running
         self._images: list[_Image] = []
         self._draining: asyncio.Task[None] | None = None
@@ -63,6 +71,9 @@ class Diffusion:
 
     async def _drain(self) -> None:
         while batch := self._next_batch():
+            if self._gives_way(batch[0].order.background):
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
             # One that begins is on its own, so that its fault is no other's.
             batch = [image for image in batch if not image.trajectory][:1] or batch
             try:
@@ -78,13 +89,21 @@ class Diffusion:
                     if isinstance(result, TriptychError) or result.preview is None:
                         self._drop(image)
 
+    def _gives_way(self, background: bool) -> bool:
+        """A step takes as long as dozens of tokens, so after each one the decoder gets as much time, not one token."""
+        if background and self._decoding(False):
+            return True
+        return time.monotonic() < self._decoders_until and self._decoding(background)
+
     def _next_batch(self) -> list[_Image]:
         running = ([image for image in self._images if not image.order.background] or self._images)[: self._max_running]
         longest = min(running, key=lambda image: image.last_batch, default=None)
         return [image for image in running if longest and image.order.size == longest.order.size]
 
     def _step(self, batch: list[_Image]) -> list[Any]:
+        start = time.monotonic()
         self._denoiser.step([image.trajectory for image in batch])
+        self._decoders_until = 2 * time.monotonic() - start
         self._counts["denoising_steps"] += len(batch)
         self._counts["denoising_batches"] += 1
         return [self._record(image) for image in batch]

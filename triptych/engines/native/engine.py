@@ -106,6 +106,10 @@ class NativeEngine:
             "kv_pages_held": scheduler.pool.held,
         }
 
+    def has_requests(self, background: bool) -> bool:
+        """Live ones, or with `background` any. Other threads may ask."""
+        return any(background or not request.background for request in self._streams.copy().values())
+
     def check_health(self) -> None:
         if self._failure:
             raise Unavailable(self._failure, "engine_stopped")

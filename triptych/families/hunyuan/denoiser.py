@@ -1,5 +1,6 @@
 """The model's diffusion stage. A step runs only the timestep's tokens and the image's slots, on the handed cache."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -42,6 +43,9 @@ class Velocity:
         self._in = family.load_part(lambda: WayIn(*widths, family.guided, family.mean_flow), device)
         self._out = family.load_part(lambda: WayOut(*widths), device)
         self._backbone, self._device, self._rotary = backbone, device, backbone.rotary(device.torch)
+        # The choice holds for the whole process, so it is made for good: another thread's exit would undo it.
+        self._attention = ExitStack()
+        self._attention.enter_context(fastest_attention())
 
     def inject(self, cache: Embeddings) -> Tensor:
         return own_heads(to_tensor(cache), self._device.ranks).to(self._device.torch, self._device.dtype)
@@ -55,8 +59,7 @@ class Velocity:
         starts = [positive.shape[1] for positive, _ in prefixes]
         places = np.hstack([positions(start, start + count, [(start + lead, grid[0], grid[1])]) for start in starts])
         angles = Angles(self._rotary, torch.tensor(places.T.copy(), device=device))
-        with fastest_attention():
-            hidden = self._backbone.raw(x.flatten(0, 1), angles, partial(_attend, prefixes, lead))
+        hidden = self._backbone.raw(x.flatten(0, 1), angles, partial(_attend, prefixes, lead))
         return self._out(hidden.unflatten(0, (-1, count))[:, lead:].unflatten(1, grid), when[images, 0])
 
 
@@ -105,10 +108,12 @@ class HunyuanDenoiser:
         return Run(len(steps), noise, noise, 0, steps, order.guidance_scale, prefixes)
 
     def step(self, images: list[Run]) -> None:
-        times = [(run.sigmas[run.done][0], run.guidance, run.sigmas[run.done][1]) for run in images]
+        times = 1000 * np.array([(run.sigmas[run.done][0], run.guidance, run.sigmas[run.done][1]) for run in images])
+        # As its vendor does, which makes 2496 of 2500. The embedding tells them well apart.
+        times[:, 1] = torch.tensor(times[:, 1]).bfloat16().tolist()
         rows = [(image, prefix) for image, run in enumerate(images) for prefix in run.prefixes]
         latents = torch.cat([run.latents for run in images]).numpy()
-        outputs = self._ranks.run(self._velocity, latents, 1000 * np.array(times), *map(list, zip(*rows, strict=True)))
+        outputs = self._ranks.run(self._velocity, latents, times, *map(list, zip(*rows, strict=True)))
         for run, output in zip(images, outputs.float().cpu().split([len(r.prefixes) for r in images]), strict=True):
             velocity = output[1:] + run.guidance * (output[:1] - output[1:]) if len(output) > 1 else output
             now, then = run.sigmas[run.done]

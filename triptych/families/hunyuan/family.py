@@ -16,7 +16,7 @@ from triptych.checkpoints.allocate import allocate
 from triptych.checkpoints.source import read_json
 from triptych.devices.device import Device
 from triptych.drawing.types import Size
-from triptych.errors import LoadError
+from triptych.errors import BadRequest, LoadError
 from triptych.families.hunyuan.sequence import Script
 from triptych.families.hunyuan.shards import Shard, add_up_blocks, shard_shape
 from triptych.families.hunyuan.sizes import nearest, trained_sizes
@@ -116,10 +116,10 @@ class HunyuanImage3(VisionFamily):
         patches = small.reshape(height // side, side, width // side, side, 3).swapaxes(1, 2)
         grid = (size[1] // self.scale, size[0] // self.scale, *patches.shape[:2])
         pieces = [np.asarray(ImageOps.fit(image, size, Image.Resampling.LANCZOS)), np.ascontiguousarray(patches)]
-        return Medium(key, grid, self.count_rows(Medium(key, grid, 0))), pieces
+        return Medium(key, grid, 1 + grid[0] * grid[1] + self.slots), pieces
 
     def count_rows(self, medium: Medium) -> int:
-        return 1 + medium.grid[0] * medium.grid[1] + self.slots
+        raise BadRequest("this model takes images only as pictures.", "unsupported_content")
 
     def prompt(self, messages: list[Message], options: Options) -> Prompt:
         opening = self.template.encode(self.render(messages, options))
@@ -136,8 +136,11 @@ class HunyuanImage3(VisionFamily):
                 for part in message.parts:
                     if isinstance(part, Medium):
                         script = self._reference(script, part)
+                    elif isinstance(part, str) and role == "system":
+                        script = script.then(*plain(part))
                     elif isinstance(part, str):
-                        script = script.then(*plain(part)) if role == "system" else script.wish(plain(part))
+                        tags = self.marks("<answer>", "</answer>") if speakers and role == "assistant" else ()
+                        script = script.wish([*tags[:1], *plain(part), *tags[1:]])
             script = script.then(*plain("\n\n" * speakers))
         return script.then(*plain(_SPEAKERS["assistant"] * speakers))
 

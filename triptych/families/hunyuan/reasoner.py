@@ -3,8 +3,10 @@
 Each of these is a request to the engine, which finds the one before in its prefix cache.
 """
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
@@ -41,6 +43,8 @@ class Reasoner(Decoder):
         """With a `device` of its own, it moves the cache out of the replica."""
         super().__init__(family, engine)
         self._family, self._engine, self._mover = family, engine, device and (Worker("decoder", device), device.ranks)
+        # Little memory is left beside the engine's cache, so one live copy waits there at a time, and one other.
+        self._moving = {background: asyncio.Lock() for background in (False, True)}
 
     async def condition(self, order: Order, script: Script, embeddings: list[Embeddings]) -> tuple[Order, HandOff]:
         family = self._family
@@ -85,8 +89,10 @@ class Reasoner(Decoder):
     async def _export(
         self, order: Order, script: Script, embeddings: Sequence[Embeddings], start: int
     ) -> Tensor | Embeddings:
-        cache = await self._engine.export(script.prompt(), embeddings, start, order.background)
+        export = partial(self._engine.export, script.prompt(), embeddings, start, order.background)
         if not self._mover:
-            return cache
+            return await export()
         worker, ranks = self._mover
-        return await worker.run(lambda: to_embeddings(ranks.run(gather_heads, cache, ranks)))
+        async with self._moving[order.background]:
+            cache = await export()
+            return await worker.run(lambda: to_embeddings(ranks.run(gather_heads, cache, ranks)))

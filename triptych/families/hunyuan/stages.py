@@ -45,13 +45,14 @@ def open_stages(
     devices = {name: claim(name) for name in names if name in ("decoder", "diffusion")}
     if devices:
         backbone = ranks.make(family.load_decoder, next(iter(devices.values())), "decoder" in names)
-    if "diffusion" in names:
-        denoiser = HunyuanDenoiser(family, backbone, devices["diffusion"])
-        stages["diffusion"] = Diffusion(denoiser, devices["diffusion"], settings.diffusion.max_running)
     if "decoder" in names:
         usual = _CONTEXTS_WHEN_TOGETHER * family.context if "diffusion" in names else None
         sizes = {"drafters": (), "kv_cache_tokens": settings.decoder.kv_cache_tokens or usual}
         decoder = settings.decoder.model_copy(update=sizes)
         engine = NativeEngine(backbone, family.vocabulary, devices["decoder"], decoder, family.context)
         stages["decoder"] = Reasoner(family, engine, None if "diffusion" in names else claim("decoder"))
+    if "diffusion" in names:
+        denoiser = HunyuanDenoiser(family, backbone, devices["diffusion"])
+        beside = [engine.has_requests] if "decoder" in names else []
+        stages["diffusion"] = Diffusion(denoiser, devices["diffusion"], settings.diffusion.max_running, *beside)
     return stages

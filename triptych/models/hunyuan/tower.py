@@ -12,6 +12,10 @@ from transformers.models.siglip2.modeling_siglip2 import Siglip2Encoder, Siglip2
 from triptych.models.hunyuan import vae
 from triptych.models.hunyuan.ways import WayIn
 
+# The published config also has keys that transformers no longer takes.
+_VISION_KEYS = {"hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"}
+_VISION_KEYS |= {"num_patches", "patch_size", "hidden_act", "layer_norm_eps"}
+
 
 class Siglip2(nn.Module):
     def __init__(self, config: Any, slots: int) -> None:
@@ -34,7 +38,7 @@ class Tower(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         width, self.latents = config["hidden_size"], config["vae"]
-        vision = Siglip2VisionConfig(**config["vit"])
+        vision = Siglip2VisionConfig(**{key: value for key, value in config["vit"].items() if key in _VISION_KEYS})
         vision._attn_implementation = "sdpa"
         self.vision_model = Siglip2(vision, config["vit_processor"]["max_num_patches"])
         aligner = nn.Sequential(nn.Linear(vision.hidden_size, width), nn.GELU(), nn.Linear(width, width))

@@ -1,0 +1,112 @@
+"""HunyuanImage-3 at full width, seeded: a denoising step against the matmul ceiling, and the worth of the hand-off.
+
+`--rehearse` shrinks it to run on a CPU.
+"""
+
+import asyncio
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+import typer
+
+from benchmarks.hunyuan_model import VAE, write_config
+from triptych.devices.ranks import Ranks
+from triptych.devices.transfer import to_embeddings
+from triptych.drawing.opening import open_stages
+from triptych.drawing.types import Order
+from triptych.families.hunyuan.family import HunyuanImage3
+from triptych.families.hunyuan.sequence import Script
+from triptych.model import Model
+from triptych.settings import ModelSettings
+
+SMALL = {"hidden_size": 64, "attention_head_dim": 16, "moe_intermediate_size": 32, "vocab_size": 384}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "patch_embed_hidden_dim": 32}
+SMALL |= {"vae": VAE | {"ffactor_spatial": 64}}
+ON_GPU = torch.cuda.is_available()
+
+
+def seconds(work: Callable[[], Any], rounds: int = 7) -> float:
+    """The median, after one round to warm up."""
+    times = []
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        with torch.inference_mode():
+            work()
+        torch.cuda.synchronize() if ON_GPU else None
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def opened(folder: Path, layers: int, groups: list[Any], changes: dict[str, Any]) -> tuple[HunyuanImage3, Any]:
+    write_config(folder, "instruct", num_hidden_layers=layers, **changes)
+    settings = ModelSettings(source=str(folder), weights="random", decoder={"kv_cache_tokens": 16_384})
+    model, stages = Model.resolve("hunyuan", settings), {}
+    for names in groups:
+        stages |= open_stages(model, names, float(ON_GPU), folder, Ranks())[0]
+    return HunyuanImage3(model), stages
+
+
+def new_script(tokens: int) -> Script:
+    return Script((1,)).wish(np.random.default_rng().integers(256, size=tokens - 1).tolist())
+
+
+def active_flops(family: HunyuanImage3, tokens: int, prefix: int) -> int:
+    """For one row, in the backbone alone: the ways in and out are timed, but not counted."""
+    s = family.shape
+    attention = 2 * (s.num_attention_heads + s.num_key_value_heads) * s.head_dim * s.hidden_size
+    mixture = 3 * s.hidden_size * (s.chosen[0] * s.expert_width[0] + s.shared_width[0])
+    scores = 2 * (tokens + prefix) * s.num_attention_heads * s.head_dim
+    return 2 * tokens * (attention + mixture + scores) * len(s.experts)
+
+
+def step(folder: Path, layers: int, changes: dict[str, Any]) -> None:
+    square = torch.randn((8192 if ON_GPU else 512,) * 2, device="cuda" if ON_GPU else "cpu").bfloat16()
+    ceiling = 10 * 2 * len(square) ** 3 / seconds(lambda: [square @ square for _ in range(10)])
+    family, stages = opened(folder, layers, [("decoder", "diffusion")], changes)
+    order = Order("", size=(1024, 1024), num_inference_steps=50, guidance_scale=2.5, bot_task="image")
+    order, hand_off = asyncio.run(stages["decoder"].condition(order, new_script(256), []))
+    stages["decoder"].engine.close()
+    denoiser = stages["diffusion"]._denoiser
+    run = denoiser.begin(order, 0, hand_off, {})
+    taken = seconds(lambda: denoiser.step([run]))
+    rate = 2 * active_flops(family, 1 + (1024 // family.scale) ** 2, hand_off.positive.shape[1]) / taken
+    print(f"{layers} layers, two rows: {taken * 1000:.0f} ms a step, {rate / 1e12:.3g} TFLOP/s", end=", ")
+    print(f"{rate / ceiling:.0%} of the ceiling of {ceiling / 1e12:.3g}", flush=True)
+
+
+def hand_off(folder: Path, layers: int, changes: dict[str, Any], tokens: int) -> None:
+    """Without it, the diffusion stage would compute the prefix again, as the decoder does here."""
+    _, stages = opened(folder, layers, [("decoder",), ("diffusion",)], changes)
+    engine, inject = stages["decoder"].engine, stages["diffusion"]._denoiser._velocity.inject
+
+    def computed() -> torch.Tensor:
+        return asyncio.run(engine.export(new_script(tokens).prompt(), [], 0, False))
+
+    cache = computed()
+    saved, moved = seconds(computed), seconds(lambda: inject(ray.get(ray.put(to_embeddings(cache)))))
+    engine.close()
+    print(f"{layers} layers, {tokens:,} tokens: saves {saved * 1000:.1f} ms", end=", ")
+    print(
+        f"and costs {moved * 1000:.1f} ms to move {cache.nbytes / 2**20:.0f} MiB through the object store", flush=True
+    )
+
+
+def main(work: str = "step", tokens: int = 2048, rehearse: bool = False) -> None:
+    """`work` is `step` or `hand-off`. Each fills most of an 80 GB GPU."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if work == "step":
+            step(Path(scratch), 8, SMALL if rehearse else {})
+        else:
+            ray.init(address="local", include_dashboard=False)
+            hand_off(Path(scratch), 4, SMALL if rehearse else {}, tokens)
+
+
+if __name__ == "__main__":
+    typer.run(main)
