@@ -37,7 +37,7 @@ class Scripted:
         self.write, self.seconds, self.media = write, seconds, {}
         self.generated, self.in_stages, self.most_in_stages = 0, set(), 0
         self.model = SimpleNamespace(
-            blob=lambda page, *_: Blob(repr(page), page, "high"), decoder_adapter=lambda _: None
+            has_decoder=True, blob=lambda page, *_: Blob(repr(page), page, "high"), decoder_adapter=lambda _: None
         )
         family = SimpleNamespace(model=self.model, vocabulary=Vocabulary(TOKENIZER, 999, []), page_prompt=self.prompt)
         self.reader = PageReader(family, DOCTAGS, self)
