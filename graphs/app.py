@@ -46,10 +46,8 @@ def build(args: dict[str, Any]) -> Application:
 
 
 def _model_deployment(model: Model, node: Node, share: Share) -> Application:
-    settings, batch = (
-        model.settings.stage(node.stages[-1]),
-        getattr(model.settings.stage(node.stages[-1]), "max_running", 16),
-    )
+    settings = model.settings.stage(node.stages[-1])
+    batch = getattr(settings, "max_running", 16)
     # Twice a batch keeps the next one ready. The rest wait at the caller, for whichever replica frees up first.
     most = 2 * (model.settings.decoder.max_running if "decoder" in node.stages else batch)
     if "diffusion" in node.stages:
@@ -57,13 +55,11 @@ def _model_deployment(model: Model, node: Node, share: Share) -> Application:
         most = max(most, 64 * batch)
     parallel = settings if isinstance(settings, ParallelSettings) else ParallelSettings()
     if model.draws and parallel.ranks > 1:
-        replica_place = rank_placement(share, parallel.ranks, parallel.span_nodes)
+        place = rank_placement(share, parallel.ranks, parallel.span_nodes)
     else:
-        replica_place = placement(share, parallel.span_nodes)
-    replica = ImageReplica if model.draws else ModelReplica
-    return _deployment(replica, node, max(batch * 3 // 4, 1), most, replica_place).bind(
-        model, node.stages, share.memory
-    )
+        place = placement(share, parallel.span_nodes)
+    deployment = _deployment(ImageReplica if model.draws else ModelReplica, node, max(batch * 3 // 4, 1), most, place)
+    return deployment.bind(model, node.stages, share.memory)
 
 
 def _deployment(replica: type, node: Node, target: int, most: int = _UNBOUNDED, place: Any = None) -> Any:

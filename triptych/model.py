@@ -100,9 +100,10 @@ class Model:
 def _identify(settings: ModelSettings) -> tuple[Checkpoint, Registration]:
     """Some diffusers pipelines also have a config.json, which names no architecture."""
     try:
-        checkpoint = resolve(settings.source, settings.revision)
+        # An image model that sleeps until it is asked for must not hold up the others' start.
+        checkpoint = resolve(settings.source, settings.revision, patient=settings.diffusion.min_replicas > 0)
         return checkpoint, lookup(checkpoint.config)
     except LoadError:
         with suppress(LoadError):
-            return resolve(settings.source, settings.revision, "model_index.json"), PIPELINE
+            return resolve(settings.source, settings.revision, "model_index.json", patient=False), PIPELINE
         raise

@@ -7,9 +7,11 @@ from types import SimpleNamespace
 import diffusers
 import pytest
 import torch
+from huggingface_hub import constants
 from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
 
+from benchmarks.server import free_port
 from tests.pictures import noise, saved, shape
 from tests.studio import Local, distance, opened
 from tests.tiny import edit_json
@@ -275,3 +277,11 @@ def test_a_setting_without_effect_is_refused(saved_pipeline, checkpoints, kind, 
     source = checkpoints[kind] if kind in checkpoints else saved_pipeline(kind)
     with pytest.raises(LoadError, match=message):
         Model.resolve("image", ModelSettings(source=str(source), **given))
+
+
+def test_a_sleeping_model_does_not_wait_for_a_hub_that_is_down(monkeypatch):
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", f"http://127.0.0.1:{free_port()}/{{repo_id}}/{{filename}}"
+    )
+    with pytest.raises(LoadError, match="did not supply it: it cannot be reached"):
+        Model.resolve("image", ModelSettings(source="no-one/nothing", diffusion={"min_replicas": 0}))

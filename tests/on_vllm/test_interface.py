@@ -46,8 +46,8 @@ def config_of(family, gpu_memory=0.5, scratch=None):
 
 
 def test_vllm_knows_our_architectures_and_the_reserved_arguments():
-    on_plugins = ("triptych.families.mrope", "triptych.families.nemotron")
-    stock = {name for name, family in FAMILIES.items() if not family.import_path.startswith(on_plugins)}
+    not_stock = ("triptych.families.mrope", "triptych.families.nemotron", "triptych.families.hunyuan")
+    stock = {name for name, family in FAMILIES.items() if not family.import_path.startswith(not_stock)}
     assert stock <= set(ModelRegistry.get_supported_archs())
     assert _VLLM_RESERVED.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
 

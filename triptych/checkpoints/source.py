@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 from triptych.errors import LoadError
@@ -47,15 +47,30 @@ def read_json(path: Path) -> dict[str, Any]:
         raise LoadError(f"cannot read {path}: {error}") from error
 
 
-def resolve(source: str, revision: str | None = None, config_file: str = "config.json") -> Checkpoint:
-    """Pin `source`, so that replicas which start days apart load the same files."""
+def resolve(
+    source: str, revision: str | None = None, config_file: str = "config.json", patient: bool = True
+) -> Checkpoint:
+    """Pin `source`, so that replicas which start days apart load the same files.
+
+    The hub's client tries an unreachable hub again for half a minute. Unless `patient`, only the cache is read then.
+    """
     folder = Path(source).expanduser()
     if folder.is_dir():
         listing = sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in folder.iterdir() if f.is_file())
         digest = hashlib.sha256(repr(listing).encode()).hexdigest()
         return Checkpoint(str(folder.resolve()), False, digest, read_json(folder / config_file))
+    offline = not (patient or _hub_answers(source, config_file, revision))
     try:
-        config = Path(hf_hub_download(source, config_file, revision=revision))
+        config = Path(hf_hub_download(source, config_file, revision=revision, local_files_only=offline))
     except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
-        raise LoadError(f"'{source}' is not a folder, and the Hugging Face Hub did not supply it: {error}") from error
+        cause = "it cannot be reached" if offline else error.__cause__ or error
+        raise LoadError(f"'{source}' is not a folder, and the Hugging Face Hub did not supply it: {cause}") from error
     return Checkpoint(source, True, config.parent.name, read_json(config))
+
+
+def _hub_answers(source: str, name: str, revision: str | None) -> bool:
+    try:
+        get_hf_file_metadata(hf_hub_url(source, name, revision=revision))
+    except Exception as error:  # The kinds for a lost connection are those of the client's HTTP library.
+        return isinstance(error, HFValidationError | HfHubHTTPError)
+    return True
