@@ -5,7 +5,7 @@ BIN := .venv/bin
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: serve test test-slow test-vllm test-vllm-gpu install lint constraints
+.PHONY: serve test test-images test-slow test-vllm test-vllm-gpu install lint constraints
 
 serve: install
 	@$(BIN)/triptych serve $(CONFIG)
@@ -13,8 +13,11 @@ serve: install
 test: install
 	$(BIN)/pytest -m "not slow"
 
+test-images: install
+	$(BIN)/pytest tests/images/test_served.py
+
 test-slow: install
-	$(BIN)/pytest -m slow tests/test_caption_job.py tests/images
+	$(BIN)/pytest -m slow tests/test_caption_job.py tests/images/test_shapes.py
 
 # The official wheel cannot generate on a CPU, so it only has its interface checked. A CPU build runs the rest.
 test-vllm: .venv-vllm/installed .venv-vllm-cpu/installed

@@ -3,14 +3,10 @@
 import base64
 import json
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
-import numpy as np
 import openai
 import pytest
 
@@ -32,8 +28,7 @@ STAGED = ["sd", "sdxl", "flux"]
 
 @pytest.fixture(scope="module")
 def graph(saved_pipeline, saved_hunyuan, tmp_path_factory):
-    shapes, broken = tmp_path_factory.mktemp("shapes"), tmp_path_factory.mktemp("broken")
-    subprocess.run([sys.executable, Path(__file__).parents[2] / "examples" / "train_shapes.py", shapes], check=True)
+    broken = tmp_path_factory.mktemp("broken")
     shutil.copytree(saved_pipeline("klein"), broken, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
     ranks = {"tensor_parallel": 2}
     models = {
@@ -41,7 +36,6 @@ def graph(saved_pipeline, saved_hunyuan, tmp_path_factory):
         "sdxl": {"source": saved_pipeline("sdxl"), "placement": "together"},
         "flux": {"source": saved_pipeline("flux"), "placement": "together"},
         "image": {"source": saved_pipeline("klein"), "rewrite": {"model": "hunyuan", "max_tokens": 8}},
-        "shapes": {"source": shapes, "placement": "together"},
         "hunyuan": {"source": saved_hunyuan("instruct"), "diffusion": ranks},
         "hunyuan-split": {"source": saved_hunyuan("instruct"), "placement": "split", "decoder": ranks},
         "broken": {"source": broken, "diffusion": {"min_replicas": 0}},
@@ -88,20 +82,6 @@ def test_edits_equal_diffusers(graph, saved_pipeline, model, masked):
     options = FEW | {"size": SIZE if masked or model == "flux" else None, "mask": masked and WHITE, "strength": 0.75}
     assert distance(image(reply.data[0]), reference(saved_pipeline(model), "a cat", image=PICTURE, **options)) < 0.5
     assert reply.size == "64x48"
-
-
-@pytest.mark.parametrize("shape", ["circle", "square", "triangle"])
-@pytest.mark.parametrize("colour", ["red", "green", "blue", "yellow"])
-def test_the_trained_example_draws_what_it_is_asked_for(graph, colour, shape):
-    reply = generate(graph, "shapes", f"a {colour} {shape}", "auto", {"seed": 0, "num_inference_steps": 10})
-    pixels = np.asarray(image(reply.data[0]), float)
-    inked = pixels.min(2) < 140
-    rows, columns = np.nonzero(inked)
-    filled = inked.sum() / ((np.ptp(rows) + 1) * (np.ptp(columns) + 1))
-    hues = {"red": (255, 0, 0), "green": (0, 160, 0), "blue": (0, 0, 255), "yellow": (255, 255, 0)}
-    areas = {"circle": np.pi / 4, "square": 1, "triangle": 0.5}
-    assert min(hues, key=lambda name: np.linalg.norm(pixels[inked].mean(0) - hues[name])) == colour
-    assert min(areas, key=lambda name: abs(areas[name] - filled)) == shape
 
 
 @pytest.mark.parametrize("format", ["png", "jpeg", "webp"])
