@@ -12,6 +12,8 @@ from tests.test_published import SOURCE, TOKENS
 from tests.test_published import TALKS as ALL_TALKS
 
 # At sizes that are not whole tiles, vLLM counts fewer tiles than the checkpoint's processor makes.
+pytestmark = pytest.mark.slow
+
 STRIP = shape("ellipse", "green", (1024, 340))
 TALKS = [talk for talk in ALL_TALKS if talk[1] == "low"]
 TALKS.append(([("user", [STRIP, "Describe this image in detail."])], "auto", {"size": {"longest_edge": 1024}}))
