@@ -53,9 +53,11 @@ def validated(schema: type[B], text: str | bytes) -> B:
 
 
 @asynccontextmanager
-async def read_form(request: Request, limit: int, most_files: int, hint: str) -> AsyncIterator[FormData]:
+async def read_form(
+    request: Request, limit: int, most_files: int, most_fields: int, hint: str
+) -> AsyncIterator[FormData]:
     """`hint` says what the form should have."""
-    parser = MultiPartParser(request.headers, limited(request, limit), max_files=most_files, max_fields=_MOST_KEYS)
+    parser = MultiPartParser(request.headers, limited(request, limit), max_files=most_files, max_fields=most_fields)
     try:
         form = await parser.parse()
     except (MultiPartException, KeyError, ValueError):

@@ -17,7 +17,7 @@ from triptych.settings import Guidance, Steps
 from triptych.tasks.draw import Brief
 from triptych.types import ImageUrl
 
-_MOST_IMAGES = 16
+_MOST_IMAGES, _MOST_FIELDS = 16, 100
 _SAME_IN_ORDER = {
     "prompt", "n", "size", "num_inference_steps", "guidance_scale", "strength", "negative_prompt", "system_prompt",
     "bot_task", "reasoning", "revised_prompt",
@@ -106,7 +106,7 @@ async def read_edit(request: Request, limit: int) -> tuple[ImageRequest, Brief]:
         return body, body.brief()
     fields, files = dict[str, str](), {"image": list[bytes](), "mask": list[bytes]()}
     hint = f"with a prompt, up to {_MOST_IMAGES} images and a mask"
-    async with read_form(request, limit, _MOST_IMAGES + 1, hint) as form:
+    async with read_form(request, limit, _MOST_IMAGES + 1, _MOST_FIELDS, hint) as form:
         for key, value in form.multi_items():
             name = re.sub(r"\[\d*\]$", "", key)
             if isinstance(value, UploadFile) and name in files:

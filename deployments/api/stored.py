@@ -31,7 +31,7 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
 
     @router.post("")
     async def upload(request: Request) -> Json:
-        async with read_form(request, limits.max_file_bytes, 1, "with one file and a purpose") as form:
+        async with read_form(request, limits.max_file_bytes, 1, 8, "with one file and a purpose") as form:
             if not isinstance(file := form.get("file"), UploadFile):
                 raise BadRequest("a file is required.", "invalid_value").at("file")
             if form.get("purpose") != "batch":

@@ -38,7 +38,7 @@ def open_planner(model: Model, limits: Limits) -> Any:
     if model.has_decoder:
         from triptych.families.hunyuan.writer import Writer
 
-        return Writer(model, limits)
+        return Writer(model)
     from triptych.pipelines.canvas import Canvas
 
     return Canvas(model, limits)

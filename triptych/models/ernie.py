@@ -65,9 +65,6 @@ class Ernie(Llama):
         visual = (token_ids[:, None] == self.visual_ids).any(1, keepdim=True)
         return torch.cat((self.embed_tokens(token_ids), visual), dim=1)
 
-    def can_capture(self) -> bool:
-        return all(module.runs_without_waiting() for module in self.modules() if isinstance(module, Experts))
-
     def forward(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
         x, visual = x[:, :-1].contiguous(), x[:, -1:].bool()
         residual = torch.zeros_like(x)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from triptych.models.experts import Experts
 from triptych.models.rotary import Rotary
 
 # (layer, queries [tokens, heads, dim], keys then values [tokens, 2 * kv_heads, dim]) to [tokens, heads * dim].
@@ -47,7 +48,7 @@ class Network(nn.Module):
 
     def can_capture(self) -> bool:
         """Whether a step on its GPU never waits for a result, as a CUDA graph needs."""
-        return True
+        return all(module.runs_without_waiting() for module in self.modules() if isinstance(module, Experts))
 
     def predict_next(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
         """With `has_mtp`: logits for the token after each of `token_ids`, from the state that chose it."""

@@ -64,6 +64,7 @@ class NativeEngine:
     async def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling
     ) -> AsyncGenerator[TokenChunk, None]:
+        self._check_fits(prompt, sampling.max_tokens)
         grammar = prompt.form.grammar
         matcher = await asyncio.to_thread(self._vocabulary.matcher, grammar) if grammar else None
         async with aclosing(self._serve(Request(prompt, embeddings, sampling, matcher))) as chunks:
@@ -72,6 +73,7 @@ class NativeEngine:
 
     async def export(self, prompt: Prompt, embeddings: Sequence[Embeddings], start: int, background: bool) -> Tensor:
         """The prompt's keys and values from token `start` on, as in `Runner.export`. Each rank keeps its own heads."""
+        self._check_fits(prompt, 1)
         request = Request(prompt, embeddings, Sampling(1, background=background))
         request.export_from = start
         async for _ in self._serve(request):
@@ -79,9 +81,11 @@ class NativeEngine:
         assert request.exported is not None
         return request.exported
 
-    async def _serve(self, request: Request) -> AsyncGenerator[TokenChunk, None]:
-        if (needed := request.prompt_length + request.sampling.max_tokens) > self.context:
+    def _check_fits(self, prompt: Prompt, output: int) -> None:
+        if (needed := len(prompt.token_ids) + output) > self.context:
             raise context_exceeded(str(needed), self.context)
+
+    async def _serve(self, request: Request) -> AsyncGenerator[TokenChunk, None]:
         stream = Stream()
         self._inbox.put((stream, request))
         try:

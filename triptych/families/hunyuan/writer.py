@@ -10,7 +10,6 @@ from triptych.families.hunyuan.sequence import Script
 from triptych.families.hunyuan.sizes import nearest
 from triptych.families.hunyuan.system_prompts import SystemPrompts
 from triptych.model import Model
-from triptych.settings import Limits
 from triptych.types import Message
 
 # The tags around an image and around what is written before it, with room to spare.
@@ -18,8 +17,8 @@ MARKS = 16
 
 
 class Writer:
-    def __init__(self, model: Model, limits: Limits) -> None:
-        self._family, self._limits = HunyuanImage3(model), limits
+    def __init__(self, model: Model) -> None:
+        self._family = HunyuanImage3(model)
         self._family.load_preprocessing()
         self._system_prompts = SystemPrompts(model.checkpoint, self._family.generation.get("use_system_prompt"))
 

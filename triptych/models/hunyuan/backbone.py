@@ -102,9 +102,6 @@ class Backbone(Network):
         axes = torch.tensor([1, 2] * (self.head_dim // 4), device=device)
         return Rotary(falling_frequencies(self.config.rope_theta, self.head_dim).to(device), axes)
 
-    def can_capture(self) -> bool:
-        return all(module.runs_without_waiting() for module in self.modules() if isinstance(module, Experts))
-
     def raw(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
         """The last layer's output, which the image head reads without the final norm."""
         residual = torch.zeros_like(x)
