@@ -6,6 +6,7 @@ http_options:
 applications:
   - name: triptych
     import_path: graphs.app:build
+    autoscaling_policy: {policy_function: cluster.autoscaling:policy}
     args:
       pools: {}
       models:

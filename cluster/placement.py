@@ -23,6 +23,11 @@ def placement(share: Share, span_nodes: bool = False) -> dict[str, Any]:
     return {"ray_actor_options": actor}
 
 
+def on_head() -> dict[str, Any]:
+    """For what no other replica can stand in for. Workers come and go, and a head often offers no CPUs."""
+    return {"ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}}
+
+
 def rank_placement(share: Share, ranks: int, span_nodes: bool) -> dict[str, Any]:
     """A group with a bundle for each rank. The replica is the first rank, and starts the others in theirs."""
     bundle = {"CPU": _REPLICA_CPUS} | (_gpu_bundle(share) if share.gpus else {})

@@ -1,6 +1,7 @@
 """GPU pools, and each deployment's share of one."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from pydantic import PositiveInt
@@ -18,6 +19,7 @@ class Demand:
     """On a single GPU, shares go by `weight`."""
 
     deployment: str
+    model: str
     weight: int
     settings: StageSettings
 
@@ -59,13 +61,11 @@ def _divide(demands: list[Demand], pool: str | None, size: int, accelerator: str
     gpus = {d.deployment: d.settings.fixed_gpus for d in demands if d.settings.fixed_gpus}
     fixed = [d for d in demands if d.deployment in gpus]
     rest = [d for d in demands if d.deployment not in gpus]
-    needed = sum(gpus[d.deployment] * d.settings.min_replicas for d in fixed)
+    least = {d.deployment: d.settings.min_replicas for d in demands}
     for d in fixed:
         if gpus[d.deployment] > size and not d.settings.min_replicas:
             raise ValueError(f"a replica of {d.deployment} needs {gpus[d.deployment]:g} GPUs, but {where} has {size}")
-    if needed > size + 1e-6:
-        terms = " + ".join(f"{d.deployment} {d.settings.min_replicas} x {gpus[d.deployment]:g}" for d in fixed)
-        raise ValueError(f"{terms} = {needed:g} GPUs, but {where} has {size}")
+    _check_room(fixed, least, gpus, where, size)
 
     # The rest share what is left when every stage is at its most replicas.
     left = size - sum(gpus[d.deployment] * d.settings.most for d in fixed)
@@ -78,21 +78,31 @@ def _divide(demands: list[Demand], pool: str | None, size: int, accelerator: str
             # Equal fractions fill whole GPUs in whatever order Ray places them.
             share = 1 / math.ceil(sum(d.settings.most for d in rest) / math.floor(left))
         gpus[demand.deployment] = math.floor(share * 1000 + 1e-6) / 1000
-    replicas = [gpus[d.deployment] for d in demands for _ in range(d.settings.min_replicas)]
-    _check_packing([min(share, 1.0) for share in replicas for _ in range(math.ceil(share))], where, size)
+    # Beside every minimum, there must be room for all the stages of any one model.
+    for model in dict.fromkeys(d.model for d in demands):
+        awake = {d.deployment: max(d.settings.min_replicas, 1) for d in demands if d.model == model}
+        _check_room(demands, least | awake, gpus, where, size)
     return {
         d.deployment: Share(gpus[d.deployment], d.settings.gpu_memory or min(gpus[d.deployment], 1), pool, accelerator)
         for d in demands
     }
 
 
-def _check_packing(replicas: list[float], where: str, size: int) -> None:
-    """A fraction cannot span two GPUs."""
-    free = [1.0] * size
-    for share in sorted(replicas, reverse=True):
-        gpu = next((gpu for gpu, room in enumerate(free) if room + 1e-6 >= share), None)
-        if gpu is None:
-            raise ValueError(
-                f"replicas with gpus {replicas} do not fit on the {size} GPUs of {where}; set smaller gpus"
-            )
-        free[gpu] -= share
+def _check_room(demands: list[Demand], counts: dict[str, int], gpus: dict[str, float], where: str, size: int) -> None:
+    replicas = Counter(gpus[d.deployment] for d in demands for _ in range(counts[d.deployment]))
+    terms = " + ".join(f"{name} {counts[name]} x {gpus[name]:g}" for name in gpus if counts[name])
+    if (needed := sum(replicas.elements())) > size + 1e-6:
+        raise ValueError(f"{terms} = {needed:g} GPUs, but {where} has {size}")
+    if not fits(replicas, size):
+        raise ValueError(f"{terms} do not fit on the {size} GPUs of {where}, since none can span two; set smaller gpus")
+
+
+def fits(replicas: Counter[float], size: int) -> bool:
+    """`replicas` counts them by their GPUs. A fraction cannot span two GPUs."""
+    # How many GPUs have each number of thousandths free.
+    free = Counter({1000: size - round(sum(gpus * count for gpus, count in replicas.items() if gpus >= 1))})
+    for share in sorted((round(gpus * 1000) for gpus in replicas.elements() if gpus < 1), reverse=True):
+        if not (room := min((room for room, count in free.items() if count > 0 and room >= share), default=0)):
+            return False
+        free.update({room: -1, room - share: 1})
+    return free[1000] >= 0

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from typing import IO, Any, TypeVar
 
 from deployments.api.errors import error_body
+from deployments.request_id import name_request
 from triptych.batches.batches import Batches, Facts
 from triptych.batches.input import Span
 from triptych.errors import Overloaded, TriptychError, Unavailable
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.5
 _MOST_BATCHES = 4
-# A replica that has died takes this long to come back.
+# For a model that has failed to load, say. A call whose replica dies is tried again further down.
 RETRY_SECONDS = (5.0, 30.0, 120.0)
 
 # From an endpoint, a body, the pages that are done, and a way to save one more, to the reply.
@@ -88,6 +89,7 @@ class BatchRunner:
 
     async def _request(self, batch: Facts, span: Span) -> None:
         request = await self._stored(self._batches.request, batch, span)
+        name_request(f"{batch['id']}:{span.line}")
 
         async def save(page: Facts) -> None:
             await self._stored(self._batches.add_page, batch, span.line, page)

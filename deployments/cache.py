@@ -2,7 +2,8 @@
 
 from ray.serve.handle import DeploymentHandle
 
-from deployments import wire
+from deployments import metrics, wire
+from deployments.request_id import detached
 from triptych.errors import TriptychError
 from triptych.media.cache import MediaCache
 from triptych.types import Blob, Medium
@@ -10,12 +11,13 @@ from triptych.types import Blob, Medium
 
 class CacheReplica:
     def __init__(self, budget: int, media: DeploymentHandle, encoders: dict[str, DeploymentHandle]) -> None:
-        self._models = list(encoders)
         self._cache = MediaCache(
             budget,
             prepare=lambda model, blob: wire.hold(media, "prepare", model, blob),
             encode=lambda model, pixels: wire.hold(encoders[model], "encode", pixels),
+            context=detached,
         )
+        self._published = {model: self._cache.stats(model) for model in encoders}
 
     async def describe(self, model: str, blob: Blob) -> tuple[Medium, object | None] | TriptychError:
         try:
@@ -30,9 +32,16 @@ class CacheReplica:
         except TriptychError as error:
             return error
 
-    async def forget(self, keys: list[str]) -> None:
-        self._cache.forget(keys)
+    async def forget(self, key: str) -> None:
+        self._cache.forget(key)
+
+    async def check_health(self) -> None:
+        """Serve calls it every few seconds, which suits the metrics too."""
+        for model, before in self._published.items():
+            self._published[model] = self._cache.stats(model)
+            for name, count in self._published[model].items():
+                metrics.record(name, model, "encoder", count - before[name])
 
     async def stats(self) -> tuple[int, dict[str, dict[str, int]]]:
         """The bytes held, and each model's hits and lookups."""
-        return self._cache.size, {model: self._cache.stats(model) for model in self._models}
+        return self._cache.size, {model: self._cache.stats(model) for model in self._published}

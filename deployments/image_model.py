@@ -24,7 +24,7 @@ class ImageReplica(ModelReplica):
     def _load(
         self, model: Model, names: tuple[StageName, ...], gpu_memory: float
     ) -> tuple[dict[StageName, Any], dict[str, str]]:
-        with loading(model, names) as lock_folder:
+        with loading(model, names, gpu_memory) as (gpu_memory, lock_folder):
             from deployments.ranks import RankGroup
             from triptych.drawing.opening import open_stages
 
@@ -43,17 +43,19 @@ class ImageReplica(ModelReplica):
 
     async def draw(self, order: Order, references: list[Any]) -> AsyncGenerator[Picture | TriptychError, None]:
         try:
-            given, *embeddings = [await receive(reference) for reference in references]
-            async with aclosing(self._studio.draw(order, given, embeddings)) as pictures:
-                async for picture in pictures:
-                    yield picture
+            with self._using("diffusion"):
+                given, *embeddings = [await receive(reference) for reference in references]
+                async with aclosing(self._studio.draw(order, given, embeddings)) as pictures:
+                    async for picture in pictures:
+                        yield picture
         except TriptychError as error:
             yield error
 
-    async def condition(self, stage: StageName, order: Order, references: list[Any]) -> AsyncGenerator[Any, None]:
+    async def condition(self, name: StageName, order: Order, references: list[Any]) -> AsyncGenerator[Any, None]:
         try:
-            given, *embeddings = [await receive(reference) for reference in references]
-            results = await self._stage(stage).condition(order, given, embeddings)
+            with self._using(name) as stage:
+                given, *embeddings = [await receive(reference) for reference in references]
+                results = await stage.condition(order, given, embeddings)
         except TriptychError as error:
             results = [error]
         for result in results:
@@ -61,7 +63,8 @@ class ImageReplica(ModelReplica):
 
     async def encode_sources(self, references: list[Any]) -> AsyncGenerator[Any, None]:
         try:
-            results = [None, await self._stage("vae").encode(await receive(references[0]))]
+            with self._using("vae") as vae:
+                results = [None, await vae.encode(await receive(references[0]))]
         except TriptychError as error:
             results = [error]
         for result in results:
@@ -71,16 +74,18 @@ class ImageReplica(ModelReplica):
         self, order: Order, seed: int, references: list[Any]
     ) -> AsyncGenerator[Latents | TriptychError, None]:
         try:
-            conditions, start = [reference and await receive(reference) for reference in references]
-            async with aclosing(self._stage("diffusion").denoise(order, seed, conditions, start)) as results:
-                async for latents in results:
-                    yield replace(latents, data=await asyncio.to_thread(ray.put, latents.data))
+            with self._using("diffusion") as diffusion:
+                conditions, start = [reference and await receive(reference) for reference in references]
+                async with aclosing(diffusion.denoise(order, seed, conditions, start)) as results:
+                    async for latents in results:
+                        yield replace(latents, data=await asyncio.to_thread(ray.put, latents.data))
         except TriptychError as error:
             yield error
 
     async def decode(self, order: Order, references: list[Any]) -> bytes | TriptychError | None:
         try:
-            return await self._stage("vae").decode(order, await receive(references[0]))
+            with self._using("vae") as vae:
+                return await vae.decode(order, await receive(references[0]))
         except TriptychError as error:
             return error
 

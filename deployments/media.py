@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from deployments.loading import Loaded
+from deployments.meter import Meter
 from deployments.report import Report
 from deployments.wire import receive
 from triptych.devices.cores import stage_threads
@@ -36,6 +37,7 @@ class MediaReplica:
         self._stages = {m.name: Loaded(m.name, partial(Media, m, limits, pages)) for m in models if m.has_decoder}
         self._planners = {m.name: Loaded(m.name, partial(open_planner, m, limits)) for m in models if m.draws}
         self._counts, self._busy = {"queued": 0, "decoded": 0}, Stopwatch()
+        self._meter = Meter("", lambda: {"media": self._stats()}, stage_threads())
 
     async def prepare(self, model: str, blob: Blob) -> AsyncGenerator[Any, None]:
         self._counts["queued"] += 1
@@ -57,7 +59,7 @@ class MediaReplica:
 
     async def prompt(self, model: str, messages: list[Message], options: Options) -> Prompt | TriptychError:
         try:
-            return await asyncio.to_thread(self._stages[model].get().prompt, messages, options)
+            return await self._in_turn(None, self._stages[model].get().prompt, messages, options)
         except TriptychError as error:
             return error
 
@@ -70,7 +72,7 @@ class MediaReplica:
 
     async def count_pages(self, model: str, document: Document, to_parse: bool) -> int | TriptychError:
         try:
-            return await asyncio.to_thread(self._stages[model].get().count_pages, await _at_hand(document), to_parse)
+            return await self._in_turn(None, self._stages[model].get().count_pages, await _at_hand(document), to_parse)
         except TriptychError as error:
             return error
 
@@ -100,10 +102,21 @@ class MediaReplica:
         failures = {
             name: each.failure for name, each in (*self._stages.items(), *self._planners.items()) if each.failure
         }
-        return Report(failures, self._counts | {"busy_ms": self._busy.milliseconds})
+        return Report(failures, self._stats())
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._meter.sample()
+
+    async def check_health(self) -> None:
+        """Serve calls it every few seconds, which suits the metrics too."""
+        self._meter.publish()
+
+    def _stats(self) -> dict[str, int]:
+        return self._counts | self._busy.stats(self._counts["queued"], self._counts["decoded"])
 
     async def _in_turn(self, threads: ThreadPoolExecutor | None, work: Callable[..., Any], *args: Any) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(threads, self._busy.running()(work), *args)
+        with self._meter.call("media"):
+            return await asyncio.get_running_loop().run_in_executor(threads, self._busy.running()(work), *args)
 
 
 async def _at_hand(document: Document) -> Document:

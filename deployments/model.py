@@ -10,11 +10,13 @@ from typing import Any
 
 import ray
 
+from deployments import metrics
 from deployments.loading import Loaded
+from deployments.meter import Meter, work_ms
 from deployments.report import Report
 from deployments.wire import receive
 from triptych.engines.protocol import Engine
-from triptych.errors import TriptychError
+from triptych.errors import Interrupted, MediaLost, TriptychError
 from triptych.media.store import Held
 from triptych.model import Model
 from triptych.settings import StageName
@@ -24,15 +26,20 @@ logger = logging.getLogger("ray.serve")
 
 
 @contextmanager
-def loading(model: Model, names: tuple[StageName, ...]) -> Iterator[Path]:
-    """Import torch inside it. It gives the folder for the locks on this machine's cores."""
+def loading(model: Model, names: tuple[StageName, ...], gpu_memory: float) -> Iterator[tuple[float, Path]]:
+    """Import torch inside it. It gives the share of a GPU to use, and the folder for the locks on the cores."""
     start = time.monotonic()
     # Huge pages, for weights that a CPU streams through on every step. Torch reads this once, at its first use.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # vLLM's Ray executor runs in a child process, which must find this cluster.
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     logger.info(f"Loading the {' and '.join(names)} of '{model.name}' from {model.settings.source}")
-    yield Path(ray.get_runtime_context().get_temp_dir())
+    import torch
+
+    if gpu_memory and not torch.cuda.is_available():
+        logger.warning(f"Ray gave '{model.name}' a GPU, but torch finds none on this node, so it runs on the CPU")
+        gpu_memory = 0
+    yield gpu_memory, Path(ray.get_runtime_context().get_temp_dir())
     logger.info(f"Loaded '{model.name}' in {time.monotonic() - start:.0f} s")
 
 
@@ -40,7 +47,7 @@ def load_stages(
     model: Model, names: tuple[StageName, ...], gpu_memory: float
 ) -> tuple[dict[StageName, Any], dict[str, str]]:
     """The stages, and the facts for their report."""
-    with loading(model, names) as lock_folder:
+    with loading(model, names, gpu_memory) as (gpu_memory, lock_folder):
         from triptych.devices.device import claim
         from triptych.engines.choice import open_engine
         from triptych.families import open_family
@@ -61,7 +68,7 @@ def load_stages(
 
 class ModelReplica:
     def __init__(self, model: Model, stages: tuple[StageName, ...], gpu_memory: float) -> None:
-        self._model = model.name
+        self._model, self._meter = model.name, Meter(model.name, self._stats)
         self._loaded = Loaded(model.name, lambda: self._load(model, stages, gpu_memory))
 
     def _load(
@@ -71,7 +78,8 @@ class ModelReplica:
 
     async def encode(self, pixels: Held) -> AsyncGenerator[Any, None]:
         try:
-            embeddings = await self._stage("encoder").encode(await receive(pixels.payload), pixels.medium.adapter)
+            with self._using("encoder") as encoder:
+                embeddings = await encoder.encode(await receive(pixels.payload), pixels.medium.adapter)
         except TriptychError as error:
             yield error
         else:
@@ -82,27 +90,38 @@ class ModelReplica:
         self, prompt: Prompt, references: list[Any], options: Options
     ) -> AsyncGenerator[TextChunk | TriptychError, None]:
         try:
-            decoder = self._stage("decoder")
-            embeddings = [await receive(reference) for reference in references]
-            async with aclosing(decoder.generate(prompt, embeddings, options)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
+            with self._using("decoder") as decoder:
+                start, embeddings = time.monotonic(), [await receive(reference) for reference in references]
+                async with aclosing(decoder.generate(prompt, embeddings, options)) as chunks:
+                    first = await anext(chunks)
+                    metrics.record("first_token_seconds", self._model, "decoder", time.monotonic() - start)
+                    yield first
+                    async for chunk in chunks:
+                        yield chunk
         except TriptychError as error:
             yield error
 
     async def read(self, medium: Medium, references: list[Any], options: PageOptions) -> Reading | TriptychError:
         try:
-            return await self._stage("decoder").pages.read(medium, [await receive(r) for r in references], options)
+            with self._using("decoder") as decoder:
+                return await decoder.pages.read(medium, [await receive(r) for r in references], options)
         except TriptychError as error:
             return error
 
     async def report(self) -> Report:
         if not self._loaded.value:
             return Report({self._model: self._loaded.failure})
-        stages, facts = self._loaded.value
-        return Report({}, {key: n for stage in stages.values() for key, n in stage.stats().items()}, facts)
+        stages = self._stats().values()
+        counts = {key: n for stage in stages for key, n in stage.items()}
+        counts |= {"queued_ms": sum(stage["queued_ms"] for stage in stages), "work_ms": sum(map(work_ms, stages))}
+        return Report({}, counts, self._loaded.value[1])
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._meter.sample()
 
     async def check_health(self) -> None:
+        """Serve calls it every few seconds, which suits the metrics too."""
+        self._meter.publish()
         if engine := self._engine():
             engine.check_health()
 
@@ -110,10 +129,27 @@ class ModelReplica:
         if engine := self._engine():
             engine.close()
 
-    def _engine(self) -> Engine | None:
-        """None in an encoder's replica, and after a failed load."""
-        stages, _ = self._loaded.value or ({}, {})
-        return stages["decoder"].engine if "decoder" in stages else None
+    @property
+    def _stages(self) -> dict[Any, Any]:
+        """Empty after a failed load."""
+        return self._loaded.value[0] if self._loaded.value else {}
 
-    def _stage(self, name: StageName) -> Any:
-        return self._loaded.get()[0][name]
+    def _stats(self) -> dict[str, dict[str, int]]:
+        return {name: stage.stats() for name, stage in self._stages.items()}
+
+    def _engine(self) -> Engine | None:
+        return self._stages["decoder"].engine if "decoder" in self._stages else None
+
+    @contextmanager
+    def _using(self, name: StageName) -> Iterator[Any]:
+        try:
+            with self._meter.call(name):
+                yield self._loaded.get()[0][name]
+        except MediaLost:
+            raise
+        except Interrupted as error:
+            # Health checks would take ten seconds to notice, and calls that are tried again would keep coming here.
+            logger.error("Ending this replica: %s", error.message)
+            if (engine := self._engine()) and engine.facts["engine"] == "vllm":
+                engine.close()  # Its processes would outlive this one.
+            os._exit(1)

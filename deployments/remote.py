@@ -2,9 +2,8 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import ray
@@ -12,7 +11,6 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments import wire
 from triptych.documents.page import Page
-from triptych.errors import Unavailable
 from triptych.types import (
     Blob,
     Document,
@@ -42,6 +40,9 @@ class RemoteStages:
         (reference,) = await wire.call(self.cache, "embed", self.model, blob)
         return reference
 
+    async def forget(self, key: str) -> None:
+        await wire.call(self.cache, "forget", key)
+
     async def share(self, value: object) -> object:
         return await asyncio.to_thread(ray.put, value)
 
@@ -49,17 +50,11 @@ class RemoteStages:
         await wire.call(self.media, "check_layout", self.model, medium, width)
 
     async def prompt(self, messages: list[Message], options: Options) -> Prompt:
-        return await wire.call(self.media, "prompt", self.model, messages, options)
+        prompt = await wire.call(self.media, "prompt", self.model, messages, options)
+        return replace(prompt, topic=_topic(messages, options.adapter))
 
-    async def generate(
-        self, prompt: Prompt, embeddings: list[object], options: Options
-    ) -> AsyncGenerator[TextChunk, None]:
-        async with (
-            self._forgetting([span.key for span in prompt.media]),
-            aclosing(wire.stream(self.decoder, "generate", prompt, embeddings, options)) as chunks,
-        ):
-            async for chunk in chunks:
-                yield chunk
+    def generate(self, prompt: Prompt, embeddings: list[object], options: Options) -> AsyncGenerator[TextChunk, None]:
+        return wire.stream(self.decoder.options(session_id=prompt.topic), "generate", prompt, embeddings, options)
 
     async def open(self, data: bytes, password: str | None, to_parse: bool) -> tuple[Document, int]:
         def share() -> Document:
@@ -72,18 +67,20 @@ class RemoteStages:
         return document, await wire.call(self.media, "count_pages", self.model, document, to_parse)
 
     async def read(self, medium: Medium, embeddings: object, options: PageOptions) -> Reading:
-        async with self._forgetting([medium.key]):
-            return await wire.call(self.decoder, "read", medium, [embeddings], options)
+        return await wire.call(self.decoder, "read", medium, [embeddings], options)
 
     async def lay_out(self, page: PageOf, facts: PageFacts, reading: Reading, with_images: bool) -> Page:
         return await wire.call(self.media, "lay_out", self.model, page, facts, reading, with_images)
 
-    @asynccontextmanager
-    async def _forgetting(self, keys: list[str]) -> AsyncIterator[None]:
-        """If the decoder finds that these media are lost, the cache drops them."""
-        try:
-            yield
-        except Unavailable as error:
-            if error.code == wire.MEDIA_LOST:
-                await wire.call(self.cache, "forget", keys)
-            raise
+
+def _topic(messages: list[Message], adapter: str | None) -> str:
+    """A conversation's beginning, which its later turns share: up to its first medium, or its first user's message."""
+    digest = hashlib.sha256(repr(adapter).encode())
+    for message in messages:
+        for part in message.parts:
+            digest.update(repr(part.key if isinstance(part, Medium) else part).encode())
+            if isinstance(part, Medium):
+                return digest.hexdigest()
+        if message.role == "user":
+            break
+    return digest.hexdigest()

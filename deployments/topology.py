@@ -20,6 +20,10 @@ class Node:
     pool: str | None = None
     gpus: float = 0.0
 
+    @property
+    def scales(self) -> bool:
+        return self.min_replicas < self.max_replicas
+
 
 @dataclass(frozen=True)
 class Topology:

@@ -10,14 +10,12 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ray.exceptions import ActorDiedError, ActorUnavailableError, ObjectLostError, OutOfMemoryError
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError, ReplicaUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from triptych.errors import TriptychError, Unavailable
+from triptych.errors import Interrupted, MediaLost, TriptychError, Unavailable
 from triptych.media.store import Held
-
-MEDIA_LOST = "media_lost"
 
 
 async def call(handle: DeploymentHandle, method: str, *args: Any) -> Any:
@@ -49,9 +47,11 @@ async def receive(reference: Any) -> Any:
     try:
         return await reference
     except ObjectLostError as error:
-        raise Unavailable(
-            "A medium was lost with the node that held it. Send the request again.", MEDIA_LOST
-        ) from error
+        raise _lost() from error
+
+
+def _lost() -> MediaLost:
+    return MediaLost("A medium was lost with the node that held it.", "media_lost")
 
 
 def _checked(value: Any) -> Any:
@@ -66,15 +66,12 @@ def _calling(handle: DeploymentHandle, method: str, args: tuple[Any, ...], strea
     response = handle.options(method_name=method, stream=stream).remote(*args)
     try:
         yield response
-    except (
-        ActorDiedError,
-        ActorUnavailableError,
-        DeploymentUnavailableError,
-        OutOfMemoryError,
-        ReplicaUnavailableError,
-    ) as error:
+    except (RayActorError, DeploymentUnavailableError, OutOfMemoryError, ReplicaUnavailableError) as error:
         message = f"{handle.deployment_name} is unavailable ({type(error).__name__}); see the server's log."
-        raise Unavailable(message, "stage_unavailable") from error
+        kind = Unavailable if isinstance(error, DeploymentUnavailableError) else Interrupted
+        raise kind(message, "stage_unavailable") from error
+    except ObjectLostError as error:
+        raise _lost() from error
     except (asyncio.CancelledError, GeneratorExit):
         response.cancel()
         raise

@@ -1,6 +1,8 @@
 """The Serve application's builder: `import_path: graphs.app:build`."""
 
+import logging
 import os
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -8,7 +10,8 @@ from ray import serve
 from ray.serve import Application
 from ray.serve.context import _get_global_client
 
-from cluster.placement import placement, rank_placement
+from cluster.autoscaling import POLICY, Budget
+from cluster.placement import on_head, placement, rank_placement
 from cluster.pools import Share
 from deployments.api.auth import key_digest_from_environment
 from deployments.cache import CacheReplica
@@ -22,6 +25,8 @@ from graphs.plan import plan
 from triptych.model import Model
 from triptych.settings import ParallelSettings
 
+logger = logging.getLogger("ray.serve")
+
 # The ingress turns requests away at `limits.max_requests`. Serve must not hold them back before that.
 _UNBOUNDED = 100_000
 
@@ -30,57 +35,79 @@ def build(args: dict[str, Any]) -> Application:
     config, key_digest = GraphConfig.model_validate(args), key_digest_from_environment()
     if client := _get_global_client(raise_if_no_controller_running=False):
         config.check_exposure(client.http_config.host, key_digest is not None)
-    topology, shares = plan(config, int(ray.cluster_resources().get("GPU", 0)))
+    topology, shares = plan(config, gpus := int(ray.cluster_resources().get("GPU", 0)))
     nodes = {node.name: node for node in topology.nodes}
 
-    apps = {MEDIA: _deployment(MediaReplica, nodes[MEDIA], 8).bind(list(topology.models.values()), config.limits)}
+    pools = {name: pool.gpus for name, pool in config.pools.items()} or {"": gpus}
+    budget = Budget(config.autoscaling, pools, {n.name: (n.pool or "", n.gpus, n.min_replicas) for n in topology.nodes})
+    scales, has_policy = any(node.scales for node in topology.nodes), bool(client) and _names_policy(client, args)
+    if scales and not has_policy:
+        logger.warning(
+            f"The application has no `autoscaling_policy: {{policy_function: {POLICY}}}`. Its stages will scale "
+            "separately, by their requests, wake one after another, and ignore their pool's size."
+        )
+    make = _Maker(budget.options(has_policy), scales and has_policy, config.limits.drain_seconds)
+
+    apps = {MEDIA: make.deployment(MediaReplica, nodes[MEDIA], 8).bind(list(topology.models.values()), config.limits)}
     for node in topology.nodes:
         if node.model:
-            apps[node.name] = _model_deployment(topology.models[node.model], node, shares[node.name])
+            apps[node.name] = make.stage(topology.models[node.model], node, shares[node.name])
     encoders = {
         name: apps[topology.host(name, "encoder")] for name, model in topology.models.items() if model.has_encoder
     }
-    apps[CACHE] = _deployment(CacheReplica, nodes[CACHE], 1).bind(config.cache.max_bytes, apps[MEDIA], encoders)
-    home = os.environ.get("TRIPTYCH_HOME") or "~/.triptych"
-    return _deployment(Ingress, nodes[INGRESS], 64).bind(topology, apps, config.limits, key_digest, home)
+    cache = make.deployment(CacheReplica, nodes[CACHE], 1, **on_head())
+    apps[CACHE] = cache.bind(config.cache.max_bytes, apps[MEDIA], encoders)
+    ingress = make.deployment(Ingress, nodes[INGRESS], 64, **(on_head() if config.ingress.most == 1 else {}))
+    return ingress.bind(topology, apps, config.limits, key_digest, os.environ.get("TRIPTYCH_HOME") or "~/.triptych")
 
 
-def _model_deployment(model: Model, node: Node, share: Share) -> Application:
-    settings = model.settings.stage(node.stages[-1])
-    batch = getattr(settings, "max_running", 16)
-    # Twice a batch keeps the next one ready. The rest wait at the caller, for whichever replica frees up first.
-    most = 2 * (model.settings.decoder.max_running if "decoder" in node.stages else batch)
-    if "diffusion" in node.stages:
-        # Four batches' images may be waiting there, and a live one must still get in to pass them.
-        most = max(most, 64 * batch)
-    parallel = settings if isinstance(settings, ParallelSettings) else ParallelSettings()
-    if model.draws and parallel.ranks > 1:
-        place = rank_placement(share, parallel.ranks, parallel.span_nodes)
-    else:
-        place = placement(share, parallel.span_nodes)
-    deployment = _deployment(ImageReplica if model.draws else ModelReplica, node, max(batch * 3 // 4, 1), most, place)
-    return deployment.bind(model, node.stages, share.memory)
+def _names_policy(client: Any, args: dict[str, Any]) -> bool:
+    """A builder is given only its `args`, but by now Serve holds the rest of the config."""
+    configs = [app.get("deployed_app_config") or {} for app in client.get_serve_details()["applications"].values()]
+    policies = [each.get("autoscaling_policy") or {} for each in configs if each.get("args") == args]
+    return any(each.get("policy_function") in (POLICY, POLICY.replace(":", ".")) for each in policies)
 
 
-def _deployment(replica: type, node: Node, target: int, most: int = _UNBOUNDED, place: Any = None) -> Any:
-    """`target` is the requests a replica above which Serve adds one, and `most` is how many one may accept."""
-    scaling: dict[str, Any] = {"num_replicas": node.max_replicas}
-    if node.min_replicas < node.max_replicas:
-        scaling = {
-            "autoscaling_config": {
-                "min_replicas": node.min_replicas,
-                "max_replicas": node.max_replicas,
-                "target_ongoing_requests": target,
-                "upscale_delay_s": 5,
-                "downscale_delay_s": 300,
-            }
-        }
-    return serve.deployment(
-        replica,
-        name=node.name,
-        max_ongoing_requests=most,
-        logging_config={"enable_access_log": False},
-        health_check_period_s=3,
-        **scaling,
-        **(place or placement(Share())),
-    )
+@dataclass(frozen=True)
+class _Maker:
+    """With `ingress_reports`, even a fixed ingress counts as autoscaled, because the policy hears from no others."""
+
+    scaling: dict[str, Any]
+    ingress_reports: bool
+    drain_seconds: float
+
+    def stage(self, model: Model, node: Node, share: Share) -> Application:
+        settings = model.settings.stage(node.stages[-1])
+        batch = getattr(settings, "max_running", 16)
+        # Twice a batch keeps the next one ready. The rest wait at the caller, for whichever replica frees up first.
+        most = 2 * (model.settings.decoder.max_running if "decoder" in node.stages else batch)
+        if "diffusion" in node.stages:
+            # Four batches' images may be waiting there, and a live one must still get in to pass them.
+            most = max(most, 64 * batch)
+        parallel = settings if isinstance(settings, ParallelSettings) else ParallelSettings()
+        if model.draws and parallel.ranks > 1:
+            options = rank_placement(share, parallel.ranks, parallel.span_nodes)
+        else:
+            options = placement(share, parallel.span_nodes)
+        if node.stages[-1] == "decoder" and node.max_replicas > 1:
+            options["request_router_config"] = {"request_router_class": "deployments.router:WarmRouter"}
+        replica = ImageReplica if model.draws else ModelReplica
+        deployment = self.deployment(replica, node, max(batch * 3 // 4, 1), max_ongoing_requests=most, **options)
+        return deployment.bind(model, node.stages, share.memory)
+
+    def deployment(self, replica: type, node: Node, target: int, **options: Any) -> Any:
+        """Without the policy, Serve adds a replica above `target` requests for each."""
+        if node.scales or (node.name == INGRESS and self.ingress_reports):
+            bounds = {"min_replicas": node.min_replicas, "max_replicas": node.max_replicas}
+            options["autoscaling_config"] = bounds | {"target_ongoing_requests": target} | self.scaling
+        else:
+            options["num_replicas"] = node.max_replicas
+        options = {"max_ongoing_requests": _UNBOUNDED} | placement(Share()) | options
+        return serve.deployment(
+            replica,
+            name=node.name,
+            logging_config={"enable_access_log": False},
+            health_check_period_s=3,
+            graceful_shutdown_timeout_s=self.drain_seconds,
+            **options,
+        )

@@ -6,6 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from cluster.pools import Pool
+from cluster.scaling import Autoscaling
 from triptych.settings import MIB, Limits, ModelName, ModelSettings, Replicas, Settings
 
 
@@ -20,6 +21,7 @@ class CacheSettings(Settings):
 class GraphConfig(Settings):
     models: Annotated[dict[ModelName, ModelSettings], Field(min_length=1)]
     pools: dict[str, Pool] = Field(default_factory=dict)
+    autoscaling: Autoscaling = Autoscaling()
     ingress: IngressSettings = IngressSettings()
     media: Replicas = Replicas()
     cache: CacheSettings = CacheSettings()

@@ -23,12 +23,14 @@ from graphs.plan import plan
 console = Console(highlight=False, markup=False, soft_wrap=True)
 
 
-def launch(schema: ServeDeploySchema, config: GraphConfig) -> None:
+def launch(schema: ServeDeploySchema, config: GraphConfig, metrics_port: int | None) -> None:
     """Raises ValueError with a message for the operator."""
     host, port = schema.http_options.host, schema.http_options.port
     has_key = key_digest_from_environment() is not None
     config.check_exposure(host, has_key)
-    _check_port(host, port)
+    _check_port(host, port, "--port or --host")
+    if metrics_port:
+        _check_port("127.0.0.1", metrics_port, "--metrics-port")
     try:
         with console.status("Starting Ray"):
             ray.init(
@@ -37,6 +39,7 @@ def launch(schema: ServeDeploySchema, config: GraphConfig) -> None:
                 include_dashboard=False,
                 logging_level=logging.ERROR,
                 log_to_driver=False,
+                _metrics_export_port=metrics_port,
             )
         # After ray.init, which installs a handler of its own.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -62,11 +65,11 @@ def _local_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _check_port(host: str, port: int) -> None:
+def _check_port(host: str, port: int, flags: str) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
-        raise ValueError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host") from None
+        raise ValueError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another {flags}") from None
 
 
 def _check_and_download(config: GraphConfig) -> Topology:

@@ -16,11 +16,7 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
         except Exception as error:
             failures[name] = load_failure(name, error).message
 
-    hosts = [
-        (model, stages, Demand(f"{model.name}-{stages[-1]}", _weight(model, stages), model.settings.stage(stages[-1])))
-        for model in models.values()
-        for stages in model.stage_groups
-    ]
+    hosts = [(model, stages, _demand(model, stages)) for model in models.values() for stages in model.stage_groups]
     shares = divide([demand for _, _, demand in hosts], config.pools, cluster_gpus)
     nodes = [
         Node(INGRESS, config.ingress.min_replicas, config.ingress.most),
@@ -34,6 +30,10 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
         )
     parents = {adapter: name for name, settings in config.models.items() for adapter in settings.adapters}
     return Topology(models, failures, nodes, parents), shares
+
+
+def _demand(model: Model, stages: tuple[StageName, ...]) -> Demand:
+    return Demand(f"{model.name}-{stages[-1]}", model.name, _weight(model, stages), model.settings.stage(stages[-1]))
 
 
 def _weight(model: Model, stages: tuple[StageName, ...]) -> int:

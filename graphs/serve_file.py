@@ -7,7 +7,9 @@ import yaml
 from pydantic import ValidationError
 from ray.serve.schema import ServeDeploySchema
 
+from cluster.autoscaling import POLICY
 from graphs.config import GraphConfig
+from triptych.settings import problems
 
 _BUILDERS = ("graphs.app:build", "graphs.app.build")
 
@@ -23,12 +25,10 @@ def read_serve_file(path: Path | None, host: str | None, port: int | None) -> tu
         http = {"host": "127.0.0.1"} | schema.http_options.model_dump(exclude_unset=True)
         http |= {key: value for key, value in (("host", host), ("port", port)) if value is not None}
         schema.http_options = schema.http_options.model_validate(http)
-        return schema, GraphConfig.model_validate(schema.applications[0].args)
+        application = schema.applications[0]
+        application.autoscaling_policy = application.autoscaling_policy or {"policy_function": POLICY}
+        return schema, GraphConfig.model_validate(application.args)
     except (OSError, yaml.YAMLError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None
     except ValidationError as error:
-        problems = ""
-        for problem in error.errors():
-            reason = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
-            problems += f"\n  {'.'.join(map(str, problem['loc'])) or 'the file'}: {reason}"
-        raise ValueError(f"{path} is not a valid config:{problems}") from None
+        raise ValueError(f"{path} is not a valid config:{problems(error)}") from None

@@ -3,6 +3,8 @@ from functools import cache
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
+# Despite its name, this keeps Ray's own ports on loopback. Ray reads it on import.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ.pop("TRIPTYCH_API_KEY", None)
 os.environ.pop("TRIPTYCH_HOME", None)
 os.environ.pop("RAY_ADDRESS", None)

@@ -1,6 +1,7 @@
 """A model's stages in one process, with no Ray."""
 
 import tempfile
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -69,10 +70,10 @@ class Pipeline:
         medium, pieces = self.prepare(part, detail, adapter)
         return to_tensor(await self.encoder.encode(pieces, medium.adapter))
 
-    async def stream(self, turns, count=24, **options):
+    async def stream(self, turns, count=24, wrap=lambda stages: stages, **options):
         """Through the chat task. A part is text, a Pillow image, a `Clip`, or `Precomputed`."""
         messages = [Message(role, tuple(map(_part, parts))) for role, parts in turns]
-        return Chat(self.model, _Stages(self), Limits()).run(messages, Options(count, **options), Timing())
+        return Chat(self.model, wrap(_Stages(self)), Limits()).run(messages, Options(count, **options), Timing())
 
     async def read(self, image, text="", **options):
         """As a page whose text layer is `text`."""
@@ -97,7 +98,8 @@ def _part(value):
 
 class _Stages:
     def __init__(self, pipeline):
-        self._pipeline, self._prepared, self.generate = pipeline, {}, pipeline.decoder.generate
+        self._pipeline, self._prepared, self.decoder = pipeline, {}, copy(pipeline.decoder)
+        self.generate = self.decoder.generate
 
     async def describe(self, blob):
         self._prepared[blob.key] = self._pipeline.media.prepare(blob)

@@ -41,6 +41,20 @@ class Unavailable(TriptychError):
     status = 503
 
 
+class Interrupted(Unavailable):
+    """A replica or its engine died under a call, which can be tried again."""
+
+
+class MediaLost(Interrupted):
+    """A call's input was lost with the node or the process that held it."""
+
+
+class Abandoned(TriptychError):
+    """A call that was interrupted too often. It may be the cause, so no one should send it again unasked."""
+
+    status = 503
+
+
 class LoadError(Exception):
     """A checkpoint that cannot be served, with the reason."""
 

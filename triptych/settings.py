@@ -12,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     model_validator,
 )
 
@@ -43,6 +44,15 @@ _VLLM_RESERVED = {
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+def problems(error: ValidationError) -> str:
+    """A line for each, after a line break."""
+    lines = ""
+    for problem in error.errors():
+        reason = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
+        lines += f"\n  {'.'.join(map(str, problem['loc'])) or 'the file'}: {reason}"
+    return lines
 
 
 class Replicas(Settings):
@@ -230,6 +240,8 @@ class Limits(Settings):
     max_file_bytes: PositiveInt = 512 * MIB
     max_stored_bytes: PositiveInt = 10_240 * MIB
     max_requests: PositiveInt = 128
+    max_retries: NonNegativeInt = 2
+    drain_seconds: PositiveFloat = 300.0
     fetch_seconds: PositiveFloat = 10.0
     allowed_networks: tuple[IPv4Network | IPv6Network, ...] = ()
     allowed_folders: tuple[Path, ...] = ()

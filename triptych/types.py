@@ -222,7 +222,8 @@ class Hint:
 class Prompt:
     """`positions` is [axes, tokens] for M-RoPE. Without it, a token's position is its index.
 
-    Attention is causal, except that the tokens of a range in `whole` all see each other.
+    Attention is causal, except that the tokens of a range in `whole` all see each other. Prompts with one `topic`
+    begin alike, and are best sent to one replica.
     """
 
     token_ids: list[int]
@@ -231,6 +232,7 @@ class Prompt:
     form: AnswerForm = AnswerForm()
     hint: Hint | None = None
     whole: tuple[range, ...] = ()
+    topic: str = ""
 
 
 @dataclass(frozen=True)
@@ -253,11 +255,15 @@ class Sampling:
     logprobs: int | None = None
     adapter: str | None = None  # only one that changes the decoder
     background: bool = False  # it gives way to all other requests
+    written: tuple[int, ...] = ()  # the answer goes on after these, which count towards `max_tokens`
 
 
 @dataclass(frozen=True)
 class Options:
-    """Decoding options as a request gives them. The decoder settles each None from the checkpoint."""
+    """Decoding options as a request gives them. The decoder settles each None from the checkpoint.
+
+    After an interruption, `written` has the chunks of tokens so far of each answer that is to go on, by its number.
+    """
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -280,6 +286,7 @@ class Options:
     thinking: bool | None = None
     adapter: str | None = None
     background: bool = False
+    written: dict[int, list[list[int]]] | None = None
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,15 @@ class Catalog:
     def adapter(self, name: str) -> str | None:
         return name if name in self.parents else None
 
+    @property
+    def requests(self) -> int:
+        return self._active.total()
+
+    @property
+    def fullness(self) -> float:
+        """How near its limit the busiest model is."""
+        return max(self._active.values(), default=0) / self._max_requests
+
     @contextmanager
     def admit(self, name: str) -> Iterator[Tasks]:
         self.check_known(name)

@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from triptych.errors import BadRequest, TriptychError
+from triptych.errors import Abandoned, BadRequest, TriptychError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -29,7 +29,9 @@ def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
 
 async def error_response(request: Request, error: Exception) -> JSONResponse:
     status, body = error_body(error)
-    return JSONResponse(body, status, getattr(error, "headers", None) or _HEADERS.get(status))
+    # OpenAI's clients would otherwise send it twice more.
+    headers = {"X-Should-Retry": "false"} if isinstance(error, Abandoned) else getattr(error, "headers", None)
+    return JSONResponse(body, status, headers or _HEADERS.get(status))
 
 
 def refusal(error: ValidationError) -> BadRequest:

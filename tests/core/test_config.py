@@ -54,6 +54,12 @@ def test_pools_and_memory_shares(gpus):
             "3 x 0.5 = 1.5 GPUs, but pool 'p' has 1",
         ),
         (2, {}, {"decoder": {"gpus": 0.6, "min_replicas": 2}}, "do not fit on the 2 GPUs"),
+        (
+            1,
+            {},
+            {stage: {"gpus": 1, "min_replicas": 0} for stage in ("encoder", "decoder")},
+            "v-encoder 1 x 1 [+] v-decoder 1 x 1 = 2 GPUs, but the cluster has 1",
+        ),
         (1, {}, {"decoder": {"gpu_memory": 0.9}}, "set gpus to at least"),
         (0, {"p": {"gpus": 1}}, {"encoder": {"pool": "q"}}, "unknown pool 'q'"),
         (0, {"p": {"gpus": 1}, "q": {"gpus": 1}}, {}, "v-encoder names no pool"),
@@ -105,6 +111,11 @@ def test_a_file_without_a_host_stays_on_loopback(tmp_path, encoding):
     assert read_serve_file(path, None, None)[0].http_options.host == "127.0.0.1"
     options = read_serve_file(path, "::1", 9)[0].http_options
     assert (options.host, options.port) == ("::1", 9)
+
+
+def test_the_policy_is_added_where_it_is_missing(tmp_path):
+    (application,) = read_serve_file(config_file(tmp_path, {"source": "x"}), None, None)[0].applications
+    assert application.autoscaling_policy == {"policy_function": "cluster.autoscaling:policy"}
 
 
 def test_a_mistyped_key_is_named(tmp_path):

@@ -2,11 +2,10 @@
 
 from contextlib import suppress
 
-import openai
 import psutil
 import pytest
 
-from tests.client import eventually, summary
+from tests.client import eventually
 
 HELLO = [("user", ["hi"])]
 
@@ -18,22 +17,16 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize("victim", ["EngineCore", "ServeReplica"])
-def test_a_dead_vllm_engine_is_replaced_and_leaves_no_process(graph, engine, victim):
+def test_a_dead_vllm_engine_is_replaced_in_mid_stream_and_leaves_no_process(graph, engine, victim):
     if engine != "vllm":
         pytest.skip("the native engine has no processes of its own")
 
-    def answer():
-        with suppress(openai.InternalServerError):
-            return summary(graph.ask("vision", HELLO))
-
-    before = answer()
+    options = {"max_tokens": 300, "extra_body": {"ignore_eos": True}}
+    before = graph.ask("vision", HELLO, **options).choices[0].message.content
     (replica,) = [p for p in graph.server.process.children(recursive=True) if "vision-decoder" in p.cmdline()[0]]
     family = [replica, *replica.children(recursive=True)]
     (process,) = [p for p in family if victim in p.cmdline()[0]]
-    stream = graph.ask("vision", HELLO, max_tokens=1000, stream=True, extra_body={"ignore_eos": True})
+    stream = graph.ask("vision", HELLO, stream=True, **options)
     process.kill()
-    with pytest.raises(openai.APIError) as caught:
-        list(stream)
-    assert caught.value.code == ("engine_stopped" if victim == "EngineCore" else "stage_unavailable")
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == before
     eventually(lambda: all(map(is_gone, family)), 90)
-    eventually(lambda: answer() == before, 300)

@@ -35,7 +35,7 @@ from triptych.adapters.weights import write_decoder_part
 from triptych.devices.transfer import to_tensor
 from triptych.engines.vllm import engine, requests
 from triptych.engines.vllm.arguments import engine_arguments
-from triptych.engines.vllm.stats import StepStats
+from triptych.engines.vllm.stats import Steps, StepStats
 from triptych.families import FAMILIES
 from triptych.settings import _VLLM_RESERVED
 from triptych.types import Message, Options, Sampling, Scores
@@ -155,9 +155,11 @@ def test_vllms_outputs_have_what_we_read():
 
 
 def test_vllm_calls_our_stat_logger(checkpoints):
-    config, counts = config_of(tiny.family(checkpoints["qwen3"])), {}
+    config, counts = config_of(tiny.family(checkpoints["qwen3"])), {"queued": 0}
     config.cache_config.num_gpu_blocks = 10
-    loggers = StatLoggerManager(config, [0], [partial(StepStats, counts=counts)], enable_default_loggers=False)
+    loggers = StatLoggerManager(
+        config, [0], [partial(StepStats, counts=counts, steps=Steps())], enable_default_loggers=False
+    )
     loggers.log_engine_initialized()
     step, iteration = SchedulerStats(num_running_reqs=2, kv_cache_usage=0.5), IterationStats()
     (holder,) = [stats for stats in (step, iteration) if hasattr(stats, "num_preempted_reqs")]

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from triptych.errors import Unavailable
+from triptych.errors import Interrupted
 
 T = TypeVar("T")
 # Sends a call to another rank's `obey`, and returns a way to wait for its end.
@@ -76,7 +76,7 @@ class Ranks:
 
     def check_health(self) -> None:
         if self._failure:
-            raise Unavailable(self._failure, "engine_stopped")
+            raise Interrupted(self._failure, "engine_stopped")
 
     def _call(self, function: Callable[..., T], arguments: tuple[Any, ...], number: int | None) -> T:
         if not self._others:

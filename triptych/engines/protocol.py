@@ -18,11 +18,12 @@ class Engine(Protocol):
     ) -> AsyncGenerator[TokenChunk, None]:
         """`embeddings` go with `prompt.media`. The first token comes at once. Closing the generator aborts.
 
-        The answer keeps to `prompt.form.grammar`. What the engine cannot do is a BadRequest that names it.
+        The answer keeps to `prompt.form.grammar`, and `sampling.written` is not sent again. What the engine cannot
+        do is a BadRequest that names it.
         """
 
     def stats(self) -> dict[str, int]:
-        """Counts that add up across replicas: `queued`, `cache_hits` and `cache_lookups` in tokens, and others."""
+        """Counts that add up across replicas, among them those that `Effort.stats` reads and gives."""
 
     def check_health(self) -> None:
         """Raise if the engine can no longer generate."""

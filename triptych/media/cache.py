@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 
 from triptych.media.store import Held, Store
 from triptych.types import Blob, Medium
@@ -19,9 +20,11 @@ class MediaCache:
         budget: int,
         prepare: Callable[[str, Blob], Awaitable[Held]],
         encode: Callable[[str, Held], Awaitable[Held]],
+        context: Callable[[], Context] = Context,
     ) -> None:
         # A long video's pixels are over any usual budget, and would be decoded again for the encoder.
-        self._pixels, self._embeddings = Store(budget // 4, keeps_newest=True), Store(budget - budget // 4)
+        self._pixels = Store(budget // 4, keeps_newest=True, context=context)
+        self._embeddings = Store(budget - budget // 4, context=context)
         self._prepare, self._encode = prepare, encode
         self._encoding: dict[str, Medium] = {}
         self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -46,9 +49,8 @@ class MediaCache:
         self._counts[model].update(lookups=1, hits=blob.key in self._embeddings)
         return (await self._embeddings.get(blob.key, encode)).payload
 
-    def forget(self, keys: list[str]) -> None:
-        for key in keys:
-            self._embeddings.discard(key)
+    def forget(self, key: str) -> None:
+        self._embeddings.discard(key)
 
     def stats(self, model: str) -> dict[str, int]:
         return {"cache_hits": self._counts[model]["hits"], "cache_lookups": self._counts[model]["lookups"]}

@@ -1,9 +1,9 @@
 """A least-recently-used store, bounded in bytes, whose concurrent misses share one computation."""
 
 import asyncio
-import contextvars
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,9 +26,12 @@ class _Flight:
 
 
 class Store:
-    def __init__(self, budget: int, keeps_newest: bool = False) -> None:
-        """With `keeps_newest`, an entry that is over the whole budget stays until the next one comes."""
-        self._budget, self._least, self.size = budget, int(keeps_newest), 0
+    def __init__(self, budget: int, keeps_newest: bool = False, context: Callable[[], Context] = Context) -> None:
+        """With `keeps_newest`, an entry that is over the whole budget stays until the next one comes.
+
+        Shared work runs in a new `context`, or Serve would cancel its calls together with the request that began it.
+        """
+        self._budget, self._least, self._context, self.size = budget, int(keeps_newest), context, 0
         self._entries: OrderedDict[str, Held] = OrderedDict()
         self._flights: dict[str, _Flight] = {}
 
@@ -50,8 +53,7 @@ class Store:
         if entry := self.peek(key):
             return entry
         if key not in self._flights:
-            # A fresh context, or Serve would cancel the shared calls together with the request that began them.
-            self._flights[key] = _Flight(asyncio.create_task(self._fill(key, compute), context=contextvars.Context()))
+            self._flights[key] = _Flight(asyncio.create_task(self._fill(key, compute), context=self._context()))
         flight = self._flights[key]
         flight.waiters += 1
         try:

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from triptych.answers.markup import ANALYSIS, CALL, END_ANALYSIS, END_THINK, THINK
@@ -33,10 +34,10 @@ class Decoder:
         sampling = self._settle(options, len(prompt.token_ids))
         if options.logprobs is not None:
             await asyncio.to_thread(lambda: self._vocabulary.trie)
-        answers = [
-            self._answer(choice, prompt, embeddings, replace(sampling, seed=sampling.seed + choice), options.stop)
-            for choice in range(options.n)
-        ]
+        answers = {
+            n: self._answer(n, prompt, embeddings, replace(sampling, seed=sampling.seed + n), options.stop, written)
+            for n, written in (options.written or {n: [] for n in range(options.n)}).items()
+        }
         async with aclosing(_interleaved(answers) if options.n > 1 else answers[0]) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -45,13 +46,23 @@ class Decoder:
         return self.engine.stats()
 
     async def _answer(
-        self, choice: int, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling, stops: tuple[str, ...]
+        self,
+        choice: int,
+        prompt: Prompt,
+        embeddings: Sequence[Embeddings],
+        sampling: Sampling,
+        stops: tuple[str, ...],
+        written: list[list[int]],
     ) -> AsyncGenerator[TextChunk, None]:
-        form, vocabulary, count = prompt.form, self._vocabulary, 0
+        sampling = replace(sampling, written=tuple(chain(*written)))
+        form, vocabulary, count = prompt.form, self._vocabulary, len(sampling.written)
         markers = [THINK, END_THINK] * (form.reasoning != "never") + [CALL] * bool(form.calls)
         markers += [ANALYSIS, END_ANALYSIS] * form.wrapped
         hidden = (vocabulary.special - {vocabulary.added.get(marker) for marker in markers}) | sampling.stop_token_ids
         text, parser = Detokenizer(vocabulary.backend, stops, hidden), AnswerParser(form)
+        # In the same chunks, so that both hold back just what they held back before.
+        for tokens in written:
+            parser.add("".join(map(text.add, tokens)), last=False)
         async with aclosing(self.engine.generate(prompt, embeddings, sampling)) as chunks:
             async for chunk in chunks:
                 pieces = []
@@ -107,23 +118,23 @@ class Decoder:
         )
 
 
-async def _interleaved(answers: list[AsyncGenerator[TextChunk, None]]) -> AsyncGenerator[TextChunk, None]:
+async def _interleaved(answers: dict[int, AsyncGenerator[TextChunk, None]]) -> AsyncGenerator[TextChunk, None]:
     """The others start once the first has a token, so that they find its prompt in the prefix cache."""
-    counts, usage = [0] * len(answers), None
-    pending = {asyncio.ensure_future(anext(answers[0]))}
+    counts, usage, (first, *others) = dict.fromkeys(answers, 0), None, answers.values()
+    pending = {asyncio.ensure_future(anext(first))}
     try:
         while pending:
             done = next(iter((await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED))[0]))
             pending.remove(done)
             chunk = done.result()
-            following = [answers[chunk.choice]] * (not chunk.finish_reason) + ([] if usage else answers[1:])
+            following = [answers[chunk.choice]] * (not chunk.finish_reason) + ([] if usage else others)
             pending |= {asyncio.ensure_future(anext(answer)) for answer in following}
             counts[chunk.choice] = chunk.usage.completion_tokens
-            usage = replace(usage or chunk.usage, completion_tokens=sum(counts))
+            usage = replace(usage or chunk.usage, completion_tokens=sum(counts.values()))
             yield replace(chunk, usage=usage)
     finally:
         for task in pending:
             task.cancel()
         await asyncio.gather(*pending, return_exceptions=True)
-        for answer in answers:
+        for answer in answers.values():
             await answer.aclose()

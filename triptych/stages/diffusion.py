@@ -67,7 +67,8 @@ class Diffusion:
         waiting = [image.order.num_inference_steps or 1 for image in self._images if not image.trajectory]
         counts = {"queued": sum(each.steps - each.done for each in begun) + sum(waiting)}
         counts |= {"running": len(begun), "waiting": len(waiting)}
-        return self._worker.stats() | counts | self._counts | self._denoiser.stats()
+        counts |= self._worker.busy.stats(counts["queued"], self._counts["denoising_steps"])
+        return counts | self._counts | self._denoiser.stats()
 
     async def _drain(self) -> None:
         while batch := self._next_batch():

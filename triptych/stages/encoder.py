@@ -37,7 +37,7 @@ class Encoder:
         self._queue: deque[_Piece] = deque()
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._draining: asyncio.Task[None] | None = None
-        self._busy = Stopwatch()
+        self._busy, self._done_bytes = Stopwatch(), 0
         self._counts = {"encoded": 0, "pieces": 0, "batches": 0}
 
     async def encode(self, pieces: list[np.ndarray], adapter: str | None = None) -> Embeddings:
@@ -55,8 +55,8 @@ class Encoder:
         return Embeddings(np.concatenate([part.data for part in rows]), rows[0].dtype)
 
     def stats(self) -> dict[str, int]:
-        queued = sum(not piece.result.done() for piece in self._queue)
-        return {"queued": queued, "busy_ms": self._busy.milliseconds, **self._counts}
+        queued = [piece.pixels.nbytes for piece in self._queue if not piece.result.done()]
+        return {"queued": len(queued), **self._busy.stats(sum(queued), self._done_bytes), **self._counts}
 
     async def _drain(self) -> None:
         while batch := self._next_batch():
@@ -71,6 +71,7 @@ class Encoder:
                 continue
             self._counts["batches"] += 1
             self._counts["pieces"] += len(batch)
+            self._done_bytes += sum(piece.pixels.nbytes for piece in batch)
             for result, rows in zip(results, outputs, strict=True):
                 if not result.done():
                     result.set_result(rows)

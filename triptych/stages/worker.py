@@ -21,7 +21,7 @@ T = TypeVar("T")
 class Worker:
     def __init__(self, stage: StageName, device: Device) -> None:
         self._stage, self._device, self._thread = stage, device, ThreadPoolExecutor(1, stage)
-        self._queued, self._busy = 0, Stopwatch()
+        self._queued, self._done, self.busy = 0, 0, Stopwatch()
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         """In the order of the calls. Cancelling drops work that has not started."""
@@ -29,14 +29,14 @@ class Worker:
         try:
             return await asyncio.wrap_future(self._thread.submit(self._run, work, *arguments))
         finally:
-            self._queued -= 1
+            self._queued, self._done = self._queued - 1, self._done + 1
 
     def stats(self) -> dict[str, int]:
-        return {"queued": self._queued, "busy_ms": self._busy.milliseconds}
+        return {"queued": self._queued, **self.busy.stats(self._queued, self._done)}
 
     def _run(self, work: Callable[..., T], *arguments: Any) -> T:
         try:
-            with torch.inference_mode(), self._device.turn(), self._busy.running():
+            with torch.inference_mode(), self._device.turn(), self.busy.running():
                 result = work(*arguments)
                 # Otherwise a GPU's queue could hold many steps of an image that has been cancelled.
                 if self._device.is_gpu:

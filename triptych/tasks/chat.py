@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from triptych.media.fetch import Fetcher
 from triptych.media.precomputed import adopt
 from triptych.model import Model
 from triptych.settings import Limits
+from triptych.tasks.expected import Expected
 from triptych.tasks.stages import Stages
 from triptych.tasks.timing import Timing
 from triptych.types import (
@@ -42,15 +43,17 @@ class Chat:
     model: Model
     stages: Stages
     limits: Limits
+    expected: Expected = field(default_factory=Expected)
 
     async def run(self, messages: list[Message], options: Options, timing: Timing) -> AsyncGenerator[TextChunk, None]:
         """Closing the generator stops the work."""
         to_prompt = partial(self.stages.prompt, options=options)
-        prompt, embeddings = await self.encode(messages, options.adapter, to_prompt, timing)
-        with timing.stage("decoder"):
-            async with aclosing(self.stages.generate(prompt, embeddings, options)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
+        with self.expected(decoder=1):
+            prompt, embeddings = await self.encode(messages, options.adapter, to_prompt, timing)
+            with timing.stage("decoder"):
+                async with aclosing(self.stages.generate(prompt, embeddings, options)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
 
     async def encode(
         self,
@@ -65,7 +68,7 @@ class Chat:
         fetcher, blobs = Fetcher(self.limits), dict[Source, Blob]()
         self._check(_parts(messages, Source | FileUrl))
         if files := _parts(messages, FileUrl):
-            with timing.stage("media"):
+            with timing.stage("media"), self.expected(encoder=len(files)):
                 pages = dict(zip(files, await for_each(partial(self._pages, fetcher), files), strict=True))
             messages = [replace(m, parts=tuple(each for p in m.parts for each in pages.get(p, [p]))) for m in messages]
         sources = _parts(messages, Source)
@@ -83,13 +86,13 @@ class Chat:
             cached = found[source][1]
             return await self.stages.embed(blobs[source]) if cached is None else cached
 
-        with timing.stage("media"):
+        with timing.stage("media"), self.expected(encoder=len(_parts(messages, ImageUrl | ClipUrl))):
             found = dict(zip(sources, await for_each(describe, sources), strict=True))
             described = [
                 replace(m, parts=tuple(found[p][0] if isinstance(p, Source) else p for p in m.parts)) for m in messages
             ]
             prompt = await to_prompt(described)
-        with timing.stage("encoder"):
+        with timing.stage("encoder"), self.expected(encoder=sum(cached is None for _, cached in found.values())):
             return prompt, await for_each(embed, sources)
 
     async def _pages(self, fetcher: Fetcher, file: FileUrl) -> list[ImageUrl]:

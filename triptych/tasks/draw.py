@@ -47,7 +47,18 @@ class Draw:
         self, order: Order, brief: Brief, rewriter: Chat | None, timing: Timing
     ) -> AsyncGenerator[Picture, None]:
         """Closing the generator stops the work."""
-        order, embeddings = admit(order, self.chat.model, self.chat.limits), list[object]()
+        order = admit(order, self.chat.model, self.chat.limits)
+        # The small stages need only be awake. Counted whole, they would seem to have every image in progress queued.
+        first = {"decoder" if self.chat.model.has_decoder else "encoder": 0.01}
+        with self.chat.expected(**first, diffusion=order.n, vae=0.01):
+            async with aclosing(self._run(order, brief, rewriter, timing)) as pictures:
+                async for picture in pictures:
+                    yield picture
+
+    async def _run(
+        self, order: Order, brief: Brief, rewriter: Chat | None, timing: Timing
+    ) -> AsyncGenerator[Picture, None]:
+        embeddings = list[object]()
         if self.chat.model.has_decoder:
             _check_conversation(order, brief)
             order = await self._rewritten(order, rewriter, timing)

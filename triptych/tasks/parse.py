@@ -12,6 +12,7 @@ from triptych.errors import BadRequest, TriptychError
 from triptych.media.fetch import Fetcher
 from triptych.model import Model
 from triptych.settings import Limits
+from triptych.tasks.expected import Expected
 from triptych.tasks.stages import Stages
 from triptych.tasks.timing import Timing
 from triptych.types import Document, FileUrl, PageFacts, PageOf, PageOptions, Reading
@@ -26,8 +27,10 @@ _SURE, _GUESSING = 0.9, 0.7
 class Parse:
     """All of a model's documents share its room: for pages whose pixels are held, and for pages in any stage."""
 
-    def __init__(self, model: Model, stages: Stages, limits: Limits, drawn: int, in_stages: int) -> None:
-        self._model, self._stages, self._limits = model, stages, limits
+    def __init__(
+        self, model: Model, stages: Stages, limits: Limits, drawn: int, in_stages: int, expected: Expected | None = None
+    ) -> None:
+        self._model, self._stages, self._limits, self._expected = model, stages, limits, expected or Expected()
         self._drawn, self._in_stages = asyncio.Semaphore(drawn), asyncio.Semaphore(in_stages)
         self._most_unsent = 2 * in_stages
 
@@ -39,7 +42,8 @@ class Parse:
             raise BadRequest(f"'{self._model.name}' does not parse pages.", "unsupported_model").at("model")
         try:
             data = await Fetcher(self._limits).fetch(file.url)
-            document, count = await self._stages.open(data, password, to_parse=True)
+            with self._expected(encoder=1, decoder=1):
+                document, count = await self._stages.open(data, password, to_parse=True)
         except BadRequest as error:
             raise (error if error.param else error.at(file.param)) from None
         if wanted and (last := max(pages[-1] for pages in wanted)) >= count:
@@ -83,7 +87,8 @@ class Parse:
 
     async def _page(self, page: PageOf, options: PageOptions, timing: Timing, encoded: Callable[[], None]) -> Page:
         try:
-            facts, reading = await self._read(page, options, timing, encoded)
+            with self._expected(decoder=1):
+                facts, reading = await self._read(page, options, timing, encoded)
             if reading is None:
                 return blank_page(page.index, facts)
             facts, reading = await upright(facts, reading, partial(self._read_again, page, options, timing))
@@ -113,7 +118,7 @@ class Parse:
     ) -> tuple[PageFacts, Reading | None]:
         """A blank page is not read."""
         blob = self._model.blob(page, "high", options.adapter)
-        with timing.stage("media"):
+        with timing.stage("media"), self._expected(encoder=1):
             medium, embeddings = await self._stages.describe(blob)
         assert medium.page
         if medium.page.blank:

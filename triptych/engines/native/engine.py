@@ -12,6 +12,7 @@ from torch import Tensor
 
 from triptych.devices.device import Device
 from triptych.devices.tuning import pack_linears
+from triptych.engines.effort import Effort
 from triptych.engines.native.drafts.drafter import Drafter
 from triptych.engines.native.drafts.mtp import MtpDrafter
 from triptych.engines.native.drafts.text import TextDrafter
@@ -21,7 +22,7 @@ from triptych.engines.native.runner import Runner
 from triptych.engines.native.scheduler import Scheduler, Work
 from triptych.engines.native.sizing import size
 from triptych.engines.stream import Stream, merge_seconds
-from triptych.errors import Unavailable, context_exceeded, grammar_failed
+from triptych.errors import Interrupted, context_exceeded, grammar_failed
 from triptych.models.network import Network
 from triptych.settings import DecoderSettings
 from triptych.tasks.timing import Stopwatch
@@ -56,7 +57,8 @@ class NativeEngine:
         self._inbox: SimpleQueue[tuple[Stream, Request | None] | None] = SimpleQueue()
         self._streams: dict[Stream, Request] = {}
         self._failure: str | None = None
-        self._busy = Stopwatch()
+        self._busy, self._effort = Stopwatch(), Effort()
+        self._requests, self._max_running = 0, settings.max_running
         self._warm_up()
         self._thread = threading.Thread(target=self._loop, name="native-engine", daemon=True)
         self._thread.start()
@@ -97,7 +99,7 @@ class NativeEngine:
 
     def stats(self) -> dict[str, int]:
         scheduler = self._scheduler
-        return {
+        counts = {
             "queued": sum(len(r.tokens) - r.computed for r in (*scheduler.running.copy(), *scheduler.waiting.copy())),
             "cache_hits": scheduler.cached_tokens,
             "cache_lookups": scheduler.prompt_tokens,
@@ -108,7 +110,9 @@ class NativeEngine:
             "busy_ms": self._busy.milliseconds,
             "kv_pages": scheduler.pool.size,
             "kv_pages_held": scheduler.pool.held,
+            "requests": self._requests,
         }
+        return self._effort.stats(counts)
 
     def has_requests(self, background: bool) -> bool:
         """Live ones, or with `background` any. Other threads may ask."""
@@ -116,7 +120,7 @@ class NativeEngine:
 
     def check_health(self) -> None:
         if self._failure:
-            raise Unavailable(self._failure, "engine_stopped")
+            raise Interrupted(self._failure, "engine_stopped")
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -127,7 +131,7 @@ class NativeEngine:
         self._scheduler.add(Request(Prompt([0] * 8), (), Sampling(2, temperature=1, top_p=0.5)))
         while self._scheduler.waiting or self._scheduler.running:
             self._step()
-        self._scheduler, self._busy = self._new_scheduler(), Stopwatch()
+        self._scheduler, self._busy, self._effort = self._new_scheduler(), Stopwatch(), Effort()
 
     def _loop(self) -> None:
         reason = "The decoder is shutting down."
@@ -141,9 +145,9 @@ class NativeEngine:
         self._failure = reason
         while not self._inbox.empty():
             if message := self._inbox.get():
-                message[0].put(Unavailable(reason, "engine_stopped"))
+                message[0].put(Interrupted(reason, "engine_stopped"))
         for stream in self._streams:
-            stream.put(Unavailable(reason, "engine_stopped"))
+            stream.put(Interrupted(reason, "engine_stopped"))
 
     def _read_inbox(self) -> bool:
         """Waits while there is nothing to do. False means stop."""
@@ -154,6 +158,7 @@ class NativeEngine:
             if request:
                 self._streams[stream] = request
                 self._scheduler.add(request)
+                self._requests += 1
             elif stream in self._streams:
                 self._scheduler.remove(self._streams.pop(stream))
         return True
@@ -161,6 +166,9 @@ class NativeEngine:
     def _step(self) -> None:
         merge = merge_seconds(len(self._streams), self._device.is_gpu)
         works = self._scheduler.schedule()
+        pool, before = self._scheduler.pool, self._busy.seconds
+        fullness = 1.0 if self._scheduler.waiting else max(len(works) / self._max_running, pool.held / pool.size)
+        has_prompt = any(work.end - work.start > work.samples for work in works)
         with self._device.turn(), self._busy.running():
             sampled, hidden = self._runner.run(works)
             # Sending wakes threads that want the GIL. While a GPU runs the step, this thread can spare it.
@@ -176,6 +184,7 @@ class NativeEngine:
                 if (count := work.request.sampling.logprobs) is not None:
                     work.request.scores += [Scores(scores[row].chosen, scores[row].best[:count]) for row in rows]
             self._draft(works, taken, hidden)
+        self._effort.add(self._busy.seconds - before, fullness, has_prompt)
         self._send(math.inf if self._device.is_gpu else merge)
 
     def _draft(self, works: list[Work], taken: list[range], hidden: Tensor) -> None:
@@ -192,8 +201,9 @@ class NativeEngine:
 
     def _send(self, merge: float) -> None:
         for stream, request in list(self._streams.items()):
-            if request.generated > stream.sent and (request.finish_reason or stream.is_due(merge)):
-                tokens, scores = request.tokens[request.prompt_length + stream.sent :], request.scores[stream.sent :]
+            start = request.prompt_length + len(request.sampling.written) + stream.sent
+            if len(request.tokens) > start and (request.finish_reason or stream.is_due(merge)):
+                tokens, scores = request.tokens[start:], request.scores[stream.sent :]
                 chunk = TokenChunk(tokens, request.finish_reason, request.cached_tokens or 0, scores)
                 failed = request.finish_reason and request.matcher and request.matcher.is_error()
                 stream.put(grammar_failed() if failed else chunk)

@@ -42,6 +42,8 @@ class Request:
         for span in prompt.media:
             for page in np.unique(span.indices // PAGE).tolist():
                 self._media_in_page[page] = self._media_in_page.get(page, b"") + span.key.encode()
+        for token in sampling.written:
+            self.append(token)
 
     @property
     def generated(self) -> int:

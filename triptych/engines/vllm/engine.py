@@ -5,6 +5,7 @@ import logging
 import os
 import tempfile
 import threading
+import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
@@ -26,13 +27,14 @@ from triptych.engines.stream import Stream, merge_seconds
 from triptych.engines.vllm import requests
 from triptych.engines.vllm.arguments import engine_arguments
 from triptych.engines.vllm.budget import Budget
-from triptych.engines.vllm.stats import StepStats
+from triptych.engines.vllm.resume import going_on
+from triptych.engines.vllm.stats import Steps, StepStats
 from triptych.errors import (
     BadRequest,
+    Interrupted,
     LoadError,
     Overloaded,
     TriptychError,
-    Unavailable,
     context_exceeded,
     grammar_failed,
 )
@@ -57,7 +59,8 @@ class VllmEngine:
             config = AsyncEngineArgs(**arguments).create_engine_config(_AS_A_SERVER)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise LoadError(f"vLLM refused its arguments: {error}") from error
-        self._counts = {"queued": 0, "cache_hits": 0, "cache_lookups": 0}
+        self._counts, self._steps = {"queued": 0, "cache_hits": 0, "cache_lookups": 0, "requests": 0}, Steps()
+        self._counts["generated"] = 0
         self._vocabulary, self._active, self._closed = family.vocabulary, 0, False
         self._llm: Any = None
         # vLLM keeps a row for each token of a prompt with media, outside its own share of the memory.
@@ -86,6 +89,13 @@ class VllmEngine:
     ) -> AsyncGenerator[TokenChunk, None]:
         if (needed := len(prompt.token_ids) + sampling.max_tokens) > self.context:
             raise context_exceeded(str(needed), self.context)
+        async with aclosing(going_on(partial(self._generate, embeddings), prompt, sampling)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def _generate(
+        self, embeddings: Sequence[Embeddings], prompt: Prompt, sampling: Sampling
+    ) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
         stream = Stream()
         running = asyncio.run_coroutine_threadsafe(self._run(stream, prompt, embeddings, sampling), self._loop)
@@ -96,7 +106,7 @@ class VllmEngine:
             running.cancel()
 
     def stats(self) -> dict[str, int]:
-        return dict(self._counts)
+        return self._steps.effort.stats(self._counts)
 
     def check_health(self) -> None:
         if self._closed or self._llm.errored:
@@ -127,7 +137,7 @@ class VllmEngine:
     async def _start(self, config: Any) -> None:
         before = set(psutil.Process().children(recursive=True))
         try:
-            logger_factory: Any = partial(StepStats, counts=self._counts)
+            logger_factory: Any = partial(StepStats, counts=self._counts, steps=self._steps)
             self._llm = AsyncLLM.from_vllm_config(config, stat_loggers=[logger_factory], disable_log_stats=True)
         finally:
             started = set(psutil.Process().children(recursive=True)) - before
@@ -140,8 +150,11 @@ class VllmEngine:
 
     async def _run(self, stream: Stream, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling) -> None:
         queued, grammar, tokens, scores = len(prompt.token_ids), prompt.form.grammar, [], []
+        if not self._active:
+            self._steps.began = time.monotonic()
         self._active += 1
         self._counts["queued"] += queued
+        self._counts["requests"] += 1
         try:
             async with (
                 self._rows.hold(queued if prompt.media else 0),
@@ -154,6 +167,7 @@ class VllmEngine:
                         self._counts["cache_lookups"] += queued
                         self._counts["queued"], queued = self._counts["queued"] - queued, 0
                     tokens += new.token_ids
+                    self._counts["generated"] += len(new.token_ids)
                     for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=False):
                         scores.append(requests.scores(token, logprobs, sampling.logprobs or 0))
                     if finish := new.finish_reason:
@@ -195,9 +209,9 @@ class VllmEngine:
         logger.error("A request failed in vLLM", exc_info=error)
         return TriptychError(f"The request failed in the vllm engine: {error.__cause__ or error}", "engine_failed")
 
-    def _stopped(self) -> Unavailable:
+    def _stopped(self) -> Interrupted:
         cause = "is shutting down" if self._closed else "has died; see its log"
-        return Unavailable(f"The decoder's vllm engine {cause}.", "engine_stopped")
+        return Interrupted(f"The decoder's vllm engine {cause}.", "engine_stopped")
 
 
 def _set_environment(on_gpu: bool, ranks: int) -> None:

@@ -1,15 +1,26 @@
 """What vLLM's scheduler reports after each step."""
 
+import time
 from typing import Any
 
 from vllm.v1.metrics.loggers import StatLoggerBase
 
+from triptych.engines.effort import Effort
+
+
+class Steps:
+    """vLLM's steps run in another process, so one lasts from `began` until it is reported."""
+
+    def __init__(self) -> None:
+        self.effort, self.began = Effort(), time.monotonic()
+
 
 class StepStats(StatLoggerBase):
-    """Writes into `counts`."""
+    """Writes into `counts` and `steps`."""
 
-    def __init__(self, vllm_config: Any, engine_index: int = 0, *, counts: dict[str, int]) -> None:
-        self._cache, self._counts = vllm_config.cache_config, counts
+    def __init__(self, vllm_config: Any, engine_index: int = 0, *, counts: dict[str, int], steps: Steps) -> None:
+        self._cache, self._counts, self._steps = vllm_config.cache_config, counts, steps
+        self._max_running = vllm_config.scheduler_config.max_num_seqs
         counts |= {"running": 0, "waiting": 0, "preemptions": 0, "kv_pages": 0, "kv_pages_held": 0}
 
     def log_engine_initialized(self) -> None:
@@ -19,6 +30,7 @@ class StepStats(StatLoggerBase):
         self, scheduler_stats: Any, iteration_stats: Any, mm_cache_stats: Any = None, engine_idx: int = 0
     ) -> None:
         if scheduler_stats:
+            self._time(scheduler_stats)
             self._counts["running"] = scheduler_stats.num_running_reqs
             self._counts["waiting"] = scheduler_stats.num_waiting_reqs
             self._counts["kv_pages_held"] = round(scheduler_stats.kv_cache_usage * self._counts["kv_pages"])
@@ -28,3 +40,10 @@ class StepStats(StatLoggerBase):
         # vLLM 0.35 counts these in the first, and 0.32 in the second.
         source = scheduler_stats if hasattr(scheduler_stats, "num_preempted_reqs") else iteration_stats
         self._counts["preemptions"] += getattr(source, "num_preempted_reqs", 0)
+
+    def _time(self, stats: Any) -> None:
+        began, self._steps.began = self._steps.began, time.monotonic()
+        if stats.num_running_reqs or self._counts["running"] or self._counts["queued"]:
+            fullness = 1.0 if stats.num_waiting_reqs else stats.num_running_reqs / self._max_running
+            fullness = max(fullness, stats.kv_cache_usage)
+            self._steps.effort.add(self._steps.began - began, fullness, self._counts["queued"] > 0)
