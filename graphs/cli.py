@@ -1,5 +1,6 @@
 """The `triptych` command."""
 
+import asyncio
 import json
 import os
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ Places = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, fo
 Output = Annotated[str, typer.Option(metavar="DIR", help="A folder, or s3://. A job that is already there goes on.")]
 ModelName = Annotated[str | None, typer.Option(help="A name in the config, a hub id or a folder.")]
 ConfigFile = Annotated[Path | None, typer.Option(help="A Serve config file, for its models, pools and limits.")]
+TrafficFile = Annotated[Path, typer.Argument(help="The kinds of request, their rates and the latency target.")]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Replace the rows that failed before.")]
 
 
@@ -46,6 +48,7 @@ def serve(
     config: Annotated[Path | None, typer.Argument(help="A Serve config file. Without one, the default graph.")] = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on.")] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port to listen on.")] = None,
+    metrics_port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port for Prometheus.")] = None,
 ) -> None:
     """Serve a graph on this machine."""
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
@@ -55,7 +58,7 @@ def serve(
     from graphs.serve_file import read_serve_file
 
     with _reporting(ValueError):
-        launch(*read_serve_file(config, host, port))
+        launch(*read_serve_file(config, host, port), metrics_port)
 
 
 @cli.command()
@@ -95,6 +98,38 @@ def parse(
 
     with _reporting(JobError, OSError):
         run(parse_job(config, model, max_tokens), inputs, output, retry_failed)
+
+
+@cli.command()
+def profile(
+    traffic: TrafficFile,
+    accelerator: Annotated[str, typer.Option(help="Ray's name for the server's GPU type, such as H100.")],
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The profile to write.")],
+    url: Annotated[str, typer.Option(help="A server with the model, and no other work.")] = "http://127.0.0.1:8000",
+    burst: Annotated[int, typer.Option(min=1, help="Requests to send at once: about a batch.")] = 64,
+) -> None:
+    """Measure what each kind of request costs each stage."""
+    from cluster.planning.files import Traffic, read
+    from graphs.planning.measure import measure
+
+    with _reporting(ValueError, OSError):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        measured = asyncio.run(measure(url, read(Traffic, traffic), traffic.parent, accelerator, burst, typer.echo))
+        output.write_text(measured.model_dump_json(indent=1) + "\n", "utf-8")
+
+
+@cli.command()
+def plan(
+    traffic: TrafficFile,
+    profile: Annotated[list[Path], typer.Option(metavar="FILE", help="One for each type of GPU to consider.")],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="For the plot and the config.")],
+    config: Annotated[Path | None, typer.Option(help="The Serve config file that was profiled.")] = None,
+) -> None:
+    """Find the GPUs that a day's traffic needs, and write a config for them."""
+    from graphs.planning.command import run
+
+    with _reporting(ValueError, OSError):
+        run(traffic, profile, config, output)
 
 
 def _read_schema(path: Path) -> dict[str, Any]:

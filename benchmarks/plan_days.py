@@ -1,0 +1,81 @@
+"""Simulated GPU-hours for three days of traffic, against whole-model replicas under Serve's own policy, tuned."""
+
+import math
+from collections import deque
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import typer
+from ray.serve.autoscaling_policy import _apply_delay_logic, replica_queue_length_autoscaling_policy
+from ray.serve.config import AutoscalingConfig
+
+from benchmarks import traces
+from cluster.planning.files import Profile, Traffic, read
+from cluster.planning.queue import Host
+from cluster.planning.search import ON_TIME, Plan, layouts, leanest, priced, tuned
+from cluster.planning.simulation import TICK_SECONDS, Policy, simulate
+from cluster.scaling import Stage
+from triptych.settings import ModelSettings
+
+PROFILE = Path(__file__).with_name("keye_h100.json")
+# Seconds: the look-back, the delay up and the delay down.
+TIMINGS = list(product((10, 30), (0, 30), (60, 300, 900, 7200)))
+TARGETS = np.geomspace(0.5, 128, 127)
+
+
+def serves_policy(config: AutoscalingConfig) -> Policy:
+    """Serve's own functions, on the simulation's clock."""
+    recent: deque[float] = deque(maxlen=int(config.look_back_period_s // TICK_SECONDS))
+    state: dict[str, Any] = {}
+
+    def policy(now: float, stages: dict[str, Stage]) -> dict[str, int]:
+        ((name, stage),) = stages.items()
+        recent.append(stage.calls + stage.waiting)
+        seen = {"current_num_replicas": stage.running, "target_num_replicas": stage.target, "policy_state": {}}
+        context: Any = SimpleNamespace(config=config, total_num_requests=fmean(recent), **seen)
+        wanted = math.ceil(replica_queue_length_autoscaling_policy(context)[0])
+        if stage.running:
+            wanted = _apply_delay_logic(wanted, stage.target, config, state, _now=now)[0]
+        return {name: min(wanted, stage.most)}
+
+    return policy
+
+
+def under_serve(hosts: list[Host], traffic: Traffic) -> tuple[Plan, AutoscalingConfig]:
+    configs = {}
+
+    def run(timing: tuple[int, int, int], target: float) -> Plan:
+        delays = dict(zip(("look_back_period_s", "upscale_delay_s", "downscale_delay_s"), timing, strict=True))
+        config = AutoscalingConfig(target_ongoing_requests=target, metrics_interval_s=1, **delays)
+        plan = priced(simulate(hosts, traffic, serves_policy(config)), traffic)
+        configs[plan.rank] = config
+        return plan
+
+    best = min((leanest(partial(run, timing), TARGETS) for timing in TIMINGS), key=lambda plan: plan.rank)
+    return best, configs[best.rank]
+
+
+def main(profile: Path = PROFILE) -> None:
+    costs = read(Profile, profile)
+    for name in traces.SHAPES:
+        traffic = traces.trace(name, costs)
+        together, split = layouts(traffic, [costs], ModelSettings(source="Keye"))
+        peer, config = under_serve(together, traffic)
+        found = config.model_dump(
+            include={"target_ongoing_requests", "look_back_period_s", "upscale_delay_s", "downscale_delay_s"}
+        )
+        print(f"{name}\n  Serve's policy: {peer.cost:,.0f} GPU-hours, {peer.day.on_time:.1%} on time; {found}")
+        for hosts in (together, split):
+            plan = tuned(hosts, traffic)
+            verdict = f"{plan.cost / peer.cost - 1:+.0%}" if plan.day.on_time >= ON_TIME else "misses the target"
+            print(f"  Ours, {plan.placement}: {plan.cost:,.0f} ({verdict}), {plan.day.on_time:.1%}", end="; ")
+            print(plan.day.hosts[0].stage.rules, flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

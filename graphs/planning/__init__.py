@@ -1,0 +1,1 @@
+"""`triptych profile` and `triptych plan`."""
