@@ -1,0 +1,20 @@
+# Nemotron 3.5 Parse on H100s, for serving and for `triptych parse`.
+http_options: {host: 0.0.0.0, port: 8000}  # This needs TRIPTYCH_API_KEY.
+applications:
+  - name: triptych
+    import_path: graphs.app:build
+    autoscaling_policy: {policy_function: cluster.autoscaling:policy}
+    deployments:
+      # GPU nodes offer Ray fewer CPUs than this, so media runs on the CPU nodes, and adds to them.
+      - {name: media, ray_actor_options: {num_cpus: 4}}
+    args:
+      pools:
+        large: {accelerator: H100, gpus: 4}
+      models:
+        parse:
+          source: nvidia/Nemotron-3.5-Parse
+          # The stages take about as long for a page. Both fit at their maximum, because a job does not move GPUs.
+          encoder: {gpus: 0.5, max_replicas: 4}
+          decoder: {gpus: 0.5, max_replicas: 4, max_running: 192}
+      media: {max_replicas: 4}
+      limits: {max_requests: 1024}  # Enough to fill every decoder with documents of one page.
