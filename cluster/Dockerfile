@@ -16,11 +16,9 @@ ENV PATH=/opt/venv/bin:$PATH
 WORKDIR /opt/triptych
 
 # The dependencies have a layer of their own. On AWS, Ray's autoscaler needs boto3.
-# The pins are resolved for Python 3.11. On this image's 3.12, vLLM wants an older setuptools.
 COPY pyproject.toml constraints.txt ./
 # hadolint ignore=DL3013
-RUN sed --in-place '/^setuptools==/d' constraints.txt \
-    && pip install --no-cache-dir uv \
+RUN pip install --no-cache-dir uv \
     && uv pip install --python /opt/venv --no-cache --compile-bytecode --constraint constraints.txt \
         --requirement pyproject.toml --extra vllm boto3
 

@@ -137,7 +137,7 @@ def test_pods_match_the_image_their_gpus_and_the_monitor(cluster):
 
 
 def test_the_service_has_its_key_its_home_and_time_to_drain():
-    drain = getattr(graph_of("service").limits, "drain_seconds", 300)
+    drain = graph_of("service").limits.drain_seconds
     for template in templates("service"):
         variables = {each["name"]: each for each in template["spec"]["containers"][0]["env"]}
         assert "secretKeyRef" in variables["TRIPTYCH_API_KEY"]["valueFrom"]
