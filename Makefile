@@ -5,7 +5,7 @@ BIN := .venv/bin
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: serve test test-images test-slow test-vllm test-vllm-gpu install lint constraints
+.PHONY: serve test test-images test-cluster test-slow test-vllm test-vllm-gpu install lint constraints
 
 serve: install
 	@$(BIN)/triptych serve $(CONFIG)
@@ -15,6 +15,9 @@ test: install
 
 test-images: install
 	$(BIN)/pytest tests/images/test_served.py
+
+test-cluster: install
+	$(BIN)/pytest tests/nodes
 
 test-slow: install
 	$(BIN)/pytest -m slow tests/test_caption_job.py tests/images/test_shapes.py

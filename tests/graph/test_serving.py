@@ -13,9 +13,13 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
+import yaml
 from PIL import Image
+from typer.testing import CliRunner
 
 from benchmarks.server import TRIPTYCH_SERVE
+from cluster.planning.files import Profile, read
+from graphs.cli import cli
 from tests import tiny
 from tests.client import at_once, eventually, messages, summary
 from tests.graph.conftest import KEY, LIMITS
@@ -198,3 +202,18 @@ def test_500_mixed_requests_leave_nothing_behind(graph):
 
 def test_health_answers_many_callers_at_once(graph):
     assert set(at_once(lambda _: graph.http.get("/health").status_code, range(40))) == {200}
+
+
+def test_a_profile_has_each_stages_costs_by_kind(graph, tmp_path, monkeypatch):
+    noise(30).save(tmp_path / "a photo.png")
+    kinds = {"look": {"files": ["a photo.png"], "output_tokens": 2}, "write": {"output_tokens": 100}}
+    day = {"model": "vision", "kinds": kinds, "hours": {0: {"look": 1}}, "p95_seconds": 1}
+    (tmp_path / "day.yaml").write_text(yaml.safe_dump(day))
+    words = f"profile day.yaml --accelerator CPU --output cpu.json --burst 4 --url {graph.server.url}/v1".split()
+    monkeypatch.chdir(tmp_path)
+    assert "answered 401" in CliRunner().invoke(cli, words).output
+    result = CliRunner().invoke(cli, words, env={"TRIPTYCH_API_KEY": KEY})
+    assert result.exit_code == 0, result.output
+    stages = read(Profile, tmp_path / "cpu.json").stages
+    assert stages["encoder"]["look"].work > 0 == stages["encoder"]["write"].work
+    assert stages["decoder"]["write"].work > 0 < stages["decoder"]["write"].first

@@ -1,0 +1,105 @@
+"""The planner, on costs whose answers are known."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+from typer.testing import CliRunner
+
+from cluster.planning import search, simulation
+from cluster.planning.files import Profile, Traffic
+from cluster.planning.simulation import our_policy, simulate
+from graphs.cli import cli
+from graphs.plan import plan
+from graphs.serve_file import read_serve_file
+from triptych.settings import ModelSettings
+
+
+def profile(accelerator="H100", encoder=0.2, decoder=0.1):
+    stages = {
+        "media": {"caption": {"work": 0.1}},
+        "encoder": {"caption": {"work": encoder, "alone": encoder, "first": encoder}},
+        "decoder": {"caption": {"work": decoder, "alone": 10 * decoder, "first": decoder / 2}},
+    }
+    return {"format": 1, "accelerator": accelerator, "stages": stages}
+
+
+def traffic(**changes):
+    return {"model": "v", "kinds": {"caption": {}}, "hours": {0: {"caption": 40}}, "p95_seconds": 3} | changes
+
+
+def test_rates_change_evenly_and_round_midnight():
+    day = Traffic(**traffic(hours={18: {"caption": 10}, 6: {}}))
+    assert day.rates(np.array([0, 6, 9, 18]) * 3600)[:, 0].tolist() == [5, 0, 2.5, 10]
+
+
+def test_one_replica_agrees_with_the_exact_queue():
+    """M/D/1 at a load of 0.6: by the formula of Erlang, the share that waits less than three service times."""
+    day = Traffic(**traffic(hours={0: {"caption": 30}}, p95_seconds=0.08))
+    _, (encoder, _) = search.layouts(day, [Profile(**profile(encoder=0.02))], ModelSettings(source="x"))
+    result = simulate([replace(encoder, stage=replace(encoder.stage, least=1, most=1))], day, our_policy({}))
+    exact = 0.4 * sum((0.6 * (k - 3)) ** k / np.prod(range(1, k + 1)) * np.exp(-0.6 * (k - 3)) for k in range(4))
+    assert result.on_time == pytest.approx(exact, abs=0.04)
+    assert (result.served / 86_400, result.gpu_hours[0]) == pytest.approx((30, 24), rel=0.01)
+
+
+@pytest.fixture
+def run(tmp_path, checkpoints, monkeypatch):
+    monkeypatch.setattr(search, "_HOLDS", (60,))
+    monkeypatch.setattr(search, "_LOADS", np.array([0.7]))
+    monkeypatch.setattr(simulation, "DAY_SECONDS", 3600)
+    model = {"source": str(checkpoints["smolvlm"]), "dtype": "float32", "encoder": {"max_replicas": 2}}
+    config = {"applications": [{"name": "t", "import_path": "graphs.app:build", "args": {"models": {"v": model}}}]}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+
+    def run(day, *profiles):
+        (tmp_path / "day.yaml").write_text(yaml.safe_dump(day), "utf-8-sig", newline="\r\n")
+        words = ["plan", tmp_path / "day.yaml", "--config", tmp_path / "config.yaml", "--output", tmp_path / "out"]
+        for n, each in enumerate(profiles):
+            (tmp_path / f"{n}.json").write_text(json.dumps(each))
+            words += ["--profile", tmp_path / f"{n}.json"]
+        return CliRunner().invoke(cli, list(map(str, words)))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("price", "stages"), [(0.5, {"v-encoder": "L4", "v-decoder": "H100"}), (3, {"v-decoder": "H100"})]
+)
+def test_it_splits_where_a_cheaper_gpu_can_encode_and_writes_a_config_that_fits(run, tmp_path, price, stages):
+    day = traffic(accelerators={"H100": {"price": 3}, "L4": {"price": price}})
+    result = run(day, profile(), profile("L4", encoder=0.4, decoder=2))
+    assert result.exit_code == 0, result.output
+    assert result.output.count("together") == 2 and result.output.count("split") >= 4
+    written = tmp_path / "out/serve_config.yaml"
+    assert "cluster.autoscaling:policy" in written.read_text()
+    config = read_serve_file(written, None, None)[1]
+    assert {name: share.accelerator for name, share in plan(config, 0)[1].items()} == stages
+    # 40 requests a second at a load of 0.7, and some room for chance.
+    work = 0.1 if "v-encoder" in stages else 0.3
+    assert 40 * work / 0.7 <= config.pools["H100"].gpus <= 1.5 * 40 * work / 0.7
+    assert config.models["v"].dtype == "float32" and config.media.most == 2
+    assert Image.open(tmp_path / "out/plan.png").size == (900, 500)
+
+
+@pytest.mark.parametrize(
+    ("changes", "profiles", "cause"),
+    [
+        ({"p95_seconds": 0.1}, [profile()], "no plan answers 95% of the requests within 0.1 s"),
+        ({"hours": {0: {"captoin": 1}}}, [profile()], "hours has captoin, but the kinds are caption"),
+        ({"hours": {24: {"caption": 1}}}, [profile()], "less than 24"),
+        ({"p95": 1}, [profile()], "p95: unknown key"),
+        ({"model": "w"}, [profile()], "the traffic is for 'w', but the config has v"),
+        ({"kinds": {"caption": {}, "essay": {}}}, [profile()], "H100 has no essay"),
+        ({"accelerators": {"h100": {}}}, [profile()], "no profile is for h100"),
+        ({}, [profile(), profile()], "the same accelerator"),
+        ({}, [profile() | {"format": 2}], "format: Input should be 1"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(run, tmp_path, changes, profiles, cause):
+    result = run(traffic(**changes), *profiles)
+    assert result.exit_code == 1 and cause in result.output
+    assert not (tmp_path / "out/serve_config.yaml").exists()
