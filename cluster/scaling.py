@@ -12,8 +12,10 @@ from triptych.settings import Settings
 
 # A replica that exists keeps its GPUs until another stage needs them this much more.
 _INCUMBENCY = 1.25
-# A replica is let go only if the others are left this much of one to spare.
-_MARGIN = 0.15
+# A replica is let go only if the others are left this much of one to spare, and none was needed for this many starts.
+_MARGIN, _STARTS_HELD = 0.25, 4
+# A longer one was a wait for a GPU or a first download, and says nothing of the next.
+_LONGEST_START = 600.0
 
 
 class Autoscaling(Settings):
@@ -66,7 +68,7 @@ def decide(
     """Each stage's new target, and what to pass as `before` the next time. A stage in no pool has no budget."""
     memories, needs, targets = {}, {}, {}
     for name, stage in stages.items():
-        memory = _observe(now, stage, before.get(name) or Memory(now))
+        memory = _observe(now, stage, before.get(name) or _first_look(now, stage))
         needs[name] = _need(stage, memory)
         targets[name], memories[name] = _wish(now, stage, memory, needs[name])
     for pool, size in pools.items():
@@ -86,10 +88,16 @@ def decide(
     return targets, memories
 
 
+def _first_look(now: float, stage: Stage) -> Memory:
+    """Serve forgets a policy's state when it restarts or rebuilds, so replicas that exist count as needed."""
+    backlog, used_at = stage.queued_seconds + stage.waiting * stage.call_seconds, now if stage.target else -math.inf
+    return Memory(now, backlog, stage.load, used_at=used_at, peaks=((now, stage.target),))
+
+
 def _observe(now: float, stage: Stage, memory: Memory) -> Memory:
     call_seconds, start_seconds, asked = stage.call_seconds or memory.call_seconds, memory.start_seconds, memory.asked
     if asked and stage.running > asked[1]:
-        start_seconds, asked = now - asked[0], (asked[0], stage.most)
+        start_seconds, asked = min(now - asked[0], _LONGEST_START), (asked[0], stage.most)
     if stage.running >= stage.target:
         asked = None
     elif not asked:
@@ -133,7 +141,7 @@ def _wish(now: float, stage: Stage, memory: Memory, need: float) -> tuple[int, M
 
 
 def _hold(stage: Stage, memory: Memory) -> float:
-    return stage.rules.hold_seconds and max(stage.rules.hold_seconds, memory.start_seconds)
+    return stage.rules.hold_seconds and max(stage.rules.hold_seconds, _STARTS_HELD * memory.start_seconds)
 
 
 def _claim(now: float, stage: Stage, memory: Memory, need: float, replica: int) -> tuple[int, float]:

@@ -38,9 +38,13 @@ def build(args: dict[str, Any]) -> Application:
     topology, shares = plan(config, gpus := int(ray.cluster_resources().get("GPU", 0)))
     nodes = {node.name: node for node in topology.nodes}
 
+    application = _application(client, args) if client else {}
+    named = (application.get("autoscaling_policy") or {}).get("policy_function")
+    has_policy = named in (POLICY, POLICY.replace(":", "."))
+    overrides = {each["name"]: each for each in application.get("deployments", ())}
+    scales = any(node.scales or overrides.get(node.name, {}).get("autoscaling_config") for node in topology.nodes)
     pools = {name: pool.gpus for name, pool in config.pools.items()} or {"": gpus}
-    budget = Budget(config.autoscaling, pools, {n.name: (n.pool or "", n.gpus, n.min_replicas) for n in topology.nodes})
-    scales, has_policy = any(node.scales for node in topology.nodes), bool(client) and _names_policy(client, args)
+    budget = Budget(config.autoscaling, pools, {n.name: _held(n, overrides.get(n.name, {})) for n in topology.nodes})
     if scales and not has_policy:
         logger.warning(
             f"The application has no `autoscaling_policy: {{policy_function: {POLICY}}}`. Its stages will scale "
@@ -61,11 +65,16 @@ def build(args: dict[str, Any]) -> Application:
     return ingress.bind(topology, apps, config.limits, key_digest, os.environ.get("TRIPTYCH_HOME") or "~/.triptych")
 
 
-def _names_policy(client: Any, args: dict[str, Any]) -> bool:
-    """A builder is given only its `args`, but by now Serve holds the rest of the config."""
-    configs = [app.get("deployed_app_config") or {} for app in client.get_serve_details()["applications"].values()]
-    policies = [each.get("autoscaling_policy") or {} for each in configs if each.get("args") == args]
-    return any(each.get("policy_function") in (POLICY, POLICY.replace(":", ".")) for each in policies)
+def _application(client: Any, args: dict[str, Any]) -> dict[str, Any]:
+    """A builder is given only its `args`, but by now Serve holds the rest of its config, if it came from a file."""
+    configs = (app.get("deployed_app_config") or {} for app in client.get_serve_details()["applications"].values())
+    return next((each for each in configs if each.get("args") == args), {})
+
+
+def _held(node: Node, override: dict[str, Any]) -> tuple[str, float, int]:
+    """As in `Budget.stages`, with what the file says under Serve's own `deployments` key."""
+    count, gpus = override.get("num_replicas"), (override.get("ray_actor_options") or {}).get("num_gpus")
+    return node.pool or "", gpus or node.gpus, count if isinstance(count, int) else node.min_replicas
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,8 @@ class _Maker:
         most = 2 * (model.settings.decoder.max_running if "decoder" in node.stages else batch)
         if "diffusion" in node.stages:
             # Four batches' images may be waiting there, and a live one must still get in to pass them.
-            most = max(most, 64 * batch)
+            # But calls that one replica has accepted cannot move to those that are started for them.
+            most = max(most, (4 if node.scales else 64) * batch)
         parallel = settings if isinstance(settings, ParallelSettings) else ParallelSettings()
         if model.draws and parallel.ranks > 1:
             options = rank_placement(share, parallel.ranks, parallel.span_nodes)

@@ -67,6 +67,8 @@ spec:
                     secretKeyRef: {name: triptych, key: hf-token, optional: true}
                 # After SIGTERM, Ray waits this long for a pod's replicas to drain. Its default is 30.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "330"}
+                # Anyone who reaches a pod can read its metrics. Otherwise Prometheus would need Ray's token, which runs code.
+                - {name: RAY_AUTH_SKIP_METRICS, value: "1"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}

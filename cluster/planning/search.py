@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import get_args
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from cluster.scaling import Autoscaling, Stage
 from triptych.settings import ModelSettings, StageName
 
 ON_TIME = 0.95
+STAGES: tuple[StageName, ...] = get_args(StageName)
 _HOLDS = (60, 900, 7200)
 _LOADS = np.arange(10, 98, 3) / 100
 
@@ -40,7 +42,7 @@ def plans(traffic: Traffic, profiles: list[Profile], settings: ModelSettings) ->
 def layouts(traffic: Traffic, profiles: list[Profile], settings: ModelSettings) -> Iterator[list[Host]]:
     """All the stages together on each accelerator, and split over them in every way."""
     names = _stages(traffic, profiles)
-    for profile in profiles:
+    for profile in profiles if len(names) == 1 or not settings.decoder.span_nodes else ():
         yield [_host(names, profile, traffic, settings)]
     for chosen in product(profiles, repeat=len(names)) if len(names) > 1 else ():
         hosts = [_host([name], profile, traffic, settings) for name, profile in zip(names, chosen, strict=True)]
@@ -88,8 +90,7 @@ def _stages(traffic: Traffic, profiles: list[Profile]) -> list[StageName]:
         raise ValueError("two profiles are for the same accelerator")
     if unknown := traffic.accelerators.keys() - measured:
         raise ValueError(f"no profile is for {', '.join(sorted(unknown))}; they are for {', '.join(sorted(measured))}")
-    order: tuple[StageName, ...] = ("encoder", "decoder", "diffusion", "vae")
-    if not (names := [name for name in order if name in profiles[0].stages]):
+    if not (names := [name for name in STAGES if name in profiles[0].stages]):
         raise ValueError("the profiles have no stage of a model")
     return names
 
@@ -103,7 +104,9 @@ def _host(names: list[StageName], profile: Profile, traffic: Traffic, settings: 
         raise ValueError(f"a replica of the {name} needs {gpus} GPUs, but there are {size} of {profile.accelerator}")
     work, alone, first = np.array([[(c.work, c.alone, c.first) for c in row] for row in costs]).sum(axis=0).T
     limits = Stage(0, size // gpus, 0, 0, profile.accelerator, gpus)
-    return Host(name, limits, getattr(stage, "max_running", 1), work, alone, first)
+    media = profile.stages.get("media", {}) if next(n for n in STAGES if n in profile.stages) in names else {}
+    delay = np.array([media.get(kind, Cost()).first for kind in traffic.kinds])
+    return Host(name, limits, getattr(stage, "max_running", 1), work, alone, first, delay)
 
 
 def _offer(traffic: Traffic, accelerator: str) -> Offer:

@@ -46,15 +46,17 @@ def our_policy(pools: dict[str, int]) -> Policy:
 def simulate(hosts: list[Host], traffic: Traffic, policy: Policy) -> Day:
     """Arrivals are Poisson, and the same in every run."""
     times = np.arange(-_LEAD_TICKS, DAY_SECONDS // TICK_SECONDS) * float(TICK_SECONDS)
-    arrivals = np.random.default_rng(0).poisson(traffic.rates(times) * TICK_SECONDS).astype(float)
+    rates = traffic.rates(times)
+    arrivals = np.random.default_rng(0).poisson(rates * TICK_SECONDS).astype(float)
     queues = [Queue(host, host.stage.least) for host in hosts]
     # By tick and host.
-    replicas, drains, certain, by_chance, requests = np.zeros((5, len(times), len(hosts)))
+    replicas, drains, requests = np.zeros((3, len(times), len(hosts)))
+    waits = np.zeros((len(times), len(hosts), 3))
     served = np.zeros(len(times))
     for tick, (now, flow) in enumerate(zip(times.tolist(), arrivals, strict=True)):
         stages, upstream = {}, np.zeros(len(flow))
         for index, queue in enumerate(queues):
-            flow, certain[tick, index], by_chance[tick, index] = queue.serve(now, TICK_SECONDS, flow)
+            flow, *waits[tick, index] = queue.serve(now, TICK_SECONDS, flow, rates[tick])
             upstream = upstream + queue.waiting
             stages[queue.host.name] = stage = _seen(queue, float(upstream @ queue.uses))
             requests[tick, index] = stage.calls + queue.waiting.sum()
@@ -68,7 +70,7 @@ def simulate(hosts: list[Host], traffic: Traffic, policy: Policy) -> Day:
                 drains[tick, index] = (queue.running - target) * a_call / TICK_SECONDS
             queue.scale(target, now + TICK_SECONDS + traffic.start_seconds)
     day = times >= 0
-    late = _late(hosts, traffic.p95_seconds, certain[day], by_chance[day])
+    late = _late(hosts, traffic.p95_seconds, *waits[day].transpose(2, 0, 1))
     on_time = 1 - float((late * arrivals[day]).sum() / max(arrivals[day].sum(), 1))
     gpus, most = (replicas + drains) * [host.stage.gpus for host in hosts], float(requests[day].sum(axis=1).max())
     return Day(hosts, replicas[day].astype(int), gpus[day], on_time, float(served[day].sum()), most)
@@ -86,8 +88,9 @@ def _seen(queue: Queue, waiting: float) -> Stage:
     )
 
 
-def _late(hosts: list[Host], limit: float, certain: np.ndarray, by_chance: np.ndarray) -> np.ndarray:
-    """[ticks, kinds]: the share of requests whose first token is late, if what they wait by chance is exponential."""
+def _late(hosts: list[Host], limit: float, certain: np.ndarray, mean: np.ndarray, chance: np.ndarray) -> np.ndarray:
+    """[ticks, kinds]: the share of requests whose first token is late, if a wait by chance is exponential."""
     uses = np.stack([host.work > 0 for host in hosts]).astype(float)
-    slack = limit - sum(host.first for host in hosts) - np.minimum(certain, 2 * limit) @ uses
-    return np.exp(-np.maximum(slack, 0) / np.maximum(by_chance @ uses, 1e-9))
+    slack = limit - sum(host.first + host.delay for host in hosts) - np.minimum(certain, 2 * limit) @ uses
+    waiting = 1 - np.exp(np.log1p(-chance) @ uses)
+    return np.where(slack < 0, 1, waiting * np.exp(-waiting * np.maximum(slack, 0) / np.maximum(mean @ uses, 1e-9)))

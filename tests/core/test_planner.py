@@ -46,6 +46,21 @@ def test_one_replica_agrees_with_the_exact_queue():
     assert (result.served / 86_400, result.gpu_hours[0]) == pytest.approx((30, 24), rel=0.01)
 
 
+def test_a_call_that_outlasts_a_tick_does_not_wait_for_itself():
+    """At a load of 0.03, about half of the 3% that find the replica busy wait over half a call."""
+    day = Traffic(**traffic(hours={0: {"caption": 0.001}}, p95_seconds=45))
+    _, (slow, _) = search.layouts(day, [Profile(**profile(encoder=30))], ModelSettings(source="x"))
+    result = simulate([replace(slow, stage=replace(slow.stage, least=1, most=1))], day, our_policy({}))
+    assert result.on_time == pytest.approx(0.985, abs=0.015)
+
+
+def test_the_time_in_media_counts_towards_the_target():
+    day, costs = Traffic(**traffic()), profile()
+    costs["stages"]["media"]["caption"]["first"] = 5
+    together, _ = search.layouts(day, [Profile(**costs)], ModelSettings(source="x"))
+    assert simulate(together, day, our_policy({})).on_time == 0
+
+
 @pytest.fixture
 def run(tmp_path, checkpoints, monkeypatch):
     monkeypatch.setattr(search, "_HOLDS", (60,))

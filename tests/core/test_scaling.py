@@ -71,6 +71,11 @@ def test_a_backlog_that_will_be_gone_before_a_replica_starts_adds_none():
     assert (after_a_burst(start=120), after_a_burst(start=5) > 1) == (1, True)
 
 
+def test_a_policy_that_has_lost_its_memory_keeps_the_replicas():
+    for stage in (Stage(0, 30, 20, 20), Stage(0, 30, 20, 20, load=16, calls=900)):
+        assert decide(5000, {"a": stage}, {}, {})[0] == {"a": 20}
+
+
 def test_one_long_call_adds_no_replica():
     stage, memories = Stage(1, 4, 1, 1, load=1, calls=1, queued_seconds=100), {}
     for now in range(100):

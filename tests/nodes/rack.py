@@ -10,6 +10,7 @@ import httpx
 import ray
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
+from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 from ray.cluster_utils import Cluster
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
@@ -76,7 +77,8 @@ class Rack:
         """Summed over the nodes and replicas, by model and stage."""
         sums = Counter()
         for node in filter(lambda node: node["Alive"], ray.nodes()):
-            text = httpx.get(f"http://127.0.0.1:{node['MetricsExportPort']}/metrics", timeout=60).text
+            url, token = f"http://127.0.0.1:{node['MetricsExportPort']}/metrics", get_auth_headers_if_auth_enabled({})
+            text = httpx.get(url, headers=token, timeout=60).raise_for_status().text
             ours = "\n".join(line for line in text.splitlines() if line.startswith(f"ray_triptych_{name}{{"))
             for family in text_string_to_metric_families(ours):
                 for sample in family.samples:

@@ -87,9 +87,9 @@ def requests(graph):
     """Of each kind, three different ones."""
     photos = [saved(noise(n, (1400, 1000)), "JPEG") for n in range(3)]
 
-    def stream(n, **options):
+    def stream(number, **options):
         options |= {"stream": True, "stream_options": {"include_usage": True}}
-        *chunks, last = graph.ask("vision", [("user", [noise(n % 3), "Go on."])], "low", 400, **options)
+        *chunks, last = graph.ask("vision", [("user", [noise(number % 3), "Go on."])], "low", 400, **options)
         pieces = [(choice.index, choice.delta.content or "") for chunk in chunks for choice in chunk.choices]
         texts = ["".join(text for index, text in pieces if index == each) for each in range(options.get("n", 1))]
         return texts, last.usage.completion_tokens

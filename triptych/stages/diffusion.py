@@ -41,6 +41,7 @@ class Diffusion:
         self._decoding, self._decoders_until = decoding, 0.0
         self._denoiser, self._worker, self._max_running = denoiser, Worker("diffusion", device), max_running
         self._images: list[_Image] = []
+        self._last_steps = 1
         self._draining: asyncio.Task[None] | None = None
         self._counts = {"denoising_steps": 0, "denoising_batches": 0, "images": 0}
 
@@ -62,9 +63,11 @@ class Diffusion:
             self._drop(image)
 
     def stats(self) -> dict[str, int]:
-        """`queued` is in steps. An image that has not begun counts those that it asks for, or else one."""
+        """`queued` is in steps. An image that has not begun counts those that it asks for, or the last one's."""
         begun = [image.trajectory for image in self._images if image.trajectory]
-        waiting = [image.order.num_inference_steps or 1 for image in self._images if not image.trajectory]
+        waiting = [
+            image.order.num_inference_steps or self._last_steps for image in self._images if not image.trajectory
+        ]
         counts = {"queued": sum(each.steps - each.done for each in begun) + sum(waiting)}
         counts |= {"running": len(begun), "waiting": len(waiting)}
         counts |= self._worker.busy.stats(counts["queued"], self._counts["denoising_steps"])
@@ -80,6 +83,7 @@ class Diffusion:
             try:
                 if not batch[0].trajectory:
                     batch[0].trajectory = await self._worker.run(batch[0].begin)
+                    self._last_steps = batch[0].trajectory.steps
                     continue
                 results = await self._worker.run(self._step, batch)
             except TriptychError as error:

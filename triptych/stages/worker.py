@@ -46,5 +46,6 @@ class Worker:
             raise
         except Exception as error:
             logger.exception("The %s stage failed", self._stage)
+            self._device.ranks.check_health()
             message = f"The {self._stage} stage failed: {type(error).__name__}: {error}"
             raise Unavailable(message, f"{self._stage}_failed") from error

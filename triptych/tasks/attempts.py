@@ -1,8 +1,9 @@
 """Trying a call again after its replica has died, without letting a call that kills replicas go through them all."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, nullcontext
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, aclosing, asynccontextmanager, nullcontext
 from typing import TypeVar
 
 from triptych.errors import Abandoned, Interrupted, MediaLost
@@ -11,6 +12,8 @@ T = TypeVar("T")
 
 # However much progress a call makes, it gets at most this many times its retries.
 _IN_ALL = 3
+# A last attempt that has done no harm for this long lets the next begin.
+_TURN_SECONDS = 30
 
 
 class Attempts:
@@ -20,7 +23,8 @@ class Attempts:
     """
 
     def __init__(self, retries: int, note: Callable[[str, Interrupted], None]) -> None:
-        self._retries, self._note, self._last = retries, note, asyncio.Lock()
+        self._retries, self._note = retries, note
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def call(self, stage: str, work: Callable[[], Awaitable[T]], restore: Callable[[], Awaitable[None]]) -> T:
         async def once() -> AsyncGenerator[list[T], None]:
@@ -37,7 +41,7 @@ class Attempts:
         while True:
             try:
                 async with aclosing(work()) as items:
-                    async with self._last if deaths == self._retries > 1 else nullcontext():
+                    async with self._turn(stage) if deaths == self._retries > 1 else nullcontext():
                         first = await anext(items, None)
                     deaths = 0
                     if first is not None:
@@ -53,3 +57,11 @@ class Attempts:
                 if not isinstance(error, MediaLost):
                     continue
             await restore()
+
+    @asynccontextmanager
+    async def _turn(self, stage: str) -> AsyncIterator[None]:
+        await self._turns[stage].acquire()
+        with ExitStack() as turn:
+            turn.callback(self._turns[stage].release)
+            turn.callback(asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close).cancel)
+            yield

@@ -50,7 +50,8 @@ class Draw:
         order = admit(order, self.chat.model, self.chat.limits)
         # The small stages need only be awake. Counted whole, they would seem to have every image in progress queued.
         first = {"decoder" if self.chat.model.has_decoder else "encoder": 0.01}
-        with self.chat.expected(**first, diffusion=order.n, vae=0.01):
+        calls = order.n if self.chat.model.settings.placement == "split" else 1
+        with self.chat.expected(**first, diffusion=calls, vae=0.01):
             async with aclosing(self._run(order, brief, rewriter, timing)) as pictures:
                 async for picture in pictures:
                     yield picture
