@@ -66,6 +66,11 @@ def serving(
             yield server
 
 
+def default_graph(command: Sequence[str] = TRIPTYCH_SERVE) -> AbstractContextManager[Server]:
+    port = free_port()
+    return _running([*command, "--port", str(port)], None, port, _is_loaded)
+
+
 def stock_vllm(source: str, *options: str, env: dict[str, str] | None = None) -> AbstractContextManager[Server]:
     """vLLM's own OpenAI server, with the model `stock`."""
     port = free_port()

@@ -17,7 +17,19 @@ from triptych.errors import TriptychError
 from triptych.model import Model
 from triptych.settings import Limits
 from triptych.tasks.timing import Stopwatch
-from triptych.types import Blob, ClipOf, Document, Medium, Message, Options, PageFacts, PageOf, Prompt, Reading
+from triptych.types import (
+    Blob,
+    ClipOf,
+    Document,
+    Medium,
+    Message,
+    Options,
+    PageFacts,
+    PageOf,
+    PageOptions,
+    Prompt,
+    Reading,
+)
 
 
 class MediaReplica:
@@ -77,12 +89,12 @@ class MediaReplica:
             return error
 
     async def lay_out(
-        self, model: str, page: PageOf, facts: PageFacts, reading: Reading, with_images: bool
+        self, model: str, page: PageOf, facts: PageFacts, reading: Reading, options: PageOptions
     ) -> Page | TriptychError:
         try:
             page = replace(page, document=await _at_hand(page.document))
             stage = self._stages[model].get()
-            return await self._in_turn(self._image_threads, stage.lay_out, page, facts, reading, with_images)
+            return await self._in_turn(self._image_threads, stage.lay_out, page, facts, reading, options)
         except TriptychError as error:
             return error
 

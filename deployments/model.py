@@ -34,9 +34,9 @@ def loading(model: Model, names: tuple[StageName, ...], gpu_memory: float) -> It
     # vLLM's Ray executor runs in a child process, which must find this cluster.
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     logger.info(f"Loading the {' and '.join(names)} of '{model.name}' from {model.settings.source}")
-    import torch
+    from triptych.devices.device import finds_gpu
 
-    if gpu_memory and not torch.cuda.is_available():
+    if gpu_memory and not finds_gpu():
         logger.warning(f"Ray gave '{model.name}' a GPU, but torch finds none on this node, so it runs on the CPU")
         gpu_memory = 0
     yield gpu_memory, Path(ray.get_runtime_context().get_temp_dir())

@@ -69,8 +69,8 @@ class RemoteStages:
     async def read(self, medium: Medium, embeddings: object, options: PageOptions) -> Reading:
         return await wire.call(self.decoder, "read", medium, [embeddings], options)
 
-    async def lay_out(self, page: PageOf, facts: PageFacts, reading: Reading, with_images: bool) -> Page:
-        return await wire.call(self.media, "lay_out", self.model, page, facts, reading, with_images)
+    async def lay_out(self, page: PageOf, facts: PageFacts, reading: Reading, options: PageOptions) -> Page:
+        return await wire.call(self.media, "lay_out", self.model, page, facts, reading, options)
 
 
 def _topic(messages: list[Message], adapter: str | None) -> str:

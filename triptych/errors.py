@@ -1,6 +1,16 @@
 """Errors that are meant for the caller. They cross process boundaries, so they hold only strings."""
 
+import re
 from typing import Self
+
+# By the text, because these come wrapped in the errors of several libraries.
+_ADVICE = {
+    "No space left on device|quota exceeded": ". Free some of the disk, or set HF_HOME to a folder on a larger one.",
+    "CUDA out of memory": " Raise the stage's gpus, or give it a GPU of its own.",
+    "MemoryError|can't allocate memory|out of memory": (
+        ". Close other programs, serve fewer models or a smaller one, or set dtype: bfloat16."
+    ),
+}
 
 
 class TriptychError(Exception):
@@ -65,7 +75,8 @@ class JobError(Exception):
 
 def load_failure(model: str, error: Exception) -> Unavailable:
     cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
-    return Unavailable(f"Model '{model}' failed to load: {cause}", "model_load_failed")
+    advice = next((advice for sign, advice in _ADVICE.items() if re.search(sign, cause)), "")
+    return Unavailable(f"Model '{model}' failed to load: {cause}{advice}", "model_load_failed")
 
 
 def context_exceeded(needed: str, context: int) -> BadRequest:

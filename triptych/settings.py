@@ -1,5 +1,6 @@
 """A model's settings and the limits on input, as the config spells them."""
 
+from difflib import get_close_matches
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -45,13 +46,24 @@ _VLLM_RESERVED = {
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                near = get_close_matches(str(key).lower(), cls.model_fields, 1)
+                advice = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(cls.model_fields)}"
+                raise ValueError(f"unknown key '{key}'. {advice}")
+        return data
+
 
 def problems(error: ValidationError) -> str:
     """A line for each, after a line break."""
     lines = ""
     for problem in error.errors():
-        reason = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
-        lines += f"\n  {'.'.join(map(str, problem['loc'])) or 'the file'}: {reason}"
+        lines += (
+            f"\n  {'.'.join(map(str, problem['loc'])) or 'the file'}: {problem['msg'].removeprefix('Value error, ')}"
+        )
     return lines
 
 

@@ -360,6 +360,7 @@ class PageOptions:
     with_images: bool = False
     adapter: str | None = None
     background: bool = False
+    with_page: bool = False
 
 
 @dataclass(frozen=True)

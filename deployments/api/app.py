@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
+from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from deployments.api import images
@@ -16,9 +17,12 @@ from deployments.api.catalog import Catalog
 from deployments.api.chat import complete
 from deployments.api.chat_schema import ChatRequest
 from deployments.api.errors import error_response
-from deployments.api.image_schema import ImageRequest, read_edit
+from deployments.api.image_schema import EditRequest, ImageRequest, read_edit
 from deployments.api.ocr import recognise
 from deployments.api.ocr_schema import OcrRequest
+from deployments.api.spec import FILE, REFUSALS, describe, takes
+from deployments.api.stored import BatchRequest
+from deployments.console.routes import add_console
 from deployments.monitor import Monitor
 from triptych.errors import TriptychError
 from triptych.settings import Limits
@@ -29,29 +33,29 @@ def create_app(
 ) -> FastAPI:
     started = int(time.time())
 
-    async def authenticate(request: Request) -> None:
+    async def authenticate(request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]) -> None:
         if key_digest:
             check_key(request.headers.get("authorization", ""), key_digest)
 
-    app = FastAPI(title="Triptych", openapi_url=None)
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authenticate)])
+    app = FastAPI(title="Triptych", docs_url=None, redoc_url=None)  # Those pages load their code from elsewhere.
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authenticate)], responses=REFUSALS)
     for kind in (TriptychError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, error_response)
 
-    @v1.post("/chat/completions")
+    @v1.post("/chat/completions", openapi_extra=takes(ChatRequest))
     async def chat_completions(request: Request) -> Response:
         return await complete(catalog, await read_body(ChatRequest, request, limits.max_body_bytes))
 
-    @v1.post("/ocr")
+    @v1.post("/ocr", openapi_extra=takes(OcrRequest))
     async def ocr(request: Request) -> Response:
         return await recognise(catalog, await read_body(OcrRequest, request, limits.max_body_bytes))
 
-    @v1.post("/images/generations")
+    @v1.post("/images/generations", openapi_extra=takes(ImageRequest))
     async def generations(request: Request) -> Response:
         body = await read_body(ImageRequest, request, limits.max_body_bytes)
         return await images.create(catalog, body, body.brief())
 
-    @v1.post("/images/edits")
+    @v1.post("/images/edits", openapi_extra=takes(EditRequest, {"image": FILE, "prompt": {"type": "string"}}))
     async def edits(request: Request) -> Response:
         return await images.create(catalog, *await read_edit(request, limits.max_body_bytes))
 
@@ -76,5 +80,7 @@ def create_app(
 
     for router in more:
         v1.include_router(router)
+    add_console(app, v1)
     app.include_router(v1)
+    describe(app, ChatRequest, OcrRequest, ImageRequest, EditRequest, BatchRequest)
     return app

@@ -19,6 +19,7 @@ _SAME_IN_OPTIONS = {
 
 _BARE_URL = BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)
 
+_Choice = Literal["none", "auto", "required"] | ToolChoice
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -85,7 +86,7 @@ class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[Annotated[AnyPart, Field(discriminator="type")]],
-        BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v),
+        BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v, str | list[AnyPart]),
     ] = []
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = None
@@ -185,7 +186,9 @@ class ChatRequest(Body):
         None
     )
     stop: Annotated[
-        list[Stop], Field(max_length=16, fail_fast=True), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
+        list[Stop],
+        Field(max_length=16, fail_fast=True),
+        BeforeValidator(lambda v: [v] if isinstance(v, str) else v, Stop | list[Stop]),
     ] = []
     ignore_eos: bool = False
     n: Annotated[int, Field(ge=1, le=16)] = 1
@@ -193,7 +196,7 @@ class ChatRequest(Body):
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     response_format: ResponseFormat = ResponseFormat(type="text")
     tools: Annotated[list[ToolDefinition], Field(max_length=MOST_TOOLS, fail_fast=True)] = []
-    tool_choice: Annotated[ToolChoice, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)] = (
+    tool_choice: Annotated[ToolChoice, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v, _Choice)] = (
         ToolChoice(type="auto")
     )
     parallel_tool_calls: bool = True

@@ -31,6 +31,7 @@ def _size(text: Any) -> tuple[int, int]:
 
 
 Text = Annotated[str, Field(max_length=32_000)]
+_SizeText = Annotated[str, Field(pattern=r"^(auto|[1-9][0-9]*x[1-9][0-9]*)$")]
 
 
 class ImageRequest(Body):
@@ -45,7 +46,7 @@ class ImageRequest(Body):
     model: Annotated[str, Field(max_length=256)] | None = None
     prompt: Annotated[Text, Field(pattern=r"\S")]
     n: Annotated[int, Field(ge=1, le=10)] = 1
-    size: Annotated[tuple[int, int] | None, BeforeValidator(_size)] = None
+    size: Annotated[tuple[int, int] | None, BeforeValidator(_size, _SizeText)] = None
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: FileFormat = "png"
     output_compression: Annotated[int, Field(ge=0, le=100)] = 100

@@ -40,6 +40,8 @@ class PageWriter:
         out["markdown"] = markdown.join(parts)
         for label, wanted in (("header", request.extract_header), ("footer", request.extract_footer)):
             out[label] = "\n".join(text for block, text in parts if wanted and block.label == label) or None
+        if request.include_page_image:
+            out["page_image_base64"] = _url(page.image)
         return out | {
             "blocks": blocks if request.include_blocks else None,
             "status": page.status,
@@ -58,8 +60,7 @@ class PageWriter:
                 return "", "", {}
             self._images_left -= 1
             name = f"img-{out['index']}-{len(out['images'])}.jpeg"
-            data = f"data:image/jpeg;base64,{base64.b64encode(block.image).decode()}" if block.image else None
-            out["images"].append({"id": name, **box, "image_base64": data})
+            out["images"].append({"id": name, **box, "image_base64": _url(block.image)})
             return f"![{name}]({name})", "", {"image_id": name}
         if block.label == "table" and request.table_format:
             is_html = request.table_format == "html"
@@ -68,3 +69,7 @@ class PageWriter:
             out["tables"].append({"id": name, "content": content, "format": request.table_format})
             return content, f"[{name}]({name})", {"table_id": name}
         return markdown.block_markdown(block), "", {}
+
+
+def _url(jpeg: bytes | None) -> str | None:
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}" if jpeg else None

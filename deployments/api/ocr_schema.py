@@ -48,7 +48,7 @@ class OcrRequest(Body):
 
     model: Annotated[str, Field(max_length=256)]
     document: Source
-    pages: Annotated[list[tuple[int, int]], BeforeValidator(_spans)] | None = None
+    pages: Annotated[list[tuple[int, int]], BeforeValidator(_spans, list[NonNegativeInt] | str)] | None = None
     include_image_base64: bool = False
     image_limit: NonNegativeInt | None = None
     image_min_size: NonNegativeInt = 0
@@ -56,6 +56,7 @@ class OcrRequest(Body):
     extract_header: bool = False
     extract_footer: bool = False
     include_blocks: bool = True
+    include_page_image: bool = False
     password: str | None = Field(None, max_length=1024, repr=False)
     stream: bool = False
     max_tokens: PositiveInt | None = None
@@ -65,4 +66,6 @@ class OcrRequest(Body):
         return [range(first, last + 1) for first, last in self.pages] if self.pages else None
 
     def options(self, adapter: str | None) -> PageOptions:
-        return PageOptions(self.max_tokens, self.ignore_eos, self.include_image_base64, adapter)
+        return PageOptions(
+            self.max_tokens, self.ignore_eos, self.include_image_base64, adapter, with_page=self.include_page_image
+        )

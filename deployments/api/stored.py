@@ -9,6 +9,7 @@ from pydantic import Field
 from starlette.datastructures import UploadFile
 
 from deployments.api.body import Body, read_body, read_form
+from deployments.api.spec import FILE, takes
 from triptych.batches.batches import Batches
 from triptych.batches.files import Files
 from triptych.errors import BadRequest
@@ -29,7 +30,7 @@ class BatchRequest(Body):
 def file_routes(files: Files, limits: Limits) -> APIRouter:
     router = APIRouter(prefix="/files")
 
-    @router.post("")
+    @router.post("", openapi_extra=takes(None, {"file": FILE, "purpose": {"const": "batch"}}))
     async def upload(request: Request) -> Json:
         async with read_form(request, limits.max_file_bytes, 1, 8, "with one file and a purpose") as form:
             if not isinstance(file := form.get("file"), UploadFile):
@@ -70,7 +71,7 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
 def batch_routes(batches: Batches) -> APIRouter:
     router = APIRouter(prefix="/batches")
 
-    @router.post("")
+    @router.post("", openapi_extra=takes(BatchRequest))
     async def create(request: Request) -> Json:
         body = await read_body(BatchRequest, request, MIB)
         hours = int(body.completion_window[:-1])

@@ -119,7 +119,7 @@ def test_the_policy_is_added_where_it_is_missing(tmp_path):
 
 
 def test_a_mistyped_key_is_named(tmp_path):
-    with pytest.raises(ValueError, match=r"models\.v\.decoder\.gpu: unknown key"):
+    with pytest.raises(ValueError, match=r"models\.v\.decoder: unknown key 'gpu'\. Did you mean gpus\?"):
         read_serve_file(config_file(tmp_path, {"source": "x", "decoder": {"gpu": 1}}), None, None)
 
 

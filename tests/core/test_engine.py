@@ -13,11 +13,14 @@ from deployments import loading
 from tests import tiny
 from tests.client import eventually
 from tests.pictures import noise
+from tests.pipeline import DEVICES, Pipeline
+from triptych import kernels
 from triptych.devices import device, tuning
 from triptych.devices.cores import Turns
 from triptych.engines.native.engine import NativeEngine
 from triptych.engines.vllm.budget import Budget
 from triptych.errors import BadRequest, Unavailable
+from triptych.kernels import plain
 from triptych.settings import DecoderSettings
 from triptych.stages.encoder import Encoder
 from triptych.types import Prompt, Sampling
@@ -157,3 +160,13 @@ async def test_a_budget_admits_in_order_and_an_oversized_share_alone():
 
     await asyncio.gather(*map(work, (6, 4, 11, 1, 0)))
     assert seen == [[6], [4, 6], [0, 4, 6], [11], [1]]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="a CUDA device stands in for Apple's")
+async def test_the_path_for_apples_gpus_keeps_its_tensors_on_their_device(checkpoints, monkeypatch):
+    talk = [("user", [noise(1), "hi"])]
+    expected = tiny.reference_answer(checkpoints["smolvlm"], talk, 16)[0]
+    monkeypatch.setattr(device.Device, "is_gpu", False)
+    monkeypatch.setattr(kernels, "on", lambda _: plain)
+    chunks = await Pipeline(checkpoints["smolvlm"], DEVICES["cuda"]).chunks(talk, 16)
+    assert "".join(chunk.delta.content for chunk in chunks) == expected

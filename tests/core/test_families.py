@@ -172,7 +172,7 @@ def rewrite_config(**changes):
         ("qwen3", lambda f: next(f.glob("model-*")).unlink(), "cannot read the weights"),
         ("llama", lambda f: (f / "chat_template.jinja").unlink(), "no chat template"),
         ("llama", lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
-        ("llama", rewrite_config(architectures=["GPT2LMHeadModel"]), "GPT2LMHeadModel.*supported are"),
+        ("llama", rewrite_config(architectures=["GPT2LMHeadModel"]), "GPT2LMHeadModel.*one of these"),
         ("llama", rewrite_config(quantization_config={"quant_method": "awq"}), "quantised"),
         (
             "llama",

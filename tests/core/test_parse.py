@@ -70,10 +70,10 @@ class Scripted:
             end = "stop" if token == TOKENIZER.eos_token_id else "length" if count == len(tokens) else None
             yield TokenChunk([token], end, 0, [Scores(math.log(confidence), [])] * (sampling.logprobs is not None))
 
-    async def lay_out(self, page, facts, reading, with_images):
+    async def lay_out(self, page, facts, reading, options):
         self.in_stages.discard(page.index)
         return lay_out(
-            page.index, facts, reading, DOCTAGS, (lambda: PAGES.render(page, 144)[0]) if with_images else None
+            page.index, facts, reading, DOCTAGS, (lambda: PAGES.render(page, 144)[0]) if options.with_images else None
         )
 
     async def stream(self, data, task=None, **options):

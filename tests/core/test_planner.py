@@ -106,7 +106,7 @@ def test_it_splits_where_a_cheaper_gpu_can_encode_and_writes_a_config_that_fits(
         ({"p95_seconds": 0.1}, [profile()], "no plan answers 95% of the requests within 0.1 s"),
         ({"hours": {0: {"captoin": 1}}}, [profile()], "hours has captoin, but the kinds are caption"),
         ({"hours": {24: {"caption": 1}}}, [profile()], "less than 24"),
-        ({"p95": 1}, [profile()], "p95: unknown key"),
+        ({"p95": 1}, [profile()], "unknown key 'p95'"),
         ({"model": "w"}, [profile()], "the traffic is for 'w', but the config has v"),
         ({"kinds": {"caption": {}, "essay": {}}}, [profile()], "H100 has no essay"),
         ({"accelerators": {"h100": {}}}, [profile()], "no profile is for h100"),

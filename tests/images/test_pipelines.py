@@ -283,5 +283,5 @@ def test_a_sleeping_model_does_not_wait_for_a_hub_that_is_down(monkeypatch):
     monkeypatch.setattr(
         constants, "HUGGINGFACE_CO_URL_TEMPLATE", f"http://127.0.0.1:{free_port()}/{{repo_id}}/{{filename}}"
     )
-    with pytest.raises(LoadError, match="did not supply it: it cannot be reached"):
+    with pytest.raises(LoadError, match="Hub cannot be reached"):
         Model.resolve("image", ModelSettings(source="no-one/nothing", diffusion={"min_replicas": 0}))

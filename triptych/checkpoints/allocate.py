@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import psutil
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -16,6 +17,10 @@ def allocate(build: Callable[[], M], device: Device) -> M:
     """Buffers keep their values and dtypes. So do the dtypes of a layer that `keeps_float32`."""
     with register_module_parameter_registration_hook(_on_meta):
         network = build()
+    # The system would promise the memory, and end the process without a word once the weights were read into it.
+    needed = sum(parameter.numel() for parameter in network.parameters()) * device.dtype.itemsize
+    if not device.is_gpu and needed > (there := psutil.virtual_memory().total + psutil.swap_memory().total):
+        raise MemoryError(f"its weights take {needed / 1e9:,.1f} GB, but this machine has {there / 1e9:,.1f} GB")
     for layer in network.modules():
         dtype = torch.float32 if getattr(layer, "keeps_float32", False) else device.dtype
         for name, unset in list(layer.named_parameters(recurse=False)):

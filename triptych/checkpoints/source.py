@@ -63,9 +63,20 @@ def resolve(
     try:
         config = Path(hf_hub_download(source, config_file, revision=revision, local_files_only=offline))
     except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
-        cause = "it cannot be reached" if offline else error.__cause__ or error
-        raise LoadError(f"'{source}' is not a folder, and the Hugging Face Hub did not supply it: {cause}") from error
+        raise LoadError(f"'{source}' is not a folder, and the Hugging Face Hub {_why_not(error)}") from error
     return Checkpoint(source, True, config.parent.name, read_json(config))
+
+
+def _why_not(error: Exception) -> str:
+    refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
+    if isinstance(error, HFValidationError):
+        return "has no such names. Give a folder that exists, or an id such as owner/model"
+    if isinstance(refusal, HfHubHTTPError):
+        return (
+            f"did not supply it ({refusal.response.status_code}, {type(refusal).__name__}). Check the name and the "
+            "revision. For a private or gated model, accept its terms and set HF_TOKEN"
+        )
+    return "cannot be reached. Check the network and HF_HUB_OFFLINE, or copy the model here and give its folder"
 
 
 def _hub_answers(source: str, name: str, revision: str | None) -> bool:

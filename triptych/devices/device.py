@@ -35,11 +35,16 @@ class Device:
 
     @property
     def is_gpu(self) -> bool:
+        """Whether it has CUDA."""
         return self.torch.type == "cuda"
 
     @property
     def facts(self) -> dict[str, str]:
         return {"device": self.torch.type, "dtype": str(self.dtype).removeprefix("torch.")}
+
+
+def finds_gpu() -> bool:
+    return torch.cuda.is_available() or torch.backends.mps.is_available()
 
 
 def claim(stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
@@ -52,6 +57,9 @@ def claim(stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) 
         # bound by reading its weights, and a compiled kernel can widen them as it goes.
         narrow = cpu_has_bfloat16() or (stage == "decoder" and kernels.HAS_COMPILED)
         return Device(torch.device("cpu"), _choose(dtype, narrow, torch.float32), turn=turn)
+    if not torch.cuda.is_available():
+        # Ray counts Apple's GPU as one. It shares the machine's memory, and runs what a CPU without kernels runs.
+        return Device(torch.device("mps"), _choose(dtype, True, torch.float32))
     total = torch.cuda.get_device_properties(0).total_memory
     memory = max(int(total * gpu_memory) - _CUDA_OVERHEAD, int(total * gpu_memory) // 2)
     torch.cuda.set_per_process_memory_fraction(memory / total)

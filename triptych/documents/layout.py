@@ -21,7 +21,9 @@ def lay_out(
     blocks = _with_fields(blocks, facts)
     if picture and any(block.label == "picture" for block in blocks):
         page = picture()
-        blocks = [replace(b, image=_crop(page, pixel_box(b.box, facts))) if b.label == "picture" else b for b in blocks]
+        blocks = [
+            replace(b, image=as_jpeg(page.crop(pixel_box(b.box, facts)))) if b.label == "picture" else b for b in blocks
+        ]
     status: Status = reading.end if reading.end != "ok" else "missing_fonts" if facts.missing_fonts else "ok"
     return Page(index, status, replace(facts, text=""), tuple(blocks), reading.tokens, reading.retries)
 
@@ -56,7 +58,7 @@ def _touch(one: Box, other: Box) -> bool:
     return all(one[axis] < other[axis + 2] and other[axis] < one[axis + 2] for axis in (0, 1))
 
 
-def _crop(page: Image.Image, box: tuple[int, int, int, int]) -> bytes:
+def as_jpeg(image: Image.Image) -> bytes:
     file = io.BytesIO()
-    page.crop(box).save(file, "JPEG", quality=90)
+    image.save(file, "JPEG", quality=90)
     return file.getvalue()

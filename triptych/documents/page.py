@@ -49,3 +49,4 @@ class Page:
     tokens: int = 0
     retries: int = 0
     error: str | None = None
+    image: bytes | None = None  # all of it, as a JPEG

@@ -98,7 +98,10 @@ def lookup(config: dict[str, Any]) -> Registration:
     for architecture in architectures:
         if architecture in FAMILIES:
             return FAMILIES[architecture]
-    raise LoadError(f"config.json names the architectures {architectures}; supported are {', '.join(FAMILIES)}")
+    raise LoadError(
+        f"config.json names the architectures {architectures}. Choose a diffusers pipeline, or a model with one of "
+        f"these: {', '.join(FAMILIES)}"
+    )
 
 
 def open_family(model: "Model") -> "Family":

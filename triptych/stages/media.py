@@ -4,10 +4,10 @@ Its methods are safe in threads.
 """
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from triptych.answers.form import Forms
-from triptych.documents.layout import lay_out
+from triptych.documents.layout import as_jpeg, lay_out
 from triptych.documents.page import Page
 from triptych.documents.source import PageSource
 from triptych.errors import BadRequest, context_exceeded
@@ -18,7 +18,19 @@ from triptych.media.recording import Recording
 from triptych.media.video import Video
 from triptych.model import Model
 from triptych.settings import Limits
-from triptych.types import Blob, ClipOf, Document, Medium, Message, Options, PageFacts, PageOf, Prompt, Reading
+from triptych.types import (
+    Blob,
+    ClipOf,
+    Document,
+    Medium,
+    Message,
+    Options,
+    PageFacts,
+    PageOf,
+    PageOptions,
+    Prompt,
+    Reading,
+)
 
 # For a model that has no wish of its own.
 _DPI = 144
@@ -79,10 +91,11 @@ class Media:
         medium, pieces = self._family.prepare(blob.key, image, blob.detail)
         return replace(medium, adapter=blob.adapter, page=facts), pieces
 
-    def lay_out(self, page: PageOf, facts: PageFacts, reading: Reading, with_images: bool) -> Page:
+    def lay_out(self, page: PageOf, facts: PageFacts, reading: Reading, options: PageOptions) -> Page:
         assert self._dialect
-        picture = (lambda: self._pages.render(page, self._dpi)[0]) if with_images else None
-        return lay_out(page.index, facts, reading, self._dialect, picture)
+        picture = cache(lambda: self._pages.render(page, self._dpi)[0])
+        laid_out = lay_out(page.index, facts, reading, self._dialect, picture if options.with_images else None)
+        return replace(laid_out, image=as_jpeg(picture())) if options.with_page else laid_out
 
     def prompt(self, messages: list[Message], options: Options) -> Prompt:
         """Refuses a prompt that is too long, or a schema that cannot be kept, before any image is encoded for it."""

@@ -93,7 +93,7 @@ class Parse:
                 return blank_page(page.index, facts)
             facts, reading = await upright(facts, reading, partial(self._read_again, page, options, timing))
             with timing.stage("media"):
-                return await self._stages.lay_out(page, facts, reading, options.with_images)
+                return await self._stages.lay_out(page, facts, reading, options)
         except BadRequest as error:
             return Page(page.index, "failed", error=error.message)
         except TriptychError:

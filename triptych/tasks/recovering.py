@@ -65,8 +65,8 @@ class Recovering:
     async def open(self, data: bytes, password: str | None, to_parse: bool) -> tuple[Document, int]:
         return await self._call("media", self._stages.open, data, password, to_parse)
 
-    async def lay_out(self, page: PageOf, facts: PageFacts, reading: Reading, with_images: bool) -> Page:
-        return await self._call("media", self._stages.lay_out, page, facts, reading, with_images)
+    async def lay_out(self, page: PageOf, facts: PageFacts, reading: Reading, options: PageOptions) -> Page:
+        return await self._call("media", self._stages.lay_out, page, facts, reading, options)
 
     async def read(self, medium: Medium, embeddings: object, options: PageOptions) -> Reading:
         def read() -> Awaitable[Reading]:

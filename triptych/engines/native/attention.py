@@ -21,10 +21,11 @@ _PREFILL_ROWS, _FEW = 128, 16
 
 
 class CpuAttention:
-    """A few tokens read their pages in place, where a kernel for that exists. The rest gather them for SDPA."""
+    """Also for Apple's GPUs. A few tokens read their pages in place, if a kernel can. The rest gather them for SDPA."""
 
     def __init__(self, layers: Sequence[Tensor], batch: Batch) -> None:
-        self._layers, self._slots, self._pages = layers, torch.from_numpy(batch.slots), torch.from_numpy(batch.pages)
+        device = layers[0].device
+        self._layers, self._slots, self._pages = layers, upload(batch.slots, device), upload(batch.pages, device)
         self._kernels: Any = kernels.on(layers[0])
         most = _FEW if hasattr(self._kernels, "attend") else 0
         counts, most = batch.spans[:, 1], min(most, 1) if layers[0].shape[-1] % 8 else most
@@ -33,7 +34,7 @@ class CpuAttention:
         self._few = torch.from_numpy(batch.spans[in_place & (counts > 1)])
         self._gathered = []
         for row, count, start, table in batch.spans[~in_place].tolist():
-            mask = torch.full((count, start + count), -torch.inf).triu_(start + 1)
+            mask = torch.full((count, start + count), -torch.inf, device=device).triu_(start + 1)
             wanted = self._pages[table : table + pages_for(start + count)]
             self._gathered.append((slice(row, row + count), wanted, mask))
 

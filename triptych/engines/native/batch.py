@@ -13,8 +13,8 @@ from triptych.engines.native.scheduler import Work
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: type = np.int64) -> Tensor:
-    """Copy to the device without waiting for the work that is queued on it."""
-    return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)
+    """Copy to the device without waiting for its queued work. Only CUDA has read the values once such a call ends."""
+    return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=device.type == "cuda")
 
 
 @dataclass(frozen=True)

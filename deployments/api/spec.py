@@ -1,0 +1,41 @@
+"""The OpenAPI description. Routes read their own bodies, within a limit, so FastAPI must be told what those are."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from deployments.api.body import Body
+
+Json = dict[str, Any]
+_PLACE = "#/components/schemas/{model}"
+FILE = {"type": "string", "format": "binary"}
+
+
+class Cause(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Refusal(BaseModel):
+    error: Cause
+
+
+REFUSALS: dict[int | str, Json] = {"default": {"model": Refusal, "description": "An error, in OpenAI's shape."}}
+
+
+def takes(body: type[Body] | None, form: Json | None = None) -> Json:
+    """For a route's `openapi_extra`. `form` has a form's required fields."""
+    content = {"application/json": {"schema": {"$ref": _PLACE.format(model=body.__name__)}}} if body else {}
+    if form:
+        content["multipart/form-data"] = {"schema": {"type": "object", "properties": form, "required": list(form)}}  # type: ignore[dict-item]
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def describe(app: FastAPI, *bodies: type[Body]) -> None:
+    """Call it once the app has all its routes."""
+    schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_PLACE)[1]["$defs"]
+    app.openapi()["components"]["schemas"] |= schemas

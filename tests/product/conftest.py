@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+from benchmarks.server import serving
+from tests import tiny_pipelines
+from tests.client import Client
+
+# LiteLLM would fetch a price list on import.
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+
+KEY = "a-key"
+
+
+@pytest.fixture(scope="package")
+def graph(checkpoints, nemotron, tmp_path_factory):
+    """Tiny models under the default graph's names."""
+    sources = {"vision": checkpoints["smolvlm"], "parse": nemotron}
+    sources["image"] = tiny_pipelines.write("sd", tmp_path_factory.mktemp("sd"))
+    models = {
+        name: {"source": str(path), "dtype": "float32", "placement": "together"} for name, path in sources.items()
+    }
+    models["image"]["diffusion"] = {"num_inference_steps": 4}
+    limits = {"max_output_pixels": 128 * 128, "max_steps": 200}
+    with serving(
+        {"models": models, "limits": limits}, env={"TRIPTYCH_API_KEY": KEY, "TRITON_INTERPRET": "0"}
+    ) as server:
+        yield Client(server, KEY)

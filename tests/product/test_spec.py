@@ -1,0 +1,35 @@
+"""schemathesis against the server's own OpenAPI description."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.documents import numbered
+from tests.pictures import data_url, noise, saved
+from tests.product.conftest import KEY
+
+# Random names and URLs would be refused at the door, and a URL could name another machine.
+FILES = {"enum": [data_url(saved(noise(0))), data_url(numbered(1)), "data:,", "data:;base64,AAAA", ""]}
+KNOWN = {"model": {"enum": ["vision", "parse", "image", "none"]}, "num_inference_steps": {"enum": [1, 2]}}
+KNOWN |= dict.fromkeys(("url", "document_url", "file_data", "data"), FILES)
+
+
+def test_no_request_gets_a_5xx(graph, tmp_path):
+    spec = graph.http.get("/openapi.json").json()
+    assert {"/v1/chat/completions", "/v1/ocr", "/v1/images/edits", "/v1/batches/{name}/cancel"} <= spec["paths"].keys()
+    for name, schema in spec["components"]["schemas"].items():
+        properties = schema.get("properties", {})
+        properties |= {key: KNOWN[key] for key in properties.keys() & KNOWN.keys()}
+        if name in ("Source", "ImageReference"):
+            properties["image_url"] = FILES
+        if "max_tokens" in properties:
+            properties["max_tokens"] = {"type": "integer", "minimum": 1, "maximum": 8}
+            schema["required"].append("max_tokens")
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    options = f"run spec.json --url {graph.server.url} --checks not_a_server_error --seed 0 --max-examples 25"
+    options += " --phases coverage,fuzzing --request-timeout 120 --suppress-health-check all"
+    command = [Path(sys.executable).with_name("schemathesis"), *options.split(), "-H", f"Authorization: Bearer {KEY}"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    print(result.stdout[-8000:], result.stderr)
+    assert result.returncode == 0
