@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 
-import av
 import numpy as np
 
 from tests.pictures import noise
@@ -54,6 +53,8 @@ def write(
     sound=None, sound_codec="pcm_s16le", sound_rate=RATE, sound_start=0, prepare=lambda track: None,
 ):  # fmt: skip
     """`times` are the frames' own, in seconds. `sound` is [samples] or [channels, samples]."""
+    import av  # Here, so that tests without clips run where PyAV is missing.
+
     file = io.BytesIO()
     with av.open(file, "w", format, container_options=muxer or {}) as container:
         tracks = []

@@ -1,4 +1,4 @@
-"""An image model's stages in one process, with no Ray."""
+"""An image model's stages in one process, with no Ray, and on the GPU if there is one."""
 
 import io
 import tempfile
@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from tests.pictures import saved
-from tests.pipeline import PAGES, _Stages
+from tests.pipeline import BEST_DEVICE, PAGES, _Stages
 from triptych.devices.ranks import Ranks
 from triptych.drawing.opening import open_planner, open_stages
 from triptych.drawing.types import Order
@@ -27,9 +27,9 @@ class Local:
 
     def __init__(self, source, limits=None, **settings):
         self.model = Model.resolve("tiny", ModelSettings(source=str(source), **{"dtype": "float32", **settings}))
-        limits, self.stages = limits or Limits(), {}
+        limits, self.stages, share = limits or Limits(), {}, 0.5 * BEST_DEVICE.is_gpu
         for names in self.model.stage_groups:
-            self.stages |= open_stages(self.model, names, 0, Path(tempfile.gettempdir()), Ranks())[0]
+            self.stages |= open_stages(self.model, names, share, Path(tempfile.gettempdir()), Ranks())[0]
         self.planner, chat_stages = open_planner(self.model, limits), None
         self.draw = (Studio(self.stages, 8) if len(self.stages) > 1 else self.stages["diffusion"]).draw
         if self.model.has_decoder:
