@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from triptych.devices.device import Device
-from triptych.devices.transfer import to_tensor
+from triptych.devices.transfer import to_device
 from triptych.devices.tuning import fastest_attention
 from triptych.drawing.denoiser import Trajectory
 from triptych.drawing.types import Order, Tensors
@@ -48,7 +48,7 @@ class Velocity:
         self._attention.enter_context(fastest_attention())
 
     def inject(self, cache: Embeddings) -> Tensor:
-        return own_heads(to_tensor(cache), self._device.ranks).to(self._device.torch, self._device.dtype)
+        return own_heads(to_device(cache, self._device.torch), self._device.ranks).to(self._device.dtype).contiguous()
 
     def __call__(self, latents: np.ndarray, times: np.ndarray, images: list[int], prefixes: list[Prefix]) -> Tensor:
         """For each row, which has a prefix and one of the `images`. `times` are as `WayIn` takes them."""
