@@ -27,10 +27,10 @@ def main(seconds: float = 20, requests: int = 1500, side: int = 672, smaller: st
             parts = pool.map(lambda image: image_part(image, "high", "JPEG"), new_images(random, count, (side, side)))
             return [[part, {"type": "text", "text": "Describe it."}] for part in parts]
 
-    def live(url: str, rate: float) -> float:
+    def live(url: str, asked: list[Any]) -> float:
         """Poisson arrivals, the same in both phases. Returns the 95th percentile of the time to the first token."""
-        delays = np.sort(np.random.default_rng(1).uniform(0, seconds, max(round(rate * seconds), 2)))
-        traces = ask_all(url, "keye", contents(len(delays)), TOKENS, delays=delays.tolist())
+        delays = np.sort(np.random.default_rng(1).uniform(0, seconds, len(asked)))
+        traces = ask_all(url, "keye", asked, TOKENS, delays=delays.tolist())
         return float(np.percentile([trace.first_token for trace in traces], 95))
 
     body = {"model": "keye", "max_tokens": TOKENS, "ignore_eos": True, "temperature": 0}
@@ -56,13 +56,16 @@ def main(seconds: float = 20, requests: int = 1500, side: int = 672, smaller: st
             while not (start := progress())[0]:
                 time.sleep(0.2)
             time.sleep(seconds)
-            solo = np.divide(*(middle := progress()) - start)
-            beside = live(server.url, LIVE_SHARE * solo)
-            shared = np.divide(*progress() - middle)
+            solo = np.divide(*progress() - start)
+            count = max(round(LIVE_SHARE * solo * seconds), 2)
+            with ThreadPoolExecutor(1) as thread:
+                asking, start = thread.submit(live, server.url, contents(count)), progress()
+                time.sleep(seconds)
+                shared, beside = np.divide(*progress() - start), asking.result()
             client.batches.cancel(name)
             while client.batches.retrieve(name).status != "cancelled":
                 time.sleep(0.2)
-            alone = live(server.url, LIVE_SHARE * solo)
+            alone = live(server.url, contents(count))
     print(f"Batch: {solo:.1f} requests a second alone, {shared:.1f} beside live ones ({shared / solo:.0%})")
     print(f"Live p95, first token: {alone * 1000:.0f} ms alone, {beside * 1000:.0f} ms beside ({beside / alone:.2f}x)")
 

@@ -64,7 +64,7 @@ def bare_rate(task: str, config: Path, files: list[Path], count: int, tokens: in
     return steady_rate(times, [1] * count)
 
 
-def main(task: Literal["caption", "parse"], count: int = 600, tokens: int = 128, smaller: str = "{}") -> None:
+def main(task: Literal["caption", "parse"], count: int = 800, tokens: int = 128, smaller: str = "{}") -> None:
     with tempfile.TemporaryDirectory() as scratch:
         source, inputs, output = (Path(scratch, name) for name in ("model", "in", "out"))
         for folder in (source, inputs):

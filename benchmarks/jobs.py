@@ -21,6 +21,7 @@ def steady_rate(times: list[float], counts: list[int]) -> float:
     """The slope of the rows done, between 15% and 85% of them, where no stage is filling or draining."""
     done = np.cumsum(counts)
     steady = (done >= 0.15 * done[-1]) & (done <= 0.85 * done[-1])
+    assert steady.sum() >= 4, "too few points for a slope; raise the count"
     return float(np.polyfit(np.array(times)[steady] - times[0], done[steady], 1)[0])
 
 
