@@ -18,14 +18,16 @@ def merge_seconds(streams: int, on_gpu: bool) -> float:
 class Stream:
     """Made and read on the caller's loop. The engine's thread writes to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, background: bool = False) -> None:
+        # No one watches a batch's tokens arrive, and each chunk takes time from live requests on its way.
+        self._least_merge = _LONGEST_MERGE_SECONDS * background
         self._loop = asyncio.get_running_loop()
         self._items: asyncio.Queue[TokenChunk | TriptychError] = asyncio.Queue()
         self.sent, self._sent_at = 0, 0.0
 
     def is_due(self, merge: float) -> bool:
         """A first token goes out at once; others once `merge` seconds have passed since the last chunk."""
-        return not self.sent or time.monotonic() - self._sent_at >= merge
+        return not self.sent or time.monotonic() - self._sent_at >= max(merge, self._least_merge)
 
     def put(self, item: TokenChunk | TriptychError) -> None:
         if isinstance(item, TokenChunk):
