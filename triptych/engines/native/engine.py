@@ -86,7 +86,7 @@ class NativeEngine:
             raise context_exceeded(str(needed), self.context)
 
     async def _serve(self, request: Request) -> AsyncGenerator[TokenChunk, None]:
-        stream = Stream()
+        stream = Stream(request.background)
         self._inbox.put((stream, request))
         try:
             self.check_health()
