@@ -123,3 +123,12 @@ def test_a_live_request_runs_at_once_beside_a_full_batch_of_background_ones():
     assert sum(work.end - work.start for work in step(scheduler, memory)) <= 11
     finish(scheduler, memory)
     assert [r.generated for r in (live, *batch)] == [2, 30, 30, 30]
+
+
+def test_at_a_gpus_step_size_a_background_image_is_one_step_beside_a_live_stream():
+    scheduler, memory = Scheduler(PagePool(100), 4, 2048), {}
+    scheduler.add(request([9] * 5, 10))
+    step(scheduler, memory)
+    for n in range(2):
+        scheduler.add(request([n] * 600, background=True))
+    assert [work.end - work.start for work in step(scheduler, memory)] == [1, 600, 424]

@@ -40,7 +40,8 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
-        self._wary = 0
+        # Large steps are a GPU's, where a prompt's step is slow to launch, however few tokens it has.
+        self._wary, self._wary_tokens = 0, step_tokens // (2 if step_tokens >= 2048 else 4)
         self.steps = self.drafted = self.accepted = self.generated = 0
 
     def add(self, request: Request) -> None:
@@ -59,7 +60,7 @@ class Scheduler:
         self._wary = _WARY_STEPS if works else max(self._wary - 1, 0)
         if len(works) == _live(self.running):
             has_prompt = any(end - start > 1 for _, start, end in works)
-            for_prompts = 0 if has_prompt else self._step_tokens // 4 if self._wary else self._step_tokens
+            for_prompts = 0 if has_prompt else self._wary_tokens if self._wary else self._step_tokens
             share = min(budget, len(self.running) - len(works) + for_prompts)
             budget -= share - self._fill(works, share, background=True)
         for index, (request, start, end) in enumerate(works):
