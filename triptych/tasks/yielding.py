@@ -1,32 +1,97 @@
-"""A model's stages for work that must give way to live requests."""
+"""A model's stages for live requests, and for work that must give way to them."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from triptych.tasks.stages import Stages
-from triptych.types import Blob, Document, Medium, Options, PageOptions, Prompt, Reading, TextChunk
+from triptych.types import Blob, Document, Medium, Message, Options, PageOptions, Prompt, Reading, TextChunk
+
+# A call that takes longer, such as for a long video, holds up other work no more.
+_LONGEST_CALL_SECONDS = 1.0
+_BETWEEN_CALLS_SECONDS = 0.005
 
 
-class Yielding:
-    """Only `encoding` media are before a live one in the first stages. The decoder itself puts live requests first.
+class Leading:
+    """For live requests. `clear` is set while fewer than `replicas` of their calls are on the way to a first token.
 
-    `decoding` keeps places free there, so that it seldom has to pre-empt.
+    Neither an encoder's batch nor a decoder's step can be interrupted. But a request is seen here before it reaches
+    them, so what is running there has time to end.
     """
 
-    def __init__(self, stages: Stages, encoding: int, decoding: int) -> None:
-        self._stages, self._encoding, self._decoding = stages, asyncio.Semaphore(encoding), asyncio.Semaphore(decoding)
+    def __init__(self, stages: Stages, replicas: int) -> None:
+        self._stages, self._replicas, self._calls = stages, replicas, set[object]()
+        self.clear = asyncio.Event()
+        self.clear.set()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stages, name)
 
     async def describe(self, blob: Blob) -> tuple[Medium, object | None]:
-        """It encodes at once, so that no pixels wait in the cache."""
+        with self._on_the_way():
+            return await self._stages.describe(blob)
+
+    async def prompt(self, messages: list[Message], options: Options) -> Prompt:
+        with self._on_the_way():
+            return await self._stages.prompt(messages, options)
+
+    async def embed(self, blob: Blob) -> object:
+        with self._on_the_way():
+            return await self._stages.embed(blob)
+
+    async def generate(
+        self, prompt: Prompt, embeddings: list[object], options: Options
+    ) -> AsyncGenerator[TextChunk, None]:
+        async with aclosing(self._stages.generate(prompt, embeddings, options)) as chunks:
+            with self._on_the_way():
+                chunk = await anext(chunks, None)
+            while chunk:
+                yield chunk
+                chunk = await anext(chunks, None)
+
+    @contextmanager
+    def _on_the_way(self) -> Iterator[None]:
+        self._calls.add(call := object())
+        if len(self._calls) >= self._replicas:
+            self.clear.clear()
+        later = asyncio.get_running_loop().call_later
+        overdue = later(_LONGEST_CALL_SECONDS, self._forget, call)
+        try:
+            yield
+        finally:
+            overdue.cancel()
+            later(_BETWEEN_CALLS_SECONDS, self._forget, call)
+
+    def _forget(self, call: object) -> None:
+        self._calls.discard(call)
+        if len(self._calls) < self._replicas:
+            self.clear.set()
+
+
+class Yielding:
+    """It gives the encoder and the decoder new work only while the way is `clear`.
+
+    Only `encoding` media are before a live one in the first stages. The decoder itself puts live requests first.
+    `decoding` keeps places free there, so that it seldom has to pre-empt.
+    """
+
+    def __init__(self, stages: Stages, clear: asyncio.Event, encoding: int, decoding: int) -> None:
+        self._stages, self._clear = stages, clear
+        self._encoding, self._decoding = asyncio.Semaphore(encoding), asyncio.Semaphore(decoding)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stages, name)
+
+    async def describe(self, blob: Blob) -> tuple[Medium, object | None]:
+        """It also encodes, so that few pixels wait in the cache."""
         async with self._encoding:
             medium, embeddings = await self._stages.describe(blob)
-            return medium, await self._stages.embed(blob) if embeddings is None and medium.tokens else embeddings
+            if embeddings is None and medium.tokens:
+                await self._clear.wait()
+                embeddings = await self._stages.embed(blob)
+            return medium, embeddings
 
     async def open(self, data: bytes, password: str | None, to_parse: bool) -> tuple[Document, int]:
         async with self._encoding:
@@ -36,10 +101,13 @@ class Yielding:
         self, prompt: Prompt, embeddings: list[object], options: Options
     ) -> AsyncGenerator[TextChunk, None]:
         options = replace(options, background=True)
-        async with self._decoding, aclosing(self._stages.generate(prompt, embeddings, options)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        async with self._decoding:
+            await self._clear.wait()
+            async with aclosing(self._stages.generate(prompt, embeddings, options)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
 
     async def read(self, medium: Medium, embeddings: object, options: PageOptions) -> Reading:
         async with self._decoding:
+            await self._clear.wait()
             return await self._stages.read(medium, embeddings, replace(options, background=True))
