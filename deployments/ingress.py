@@ -26,7 +26,7 @@ from triptych.settings import Limits
 from triptych.tasks.chat import Chat
 from triptych.tasks.draw import Draw
 from triptych.tasks.parse import Parse
-from triptych.tasks.yielding import Yielding
+from triptych.tasks.yielding import Leading, Yielding
 
 
 @serve.ingress()
@@ -79,7 +79,8 @@ def _tasks(
 
     if drawer:
         room = model.settings.diffusion.max_running * model.settings.diffusion.most
-    return tasks(stages, in_stages), tasks(Yielding(stages, encoding, decoding), room), room
+    live = Leading(stages, model.settings.decoder.most)
+    return tasks(live, in_stages), tasks(Yielding(stages, live.clear, encoding, decoding), room), room
 
 
 def _page_room(topology: Topology, model: str) -> tuple[int, int]:
