@@ -7,6 +7,7 @@ import queue
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -113,6 +114,8 @@ def _start_ray() -> None:
     context.enable_progress_bars = context.print_on_execution_start = False
     # A slow model may go longer than any limit between two results.
     context.execution_no_progress_timeout_s = -1
+    # One long document is one input for the actors that split it.
+    warnings.filterwarnings("ignore", "The minimum number of concurrent actors")
     for handler in logging.getLogger("ray.data").handlers:
         if type(handler).__name__ != "SessionFileHandler":
             handler.setLevel(logging.CRITICAL)
