@@ -27,11 +27,13 @@ def main(seconds: float = 20, requests: int = 1500, side: int = 672, smaller: st
             parts = pool.map(lambda image: image_part(image, "high", "JPEG"), new_images(random, count, (side, side)))
             return [[part, {"type": "text", "text": "Describe it."}] for part in parts]
 
-    def live(url: str, asked: list[Any]) -> float:
-        """Poisson arrivals, the same in both phases. Returns the 95th percentile of the time to the first token."""
+    def live(url: str, asked: list[Any]) -> dict[str, float]:
+        """Poisson arrivals, the same in both phases."""
         delays = np.sort(np.random.default_rng(1).uniform(0, seconds, len(asked)))
         traces = ask_all(url, "keye", asked, TOKENS, delays=delays.tolist())
-        return float(np.percentile([trace.first_token for trace in traces], 95))
+        median, p95 = np.percentile([trace.first_token for trace in traces], (50, 95))
+        later = float(np.median([trace.seconds_a_token() for trace in traces]))
+        return {"p95, first token": p95, "median, first token": median, "median, time a token": later}
 
     body = {"model": "keye", "max_tokens": TOKENS, "ignore_eos": True, "temperature": 0}
     lines = (
@@ -67,7 +69,9 @@ def main(seconds: float = 20, requests: int = 1500, side: int = 672, smaller: st
                 time.sleep(0.2)
             alone = live(server.url, contents(count))
     print(f"Batch: {solo:.1f} requests a second alone, {shared:.1f} beside live ones ({shared / solo:.0%})")
-    print(f"Live p95, first token: {alone * 1000:.0f} ms alone, {beside * 1000:.0f} ms beside ({beside / alone:.2f}x)")
+    for figure, before in alone.items():
+        after = beside[figure]
+        print(f"Live {figure}: {before * 1000:.1f} ms alone, {after * 1000:.1f} ms beside ({after / before:.2f}x)")
 
 
 if __name__ == "__main__":
