@@ -34,7 +34,7 @@ from triptych.tasks.draw import Draw
 from triptych.tasks.expected import Expected
 from triptych.tasks.parse import Parse
 from triptych.tasks.recovering import Recovering, RecoveringDrawer
-from triptych.tasks.yielding import Yielding
+from triptych.tasks.yielding import Leading, Yielding
 
 
 @serve.ingress()
@@ -101,7 +101,8 @@ def _tasks(
 
     if drawer:
         room = model.settings.diffusion.max_running * model.settings.diffusion.most
-    return tasks(stages, in_stages), tasks(Yielding(stages, encoding, decoding), room), room
+    live = Leading(stages, model.settings.decoder.most)
+    return tasks(live, in_stages), tasks(Yielding(stages, live.clear, encoding, decoding), room), room
 
 
 def _note_retry(model: str, stage: str, error: Interrupted) -> None:

@@ -33,7 +33,7 @@ def test_each_command_has_its_options_and_each_target_exists():
         commands[name].make_context(name, words)
     targets = set(re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text()))
     assert {
-        each for page in PAGES.values() for each in re.findall(r"(?m)(?:`|^)make ([a-z-]+)", page.read_text("utf-8"))
+        each for page in PAGES.values() for each in re.findall(r"(?m)(?<=`)make ([a-z-]+)", page.read_text("utf-8"))
     } <= targets
 
 

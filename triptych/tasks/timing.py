@@ -24,11 +24,11 @@ class Stopwatch:
     """How long a stage has worked, summed over its threads."""
 
     def __init__(self) -> None:
-        self.seconds, self._lock = 0.0, threading.Lock()
+        self._seconds, self._lock = 0.0, threading.Lock()
 
     @property
     def milliseconds(self) -> int:
-        return round(self.seconds * 1000)
+        return round(self._seconds * 1000)
 
     def stats(self, queued: int, done: int) -> dict[str, int]:
         """`queued` and `done` are in any one unit of work. What is done sets the price of what is queued."""
@@ -41,4 +41,4 @@ class Stopwatch:
             yield
         finally:
             with self._lock:
-                self.seconds += time.perf_counter() - start
+                self._seconds += time.perf_counter() - start

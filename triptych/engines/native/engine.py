@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import threading
+import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from queue import SimpleQueue
@@ -88,7 +89,7 @@ class NativeEngine:
             raise context_exceeded(str(needed), self.context)
 
     async def _serve(self, request: Request) -> AsyncGenerator[TokenChunk, None]:
-        stream = Stream()
+        stream = Stream(request.background)
         self._inbox.put((stream, request))
         try:
             self.check_health()
@@ -165,11 +166,12 @@ class NativeEngine:
 
     def _step(self) -> None:
         merge = merge_seconds(len(self._streams), self._device.is_gpu)
-        works = self._scheduler.schedule()
-        pool, before = self._scheduler.pool, self._busy.seconds
+        start, works, pool = time.perf_counter(), self._scheduler.schedule(), self._scheduler.pool
         fullness = 1.0 if self._scheduler.waiting else max(len(works) / self._max_running, pool.held / pool.size)
         has_prompt = any(work.end - work.start > work.samples for work in works)
+        scheduled = time.perf_counter()
         with self._device.turn(), self._busy.running():
+            start += time.perf_counter() - scheduled  # The wait for a turn is another stage's work.
             sampled, hidden = self._runner.run(works)
             # Sending wakes threads that want the GIL. While a GPU runs the step, this thread can spare it.
             if self._device.is_gpu:
@@ -184,8 +186,8 @@ class NativeEngine:
                 if (count := work.request.sampling.logprobs) is not None:
                     work.request.scores += [Scores(scores[row].chosen, scores[row].best[:count]) for row in rows]
             self._draft(works, taken, hidden)
-        self._effort.add(self._busy.seconds - before, fullness, has_prompt)
         self._send(math.inf if self._device.is_gpu else merge)
+        self._effort.add(time.perf_counter() - start, fullness, has_prompt)
 
     def _draft(self, works: list[Work], taken: list[range], hidden: Tensor) -> None:
         """Each request takes the draft of the first drafter that has one."""
