@@ -149,7 +149,7 @@ def test_kills_under_load_fail_no_request_and_change_no_output(rack, graph):
             assert [loop.exception() for loop in loops if loop.done()] == []
     retries = rack.metric("retries_total")
     print(dict(done), dict(retries))
-    assert min(done[kind] for kind in kinds) >= KILLS
+    assert min(done[kind] for kind in kinds) >= 5
     assert retries["vision", "decoder"] and retries["parse", "decoder"] and retries["image", "diffusion"]
 
 
