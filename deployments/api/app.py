@@ -66,8 +66,10 @@ def create_app(
     @v1.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         catalog.check_known(name)
+        # Mistral's client refuses a model without these.
+        mistral = {"type": "base", "capabilities": catalog.capabilities(name)}
         parent = {"parent": catalog.parents[name]} if name in catalog.parents else {}
-        return {"id": name, "object": "model", "created": started, "owned_by": "triptych", **parent}
+        return {"id": name, "object": "model", "created": started, "owned_by": "triptych", **mistral, **parent}
 
     @v1.get("/graph")
     async def graph() -> dict[str, Any]:

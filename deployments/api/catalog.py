@@ -43,6 +43,11 @@ class Catalog:
             raise BadRequest(f"{choice}.", "invalid_value").at("model")
         return drawing[0]
 
+    def capabilities(self, name: str) -> dict[str, bool]:
+        tasks = self._tasks.get(self.parents.get(name, name))
+        reads = tasks.chat.model.registration.reads if tasks else ()
+        return {"completion_chat": bool(tasks and tasks.chat.model.has_decoder), "vision": "image" in reads}
+
     def adapter(self, name: str) -> str | None:
         return name if name in self.parents else None
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt, model_validator
 
 from deployments.api.body import Body
 from deployments.api.tool_schema import MOST_TOOLS, ResponseFormat, ToolCall, ToolChoice, ToolDefinition
@@ -81,7 +81,7 @@ AnyPart = TextPart | ImagePart | VideoPart | AudioPart | FilePart
 
 class ChatMessage(Body):
     ignored: ClassVar = {"name", "annotations", "parsed"}
-    neutral: ClassVar = {"tool_calls": [[]]}
+    neutral: ClassVar = {"tool_calls": [[]], "prefix": [False]}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
@@ -133,6 +133,11 @@ def _as_url(data: str) -> str:
     return data if ":" in data[:16] else f"data:;base64,{data}"
 
 
+def _choice(choice: Any) -> Any:
+    """`any` is Mistral's word."""
+    return {"type": "required" if choice == "any" else choice} if isinstance(choice, str) else choice
+
+
 def _few_parts(messages: Any) -> Any:
     if isinstance(messages, list):
         objects = [message for message in messages[:_MOST_PARTS] if isinstance(message, dict)]
@@ -167,7 +172,7 @@ class ChatRequest(Body):
     ignored: ClassVar = {
         "metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user",
     }  # fmt: skip
-    neutral: ClassVar = {"functions": [[]], "modalities": [["text"]]}
+    neutral: ClassVar = {"functions": [[]], "modalities": [["text"]], "safe_prompt": [False]}
 
     model: Annotated[str, Field(max_length=256)]
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True), BeforeValidator(_few_parts)]
@@ -178,7 +183,7 @@ class ChatRequest(Body):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
-    seed: int | None = None
+    seed: int | None = Field(None, validation_alias=AliasChoices("seed", "random_seed"))
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
@@ -196,9 +201,7 @@ class ChatRequest(Body):
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     response_format: ResponseFormat = ResponseFormat(type="text")
     tools: Annotated[list[ToolDefinition], Field(max_length=MOST_TOOLS, fail_fast=True)] = []
-    tool_choice: Annotated[ToolChoice, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v, _Choice)] = (
-        ToolChoice(type="auto")
-    )
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_choice, _Choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 

@@ -40,20 +40,25 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
             for key in form.keys() - {"file", "purpose"}:
                 raise BadRequest("this parameter is not supported.", "unsupported_parameter").at(key)
             chunks = iter(lambda: file.file.read(MIB), b"")
-            return await asyncio.to_thread(files.upload, (file.filename or "file")[:255], chunks)
+            return _file(await asyncio.to_thread(files.upload, (file.filename or "file")[:255], chunks))
 
     @router.get("")
-    def page(
+    def listing(
         after: str | None = None,
         limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
         order: Literal["asc", "desc"] = "desc",
         purpose: str | None = None,
+        page: Annotated[int, Query(ge=0, le=10**6)] = 0,
+        page_size: Annotated[int, Query(ge=1, le=10_000)] | None = None,
     ) -> Json:
-        return files.page(after, limit, order == "asc", purpose)
+        """Mistral's client asks by `page` and `page_size`."""
+        skipped = page * (limit := page_size or limit)
+        found = files.page(after, skipped + limit, order == "asc", purpose)
+        return found | {"data": list(map(_file, found["data"][skipped:]))}
 
     @router.get("/{name}")
     def get(name: str) -> Json:
-        return files.get(name)
+        return _file(files.get(name))
 
     @router.get("/{name}/content")
     def content(name: str) -> FileResponse:
@@ -66,6 +71,15 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
         return {"id": name, "object": "file", "deleted": True}
 
     return router
+
+
+def _file(facts: Json) -> Json:
+    """With the keys that Mistral's client needs."""
+    uploaded = facts["purpose"] == "batch"
+    return facts | {
+        "sample_type": "batch_request" if uploaded else "batch_result",
+        "source": "upload" if uploaded else "repository",
+    }
 
 
 def batch_routes(batches: Batches) -> APIRouter:

@@ -21,6 +21,8 @@ def graph(checkpoints, nemotron, tmp_path_factory):
         name: {"source": str(path), "dtype": "float32", "placement": "together"} for name, path in sources.items()
     }
     models["image"]["diffusion"] = {"num_inference_steps": 4}
+    # Seeded weights may never end a page, and not every client can set a limit.
+    models["parse"]["decoder"] = {"kv_cache_tokens": 320}
     limits = {"max_output_pixels": 128 * 128, "max_steps": 200}
     with serving(
         {"models": models, "limits": limits}, env={"TRIPTYCH_API_KEY": KEY, "TRITON_INTERPRET": "0"}

@@ -17,6 +17,7 @@ from tests.tools import ORDER
 CHAT = {"messages": messages([("user", [noise(1), "What is it?"])], "auto"), "max_tokens": 12}
 DOCUMENT = {"type": "document_url", "document_url": data_url(numbered(2), "application/pdf")}
 LINE = json.dumps({"custom_id": "a", "body": {"model": "vision", **CHAT}}).encode()
+pytestmark = pytest.mark.filterwarnings("ignore:.*ReadOnly:UserWarning")
 DRAWING = {"prompt": "a cat", "size": "64x48"}
 PICTURE = ("a.png", saved(noise(2, (64, 48))), "image/png")
 
@@ -77,7 +78,8 @@ def test_mistral(graph, answer, page):
         .message.content
     )
     file = client.files.upload(file={"file_name": "a.jsonl", "content": LINE}, purpose="batch")
-    assert file.id in [each.id for each in client.files.list().data]
+    assert [each.id for each in client.files.list(page_size=1).data] == [file.id]
+    assert file.id not in [each.id for each in client.files.list(page=1, page_size=1).data]
     assert client.files.retrieve(file_id=file.id).size_bytes == len(client.files.download(file_id=file.id).read())
     assert client.files.delete(file_id=file.id).deleted
 
