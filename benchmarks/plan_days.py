@@ -1,6 +1,5 @@
 """Simulated GPU-hours for three days of traffic, against whole-model replicas under Serve's own policy, tuned."""
 
-import math
 from collections import deque
 from functools import partial
 from itertools import product
@@ -11,7 +10,11 @@ from typing import Any
 
 import numpy as np
 import typer
-from ray.serve.autoscaling_policy import _apply_delay_logic, replica_queue_length_autoscaling_policy
+from ray.serve.autoscaling_policy import (
+    _apply_delay_logic,
+    _apply_scaling_factors,
+    replica_queue_length_autoscaling_policy,
+)
 from ray.serve.config import AutoscalingConfig
 
 from benchmarks import traces
@@ -23,9 +26,14 @@ from cluster.scaling import Stage
 from triptych.settings import ModelSettings
 
 PROFILE = Path(__file__).with_name("keye_h100.json")
-# Seconds: the look-back, the delay up and the delay down.
-TIMINGS = list(product((10, 30), (0, 30), (60, 300, 900, 7200)))
-TARGETS = np.geomspace(0.5, 128, 127)
+KNOBS = {
+    "look_back_period_s": (10, 30),
+    "upscale_delay_s": (0, 30),
+    "downscale_delay_s": (10, 60, 600),
+    "upscaling_factor": (1, 0.3),
+    "downscaling_factor": (1, 0.3, 0.1),
+}
+TARGETS = np.geomspace(2, 64, 31)
 
 
 def serves_policy(config: AutoscalingConfig) -> Policy:
@@ -38,7 +46,7 @@ def serves_policy(config: AutoscalingConfig) -> Policy:
         recent.append(stage.calls + stage.waiting)
         seen = {"current_num_replicas": stage.running, "target_num_replicas": stage.target, "policy_state": {}}
         context: Any = SimpleNamespace(config=config, total_num_requests=fmean(recent), **seen)
-        wanted = math.ceil(replica_queue_length_autoscaling_policy(context)[0])
+        wanted = _apply_scaling_factors(replica_queue_length_autoscaling_policy(context)[0], stage.running, config)
         if stage.running:
             wanted = _apply_delay_logic(wanted, stage.target, config, state, _now=now)[0]
         return {name: min(wanted, stage.most)}
@@ -49,14 +57,17 @@ def serves_policy(config: AutoscalingConfig) -> Policy:
 def under_serve(hosts: list[Host], traffic: Traffic) -> tuple[Plan, AutoscalingConfig]:
     configs = {}
 
-    def run(timing: tuple[int, int, int], target: float) -> Plan:
-        delays = dict(zip(("look_back_period_s", "upscale_delay_s", "downscale_delay_s"), timing, strict=True))
-        config = AutoscalingConfig(target_ongoing_requests=target, metrics_interval_s=1, **delays)
+    def run(knobs: tuple[float, ...], target: float) -> Plan:
+        config = AutoscalingConfig(
+            target_ongoing_requests=target, metrics_interval_s=1, **dict(zip(KNOBS, knobs, strict=True))
+        )
         plan = priced(simulate(hosts, traffic, serves_policy(config)), traffic)
         configs[plan.rank] = config
         return plan
 
-    best = min((leanest(partial(run, timing), TARGETS) for timing in TIMINGS), key=lambda plan: plan.rank)
+    best = min(
+        (leanest(partial(run, knobs), TARGETS) for knobs in product(*KNOBS.values())), key=lambda plan: plan.rank
+    )
     return best, configs[best.rank]
 
 
@@ -66,9 +77,7 @@ def main(profile: Path = PROFILE) -> None:
         traffic = traces.trace(name, costs)
         together, split = layouts(traffic, [costs], ModelSettings(source="Keye"))
         peer, config = under_serve(together, traffic)
-        found = config.model_dump(
-            include={"target_ongoing_requests", "look_back_period_s", "upscale_delay_s", "downscale_delay_s"}
-        )
+        found = config.model_dump(include={"target_ongoing_requests", *KNOBS})
         print(f"{name}\n  Serve's policy: {peer.cost:,.0f} GPU-hours, {peer.day.on_time:.1%} on time; {found}")
         for hosts in (together, split):
             plan = tuned(hosts, traffic)

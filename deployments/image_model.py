@@ -9,7 +9,8 @@ from typing import Any
 
 import ray
 
-from deployments.model import ModelReplica, loading
+from deployments.model import ModelReplica
+from deployments.stages import loading
 from deployments.wire import receive
 from triptych.drawing.types import Latents, Order, Picture
 from triptych.errors import TriptychError

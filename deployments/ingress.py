@@ -5,36 +5,25 @@ import contextvars
 import sys
 import time
 from functools import partial
-from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from cluster.autoscaling import EXPECTED
-from deployments import metrics
 from deployments.api.app import create_app
 from deployments.api.batch_answers import answer
-from deployments.api.catalog import Catalog, Tasks
+from deployments.api.catalog import Catalog
 from deployments.api.stored import batch_routes, file_routes
 from deployments.batch_runner import BatchRunner
-from deployments.drawing import RemoteDrawer
-from deployments.meter import log
 from deployments.monitor import Monitor
-from deployments.remote import RemoteStages
-from deployments.topology import CACHE, MEDIA, Topology
+from deployments.topology import Topology
+from deployments.wiring import model_tasks
 from triptych.batches.batches import Batches
 from triptych.batches.database import Database
 from triptych.batches.files import Files
-from triptych.errors import Interrupted
 from triptych.settings import Limits
-from triptych.tasks.attempts import Attempts
-from triptych.tasks.chat import Chat
-from triptych.tasks.draw import Draw
 from triptych.tasks.expected import Expected
-from triptych.tasks.parse import Parse
-from triptych.tasks.recovering import Recovering, RecoveringDrawer
-from triptych.tasks.yielding import Leading, Yielding
 
 
 @serve.ingress()
@@ -50,7 +39,7 @@ class Ingress:
         live, background, rooms = {}, {}, {}
         self._nodes, self._expected = topology.nodes, {name: Expected() for name in topology.models}
         for name, expected in self._expected.items():
-            live[name], background[name], rooms[name] = _tasks(name, topology, handles, limits, expected)
+            live[name], background[name], rooms[name] = model_tasks(name, topology, handles, limits, expected)
 
         database = Database(home)
         batches = Batches(database, files := Files(database, limits.max_stored_bytes))
@@ -81,38 +70,3 @@ class Ingress:
             for node in self._nodes
             if node.model
         }
-
-
-def _tasks(
-    name: str, topology: Topology, handles: dict[str, DeploymentHandle], limits: Limits, expected: Expected
-) -> tuple[Tasks, Tasks, int]:
-    """A model's tasks for live requests and for batches, and how many requests a batch keeps in flight."""
-    model, (drawn, in_stages) = topology.models[name], _page_room(topology, name)
-    last = topology.host(name, "decoder" if model.has_decoder else "diffusion")
-    attempts = Attempts(limits.max_retries, partial(_note_retry, name))
-    stages = Recovering(RemoteStages(name, handles[MEDIA], handles[CACHE], handles[last]), attempts)
-    drawer = RecoveringDrawer(RemoteDrawer(name, topology, handles), attempts) if model.draws else None
-    encoding, decoding = max(drawn // 4, 1), max((in_stages - drawn) * 3 // 4, 1)
-    room = decoding + 2 * encoding
-
-    def tasks(stages: Any, pages: int) -> Tasks:
-        chat = Chat(model, stages, limits, expected)
-        return Tasks(chat, Parse(model, stages, limits, drawn, pages, expected), Draw(chat, drawer) if drawer else None)
-
-    if drawer:
-        room = model.settings.diffusion.max_running * model.settings.diffusion.most
-    live = Leading(stages, model.settings.decoder.most)
-    return tasks(live, in_stages), tasks(Yielding(stages, live.clear, encoding, decoding), room), room
-
-
-def _note_retry(model: str, stage: str, error: Interrupted) -> None:
-    metrics.record("retries", model, stage, 1)
-    log(f"Trying again: {error.message}")
-
-
-def _page_room(topology: Topology, model: str) -> tuple[int, int]:
-    """The pages that keep every encoder busy, and those that also keep every decoder's batch full."""
-    encoders = [node for node in topology.nodes if node.model == model and "encoder" in node.stages]
-    drawn = sum(node.max_replicas * (12 if node.gpus else 3) for node in encoders) or 1
-    decoder = topology.models[model].settings.decoder
-    return drawn, drawn + decoder.max_running * decoder.most

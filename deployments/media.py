@@ -16,7 +16,7 @@ from triptych.documents.page import Page
 from triptych.errors import TriptychError
 from triptych.model import Model
 from triptych.settings import Limits
-from triptych.tasks.timing import Stopwatch
+from triptych.timing import Stopwatch
 from triptych.types import (
     Blob,
     ClipOf,

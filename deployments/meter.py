@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ray.serve.context import _get_serve_request_context
 
 from deployments import metrics
+from deployments.report import work_ms
 
 logger = logging.getLogger("ray.serve")
 
@@ -19,11 +20,6 @@ _RECENT_CALLS = 200
 def log(message: str) -> None:
     """To the replica's file, under the request's id."""
     logger.info(message, extra={"log_to_stderr": False, "request_id": _get_serve_request_context().request_id})
-
-
-def work_ms(counts: Counts) -> int:
-    """Only a decoder can be busy and yet have room."""
-    return counts.get("work_ms", counts.get("busy_ms", 0))
 
 
 class Meter:

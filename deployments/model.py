@@ -5,15 +5,13 @@ import os
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
-from pathlib import Path
 from typing import Any
-
-import ray
 
 from deployments import metrics
 from deployments.loading import Loaded
-from deployments.meter import Meter, work_ms
-from deployments.report import Report
+from deployments.meter import Meter
+from deployments.report import Report, work_ms
+from deployments.stages import load_stages
 from deployments.wire import receive
 from triptych.engines.protocol import Engine
 from triptych.errors import Interrupted, MediaLost, TriptychError
@@ -23,47 +21,6 @@ from triptych.settings import StageName
 from triptych.types import Medium, Options, PageOptions, Prompt, Reading, TextChunk
 
 logger = logging.getLogger("ray.serve")
-
-
-@contextmanager
-def loading(model: Model, names: tuple[StageName, ...], gpu_memory: float) -> Iterator[tuple[float, Path]]:
-    """Import torch inside it. It gives the share of a GPU to use, and the folder for the locks on the cores."""
-    start = time.monotonic()
-    # Huge pages, for weights that a CPU streams through on every step. Torch reads this once, at its first use.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # vLLM's Ray executor runs in a child process, which must find this cluster.
-    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
-    logger.info(f"Loading the {' and '.join(names)} of '{model.name}' from {model.settings.source}")
-    from triptych.devices.device import finds_gpu
-
-    if gpu_memory and not finds_gpu():
-        logger.warning(f"Ray gave '{model.name}' a GPU, but torch finds none on this node, so it runs on the CPU")
-        gpu_memory = 0
-    yield gpu_memory, Path(ray.get_runtime_context().get_temp_dir())
-    logger.info(f"Loaded '{model.name}' in {time.monotonic() - start:.0f} s")
-
-
-def load_stages(
-    model: Model, names: tuple[StageName, ...], gpu_memory: float
-) -> tuple[dict[StageName, Any], dict[str, str]]:
-    """The stages, and the facts for their report."""
-    with loading(model, names, gpu_memory) as (gpu_memory, lock_folder):
-        from triptych.devices.device import claim
-        from triptych.engines.choice import open_engine
-        from triptych.families import open_family
-        from triptych.stages.decoder import Decoder
-        from triptych.stages.encoder import Encoder
-
-        family: Any = open_family(model)
-        stages: dict[StageName, Any] = {}
-        if "encoder" in names:
-            device = claim("encoder", model.settings.dtype_of("encoder"), gpu_memory, lock_folder)
-            stages["encoder"], facts = Encoder(family, device), device.facts
-        if "decoder" in names:
-            engine = open_engine(family, gpu_memory, lock_folder, logger.info)
-            stages["decoder"], facts = Decoder(family, engine), engine.facts
-    logger.info(f"'{model.name}' runs with {facts}")
-    return stages, facts
 
 
 class ModelReplica:

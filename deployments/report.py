@@ -10,3 +10,8 @@ class Report:
     failures: dict[str, str] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)
+
+
+def work_ms(counts: dict[str, int]) -> int:
+    """Only a decoder can be busy and yet have room."""
+    return counts.get("work_ms", counts.get("busy_ms", 0))

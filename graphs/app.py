@@ -21,7 +21,7 @@ from deployments.media import MediaReplica
 from deployments.model import ModelReplica
 from deployments.topology import CACHE, INGRESS, MEDIA, Node
 from graphs.config import GraphConfig
-from graphs.plan import plan
+from graphs.layout import plan
 from triptych.model import Model
 from triptych.settings import ParallelSettings
 

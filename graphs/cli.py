@@ -52,7 +52,7 @@ def serve(
 ) -> None:
     """Serve a graph on this machine."""
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    # Nor must they give way to Serve's idle controller.
+    # On a few cores, the stages must not give way to Serve's idle controller.
     os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.4")
     from graphs.launch import launch
     from graphs.serve_file import read_serve_file

@@ -35,6 +35,8 @@ def example_request(url: str, model: Model, has_key: bool) -> str:
     route, fields = "chat/completions", {"max_tokens": 64, "messages": [{"role": "user", "content": content}]}
     if model.draws:
         route, fields = "images/generations", {"prompt": "a red circle"}
+    elif not model.registration.chats:
+        route, fields = "ocr", {"document": {"image_url": _red_circle()}, "max_tokens": 64}
     body = json.dumps({"model": model.name, **fields})
     key = ' -H "Authorization: Bearer $TRIPTYCH_API_KEY"' if has_key else ""
     return f"curl {url}/v1/{route} -H 'Content-Type: application/json'{key} -d '{body}'"

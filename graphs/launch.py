@@ -18,7 +18,7 @@ from deployments.api.auth import key_digest_from_environment
 from deployments.topology import Topology
 from graphs.config import GraphConfig
 from graphs.greeting import example_request, poll_health
-from graphs.plan import plan
+from graphs.layout import plan
 
 console = Console(highlight=False, markup=False, soft_wrap=True)
 

@@ -2,22 +2,25 @@
 
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import yaml
-from pydantic import ValidationError
-from ray.serve.schema import ServeDeploySchema
+from pydantic import BaseModel, ValidationError
+from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from cluster.autoscaling import POLICY
 from graphs.config import GraphConfig
-from triptych.settings import problems
+from triptych.settings import problems, unknown_key
 
 _BUILDERS = ("graphs.app:build", "graphs.app.build")
+_INNER: dict[str, type[BaseModel]] = {"http_options": HTTPOptionsSchema, "applications": ServeApplicationSchema}
 
 
 def read_serve_file(path: Path | None, host: str | None, port: int | None) -> tuple[ServeDeploySchema, GraphConfig]:
     """With no path, the built-in default graph. Raises ValueError with a message for the operator."""
     try:
         document = yaml.safe_load((path or files("graphs") / "default.yaml").read_bytes())
+        _check_keys(document, ServeDeploySchema, path)
         schema = ServeDeploySchema.model_validate(document)
         if len(schema.applications) != 1 or schema.applications[0].import_path not in _BUILDERS:
             raise ValueError(f"{path} must have one application, with import_path: {_BUILDERS[0]}")
@@ -32,3 +35,14 @@ def read_serve_file(path: Path | None, host: str | None, port: int | None) -> tu
         raise ValueError(f"cannot read {path}: {error}") from None
     except ValidationError as error:
         raise ValueError(f"{path} is not a valid config:{problems(error)}") from None
+
+
+def _check_keys(given: Any, schema: type[BaseModel], path: Path | None) -> None:
+    """Serve would ignore a key that it does not know."""
+    for key, value in given.items() if isinstance(given, dict) else ():
+        if key in GraphConfig.model_fields:
+            raise ValueError(f"{path} has {key} in the wrong place. It goes under the application's args")
+        if key not in schema.model_fields:
+            raise ValueError(f"{path} has the {unknown_key(key, schema)}")
+        for inner in (value if isinstance(value, list) else [value]) if key in _INNER else ():
+            _check_keys(inner, _INNER[key], path)

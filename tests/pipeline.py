@@ -20,7 +20,7 @@ from triptych.stages.decoder import Decoder
 from triptych.stages.encoder import Encoder
 from triptych.stages.media import Media
 from triptych.tasks.chat import Chat
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 from triptych.types import (
     ClipOf,
     ClipOptions,

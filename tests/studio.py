@@ -18,7 +18,7 @@ from triptych.stages.media import Media
 from triptych.stages.studio import Studio
 from triptych.tasks.chat import Chat
 from triptych.tasks.draw import Brief, Draw
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 from triptych.types import ImageUrl
 
 

@@ -8,7 +8,7 @@ _ADVICE = {
     "No space left on device|quota exceeded": ". Free some of the disk, or set HF_HOME to a folder on a larger one.",
     "CUDA out of memory": " Raise the stage's gpus, or give it a GPU of its own.",
     "MemoryError|can't allocate memory|out of memory": (
-        ". Close other programs, serve fewer models or a smaller one, or set dtype: bfloat16."
+        ". Serve fewer models or a smaller one, in a 16-bit dtype, or use a machine with more memory."
     ),
 }
 
@@ -79,6 +79,11 @@ def load_failure(model: str, error: Exception) -> Unavailable:
     return Unavailable(f"Model '{model}' failed to load: {cause}{advice}", "model_load_failed")
 
 
+def check_fits(needed: int, context: int) -> None:
+    if needed > context:
+        raise context_exceeded(str(needed), context)
+
+
 def context_exceeded(needed: str, context: int) -> BadRequest:
     return BadRequest(
         f"The request needs {needed} tokens, but the model's context holds {context}. "
@@ -86,6 +91,14 @@ def context_exceeded(needed: str, context: int) -> BadRequest:
         "context_length_exceeded",
         "messages",
     )
+
+
+def unsupported(param: str, cause: str = "this model does not support it") -> BadRequest:
+    return BadRequest(f"{cause}.", "unsupported_parameter").at(param)
+
+
+def invalid(param: str, cause: str) -> BadRequest:
+    return BadRequest(f"{cause}.", "invalid_value").at(param)
 
 
 def grammar_failed() -> BadRequest:

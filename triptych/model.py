@@ -104,6 +104,8 @@ def _identify(settings: ModelSettings) -> tuple[Checkpoint, Registration]:
         checkpoint = resolve(settings.source, settings.revision, patient=settings.diffusion.min_replicas > 0)
         return checkpoint, lookup(checkpoint.config)
     except LoadError:
+        if Path(settings.source, "model_index.json").expanduser().exists():
+            return resolve(settings.source, None, "model_index.json"), PIPELINE
         with suppress(LoadError):
             return resolve(settings.source, settings.revision, "model_index.json", patient=False), PIPELINE
         raise

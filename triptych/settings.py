@@ -51,10 +51,14 @@ class Settings(BaseModel):
     def _known_keys(cls, data: Any) -> Any:
         for key in data if isinstance(data, dict) else ():
             if key not in cls.model_fields:
-                near = get_close_matches(str(key).lower(), cls.model_fields, 1)
-                advice = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(cls.model_fields)}"
-                raise ValueError(f"unknown key '{key}'. {advice}")
+                raise ValueError(unknown_key(key, cls))
         return data
+
+
+def unknown_key(key: object, schema: type[BaseModel]) -> str:
+    near = get_close_matches(str(key).lower(), schema.model_fields, 1)
+    advice = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(schema.model_fields)}"
+    return f"unknown key '{key}'. {advice}"
 
 
 def problems(error: ValidationError) -> str:

@@ -112,7 +112,7 @@ class ClipFacts:
 
 @dataclass(frozen=True, eq=False)
 class Precomputed:
-    """`image_embeds` or `video_embeds`: rows that a caller has encoded, [tokens, width].
+    """Rows that a caller has encoded, [tokens, width].
 
     An image has a `grid`, as in `Medium`, and a video has a `clip`.
     """

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import get_args
 
@@ -16,7 +17,8 @@ from triptych.settings import ModelSettings, StageName
 ON_TIME = 0.95
 STAGES: tuple[StageName, ...] = get_args(StageName)
 _HOLDS = (60, 900, 7200)
-_LOADS = np.arange(10, 98, 3) / 100
+# A load is an estimate, which can be a tenth too low.
+_LOADS = np.arange(12, 91, 3) / 100
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def tuned(hosts: list[Host], traffic: Traffic) -> Plan:
         ruled = [replace(host, stage=replace(host.stage, rules=rules)) for host in hosts]
         return priced(simulate(ruled, traffic, our_policy(pools(traffic, hosts))), traffic)
 
-    return min((leanest(lambda load: run(hold, load), _LOADS) for hold in _HOLDS), key=lambda plan: plan.rank)  # noqa: B023
+    return min((leanest(partial(run, hold), _LOADS) for hold in _HOLDS), key=lambda plan: plan.rank)
 
 
 def leanest(run: Callable[[float], Plan], settings: np.ndarray) -> Plan:

@@ -11,8 +11,8 @@ from deployments.api.catalog import Catalog
 from deployments.api.chat_schema import ChatRequest
 from deployments.api.image_schema import EditRequest, ImageRequest
 from deployments.api.ocr_schema import OcrRequest
-from triptych.errors import BadRequest
-from triptych.tasks.timing import Timing
+from triptych.errors import unsupported
+from triptych.timing import Timing
 
 Json = dict[str, Any]
 
@@ -22,7 +22,7 @@ async def answer(
 ) -> Json:
     """A document goes on after its `pages`, and `save` gets each further one."""
     if body.get("stream"):
-        raise BadRequest("a batch's requests cannot stream.", "unsupported_parameter").at("stream")
+        raise unsupported("stream", "a batch's requests cannot stream")
     if endpoint == "/v1/chat/completions":
         return await chat.whole(catalog, validated(ChatRequest, json.dumps(body)), Timing())
     if endpoint.startswith("/v1/images/"):

@@ -69,7 +69,11 @@ async def read_form(
 
 
 async def limited(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
-    too_large = TooLarge(f"The request's body is over the limit of {limit:,} bytes.", "body_too_large")
+    too_large = TooLarge(
+        f"The request's body is over the limit of {limit:,} bytes. Base64 adds a third, and earlier turns count. Send "
+        "less, or raise limits.max_body_bytes, or for /v1/files limits.max_file_bytes.",
+        "body_too_large",
+    )
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from triptych.errors import BadRequest, NotFound, Overloaded, Unavailable
+from triptych.errors import NotFound, Overloaded, Unavailable, invalid
 from triptych.tasks.chat import Chat
 from triptych.tasks.draw import Draw
 from triptych.tasks.parse import Parse
@@ -40,13 +40,13 @@ class Catalog:
             return "image"
         if len(drawing) != 1:
             choice = f"name one of {', '.join(drawing)}" if drawing else "this server has no image model"
-            raise BadRequest(f"{choice}.", "invalid_value").at("model")
+            raise invalid("model", choice)
         return drawing[0]
 
     def capabilities(self, name: str) -> dict[str, bool]:
         tasks = self._tasks.get(self.parents.get(name, name))
         reads = tasks.chat.model.registration.reads if tasks else ()
-        return {"completion_chat": bool(tasks and tasks.chat.model.has_decoder), "vision": "image" in reads}
+        return {"completion_chat": bool(tasks and tasks.chat.model.registration.chats), "vision": "image" in reads}
 
     def adapter(self, name: str) -> str | None:
         return name if name in self.parents else None

@@ -12,7 +12,7 @@ from deployments.api import choices, responses
 from deployments.api.catalog import Catalog
 from deployments.api.chat_schema import ChatRequest, conversation
 from deployments.api.responses import DONE, EventStream, failure_event, timed
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 from triptych.types import TextChunk, Usage
 
 

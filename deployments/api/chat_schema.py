@@ -6,7 +6,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt, model_va
 
 from deployments.api.body import Body
 from deployments.api.tool_schema import MOST_TOOLS, ResponseFormat, ToolCall, ToolChoice, ToolDefinition
-from triptych.errors import BadRequest
+from triptych.errors import invalid
 from triptych.types import ClipOptions, ClipUrl, Detail, FileUrl, ImageUrl, Message, Options
 
 # Validation runs on the event loop, so its work is bounded.
@@ -235,4 +235,4 @@ class ChatRequest(Body):
             ),
         ):
             if wrong:
-                raise BadRequest(f"{cause}.", "invalid_value").at(param)
+                raise invalid(param, cause)

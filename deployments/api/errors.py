@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from triptych.errors import Abandoned, BadRequest, TriptychError
+from triptych.errors import Abandoned, BadRequest, TriptychError, invalid, unsupported
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -16,7 +16,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
     if isinstance(error, RequestValidationError):
-        error = BadRequest(f"{error.errors()[0]['msg']}.", "invalid_value").at(error.errors()[0]["loc"][-1])
+        error = invalid(error.errors()[0]["loc"][-1], error.errors()[0]["msg"])
     if isinstance(error, TriptychError):
         status, message, code, param = error.status, error.message, error.code, error.param
     elif isinstance(error, HTTPException):
@@ -41,6 +41,6 @@ def refusal(error: ValidationError) -> BadRequest:
     steps = [step for i, step in enumerate(location) if i < 2 or location[i - 2] != "content"]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
     if first["type"] == "extra_forbidden":
-        return BadRequest("this parameter is not supported.", "unsupported_parameter").at(param)
+        return unsupported(param, "this parameter is not supported")
     message = f"{first['msg'].removeprefix('Value error, ')}."
     return BadRequest(message, "invalid_value").at(param) if param else BadRequest(message, "invalid_body")

@@ -11,8 +11,8 @@ from starlette.datastructures import UploadFile
 from deployments.api.body import Body, read_body, read_form
 from deployments.api.chat_schema import Messages, conversation
 from deployments.api.errors import refusal
-from triptych.drawing.orders import invalid, unsupported
 from triptych.drawing.types import BotTask, FileFormat, Order
+from triptych.errors import invalid, unsupported
 from triptych.settings import Guidance, Steps
 from triptych.tasks.draw import Brief
 from triptych.types import ImageUrl

@@ -11,11 +11,10 @@ from fastapi.responses import Response
 from deployments.api.catalog import Catalog
 from deployments.api.image_schema import ImageRequest
 from deployments.api.responses import EventStream, event, failure_event, timed
-from triptych.drawing.orders import unsupported
 from triptych.drawing.types import Picture
-from triptych.errors import BadRequest
+from triptych.errors import BadRequest, unsupported
 from triptych.tasks.draw import Brief
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 
 
 async def create(catalog: Catalog, request: ImageRequest, brief: Brief) -> Response:

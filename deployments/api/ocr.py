@@ -10,7 +10,7 @@ from deployments.api.catalog import Catalog
 from deployments.api.ocr_pages import PageWriter
 from deployments.api.ocr_schema import OcrRequest
 from deployments.api.responses import DONE, EventStream, event, failure_event, timed
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 
 Reply = dict[str, Any]
 

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from deployments.api.errors import error_body
 from triptych.errors import TriptychError
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 
 logger = logging.getLogger("ray.serve")
 

@@ -12,7 +12,7 @@ from deployments.api.body import Body, read_body, read_form
 from deployments.api.spec import FILE, takes
 from triptych.batches.batches import Batches
 from triptych.batches.files import Files
-from triptych.errors import BadRequest
+from triptych.errors import invalid, unsupported
 from triptych.settings import MIB, Limits
 
 Json = dict[str, Any]
@@ -34,11 +34,13 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
     async def upload(request: Request) -> Json:
         async with read_form(request, limits.max_file_bytes, 1, 8, "with one file and a purpose") as form:
             if not isinstance(file := form.get("file"), UploadFile):
-                raise BadRequest("a file is required.", "invalid_value").at("file")
+                raise invalid("file", "a file is required")
             if form.get("purpose") != "batch":
-                raise BadRequest("only 'batch' is supported.", "invalid_value").at("purpose")
-            for key in form.keys() - {"file", "purpose"}:
-                raise BadRequest("this parameter is not supported.", "unsupported_parameter").at(key)
+                raise invalid("purpose", "only 'batch' is supported")
+            # Mistral's client always says that the file is for all callers, which every file is.
+            neutral = {"visibility"} if form.get("visibility") == "workspace" else set()
+            for key in form.keys() - {"file", "purpose"} - neutral:
+                raise unsupported(key, "this parameter is not supported")
             chunks = iter(lambda: file.file.read(MIB), b"")
             return _file(await asyncio.to_thread(files.upload, (file.filename or "file")[:255], chunks))
 

@@ -1,20 +1,24 @@
 """The console's files, which need no key, and the one route that only it uses."""
 
 import asyncio
+import re
 from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 
 from deployments.api.body import Body, read_body
+from triptych.documents.markdown import MATH
 
 _FILES = Path(__file__).with_name("static")
 # Whatever a model writes, the browser runs and loads nothing but the console's own files.
 _POLICY = (
     "default-src 'self'; img-src data:; media-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
+_FORMULA = re.compile(MATH)
 _MOST_BYTES = 256 * 1024
 
 
@@ -24,6 +28,7 @@ class Markdown(Body):
 
 def add_console(app: FastAPI, guarded: APIRouter) -> None:
     renderer = MarkdownIt("commonmark").enable("table")
+    renderer.inline.ruler.before("escape", "formula", _formula)
 
     @app.get("/", include_in_schema=False)
     async def page() -> FileResponse:
@@ -35,3 +40,10 @@ def add_console(app: FastAPI, guarded: APIRouter) -> None:
         return {"html": await asyncio.to_thread(renderer.render, text)}
 
     app.mount("/console", StaticFiles(directory=_FILES))
+
+
+def _formula(state: StateInline, silent: bool) -> bool:
+    """It stays as it is written, and is not read as Markdown."""
+    if match := _FORMULA.match(state.src, state.pos, state.posMax):
+        state.pending, state.pos = state.pending + match[0] * (not silent), match.end()
+    return bool(match)

@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from deployments.model import load_stages
+from deployments.stages import load_stages
 from graphs.jobs.job import Job
 from triptych.documents.source import PageSource
 from triptych.errors import BadRequest, JobError, load_failure

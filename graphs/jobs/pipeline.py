@@ -11,7 +11,7 @@ from ray.data import ActorPoolStrategy, Dataset
 from cluster.placement import placement
 from graphs.jobs.actors import WORK, Prepare, RunModel, SplitPages, works_of
 from graphs.jobs.job import Job
-from graphs.plan import plan
+from graphs.layout import plan
 from triptych.errors import JobError
 from triptych.jobs.results import RESULTS
 

@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 
 from cluster.planning.files import Cost, Profile, Traffic
+from deployments.report import work_ms
 from graphs.planning.samples import Samples
 
 Seconds = dict[str, float]
@@ -37,9 +38,7 @@ class Server:
         ours = {name: each for name, each in stages.items() if each["model"] == self._model or name == "media"}
         if len(ours) == 1:
             raise ValueError(f"the server has no model '{self._model}'")
-        return {
-            name.rpartition("-")[2]: each.get("work_ms", each.get("busy_ms", 0)) / 1000 for name, each in ours.items()
-        }
+        return {name.rpartition("-")[2]: work_ms(each) / 1000 for name, each in ours.items()}
 
     async def run(self, route: str, bodies: list[dict[str, Any]], at_once: bool) -> tuple[Seconds, Seconds]:
         """A request's work in each stage, and its median time there."""

@@ -12,7 +12,7 @@ from ray import serve
 from cluster.placement import placement
 from cluster.pools import Share
 from graphs.config import GraphConfig
-from graphs.plan import plan
+from graphs.layout import plan
 from graphs.serve_file import read_serve_file
 
 ROOT = Path(__file__).parents[2]

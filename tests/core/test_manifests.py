@@ -18,7 +18,7 @@ from ray.util import accelerators
 
 from graphs.cli import cli
 from graphs.config import GraphConfig
-from graphs.plan import plan
+from graphs.layout import plan
 
 ROOT = Path(__file__).parents[2]
 CLUSTER = ROOT / "cluster"

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -10,8 +11,10 @@ import torch
 from huggingface_hub import constants
 
 from graphs.config import GraphConfig
-from graphs.plan import plan
+from graphs.layout import plan
+from graphs.serve_file import read_serve_file
 from tests import tiny
+from tests.manual import ROOT
 from triptych.checkpoints.allocate import allocate
 from triptych.devices.device import claim, finds_gpu
 from triptych.errors import load_failure
@@ -64,7 +67,7 @@ def test_too_little_memory_is_found_before_any_is_taken():
         allocate(huge, tiny.CPU)
     message = load_failure("m", caught.value).message
     assert "take 70,368.7 GB, but this machine has" in message
-    assert "serve fewer models or a smaller one" in message
+    assert "Serve fewer models or a smaller one" in message
 
 
 def test_a_full_disk():
@@ -81,3 +84,24 @@ def test_apples_gpu_is_taken_unless_the_stage_has_no_share(monkeypatch, tmp_path
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert finds_gpu()
     assert [claim("decoder", "auto", share, tmp_path).torch.type for share in (0.5, 0)] == ["mps", "cpu"]
+
+
+def test_a_folder_that_holds_no_model(tmp_path):
+    assert "has no config.json. Give the folder that holds it" in failure(tmp_path)
+    (tmp_path / "model_index.json").write_text("{")
+    assert "cannot read" in failure(tmp_path) and "model_index.json" in failure(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("http_options:", "http_option:", "unknown key 'http_option'. Did you mean http_options?"),
+        ("port:", "prot:", "Did you mean port?"),
+        ("      pools: {}", "    limits: {}\n    args:", "has limits in the wrong place. It goes under"),
+        ("applications:", "models: {}\napplications:", "has models in the wrong place"),
+    ],
+)
+def test_a_key_that_serve_would_ignore(tmp_path, old, new, cause):
+    (tmp_path / "a.yaml").write_text((ROOT / "serve_config.yaml").read_text().replace(old, new))
+    with pytest.raises(ValueError, match=re.escape(cause)):
+        read_serve_file(tmp_path / "a.yaml", None, None)

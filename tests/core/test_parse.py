@@ -20,8 +20,8 @@ from triptych.errors import BadRequest
 from triptych.settings import Limits
 from triptych.stages.reader import PageReader
 from triptych.tasks.parse import Parse
-from triptych.tasks.timing import Timing
 from triptych.text.vocabulary import Vocabulary
+from triptych.timing import Timing
 from triptych.types import Blob, Medium, Prompt, Scores, TokenChunk
 
 TOKENIZER = tiny.tokenizer()

@@ -13,7 +13,7 @@ from cluster.planning import search, simulation
 from cluster.planning.files import Profile, Traffic
 from cluster.planning.simulation import our_policy, simulate
 from graphs.cli import cli
-from graphs.plan import plan
+from graphs.layout import plan
 from graphs.serve_file import read_serve_file
 from triptych.settings import ModelSettings
 

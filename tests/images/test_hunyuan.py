@@ -16,7 +16,7 @@ from tests.tiny_hunyuan import PROMPT, SEQUENCES, SLOTS, WIDTH, golden
 from triptych.devices.transfer import to_tensor
 from triptych.errors import BadRequest
 from triptych.models.hunyuan.ways import WayIn, WayOut
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 from triptych.types import Message, Options
 
 STEPS, SEED = 3, 5

@@ -15,7 +15,7 @@ from tests.client import Client, eventually, messages
 from tests.pictures import data_url, noise, saved
 from tests.studio import distance, opened, upload
 from tests.tiny_pipelines import masks, reference
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 from triptych.types import Message, Options
 
 pytestmark = pytest.mark.slow

@@ -22,7 +22,7 @@ def graph(checkpoints, nemotron, tmp_path_factory):
     }
     models["image"]["diffusion"] = {"num_inference_steps": 4}
     # Seeded weights may never end a page, and not every client can set a limit.
-    models["parse"]["decoder"] = {"kv_cache_tokens": 320}
+    models["parse"]["decoder"] = {"kv_cache_tokens": 160}
     limits = {"max_output_pixels": 128 * 128, "max_steps": 200}
     with serving(
         {"models": models, "limits": limits}, env={"TRIPTYCH_API_KEY": KEY, "TRITON_INTERPRET": "0"}

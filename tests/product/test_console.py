@@ -117,7 +117,7 @@ def test_a_page_and_its_boxes_are_beside_its_markdown(page, tmp_path):
     panel.get_by_label("Document").set_input_files(tmp_path / "scan.tiff")
     panel.get_by_label("Most tokens a page").fill("60")
     page.keyboard.press("Enter")
-    expect(panel.get_by_role("status")).to_contain_text(re.compile(rf"^{len(PAGES)} pages in"))
+    expect(panel.get_by_role("status")).to_contain_text(re.compile(rf"^{len(PAGES)} pages .*in [0-9]"))
     reply, printed = run_code(panel, tmp_path)
     assert panel.locator(".box").count() == sum(len(each["blocks"]) for each in reply["pages"]) > 0
     sizes = panel.locator(".sheet img").evaluate_all("images => images.map(i => [i.naturalHeight, i.naturalWidth])")
@@ -136,13 +136,17 @@ def test_markdown_is_rendered_and_tags_in_it_do_nothing(page):
     ]
     parsed = {"index": 0, "status": "ok", "markdown": "", "dimensions": {"width": 100, "height": 200}}
     parsed |= {"page_image_base64": data_url(saved(noise(0, (100, 200))))}
-    parsed["blocks"] = [corners | {"label": "text", "content": text} for text in [*texts, "[link](http://x.test)"]]
+    parsed["blocks"] = [
+        corners | {"label": "text", "content": text}
+        for text in [*texts, r"[link](http://x.test) $\{x\}_{i} + {y}_{j}$"]
+    ]
     reply = {"pages": [parsed], "usage_info": {"pages_total": 1}}
     page.route("**/v1/ocr", lambda route: route.fulfill(body=f"data: {json.dumps(reply)}\n\n"))
     panel = open_panel(page, "Parse")
     drop(page, "a.pdf", "application/pdf", numbered(1))
     panel.get_by_role("button", name="Parse").click()
     expect(panel.locator(".block h2 em")).to_have_text("title")
+    expect(panel.locator(".block").last).to_have_text(r"link $\{x\}_{i} + {y}_{j}$")
     assert panel.locator(".block td").all_text_contents() == ["b", "c"]
     assert panel.locator("td[colspan='2']").count() == 1 and not panel.locator(".block :is(img, a, [onclick])").count()
     sheet, box = panel.locator(".sheet img").bounding_box(), panel.locator(".box").first.bounding_box()

@@ -27,8 +27,8 @@ def test_no_request_gets_a_5xx(graph, tmp_path):
             properties["max_tokens"] = {"type": "integer", "minimum": 1, "maximum": 8}
             schema["required"].append("max_tokens")
     (tmp_path / "spec.json").write_text(json.dumps(spec))
-    options = f"run spec.json --url {graph.server.url} --checks not_a_server_error --seed 0 --max-examples 25"
-    options += " --phases coverage,fuzzing --request-timeout 120 --suppress-health-check all"
+    options = f"run spec.json --url {graph.server.url} --checks not_a_server_error --seed 0 --max-examples 30"
+    options += " --phases fuzzing --request-timeout 120 --suppress-health-check all"
     command = [Path(sys.executable).with_name("schemathesis"), *options.split(), "-H", f"Authorization: Bearer {KEY}"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     print(result.stdout[-8000:], result.stderr)

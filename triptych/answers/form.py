@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from triptych.answers.grammar import Grammar
 from triptych.answers.markup import CALL, END_THINK, THINK, call_style
-from triptych.errors import BadRequest
+from triptych.errors import BadRequest, unsupported
 from triptych.text.template import ChatTemplate
 from triptych.text.vocabulary import Vocabulary
 from triptych.types import AnswerForm, Message, Options
@@ -28,13 +28,12 @@ class Forms:
         """Refuses what the chat template would drop."""
         history = any(m.role == "tool" or "tool_calls" in m.extras for m in messages)
         if not self._style and (options.tools or history):
-            raise BadRequest(
-                "this model's chat template has no tool calls in a supported format.", "unsupported_parameter"
-            ).at("tools" if options.tools else "messages")
-        if not self._switches and options.thinking not in (None, self._thinks):
-            raise BadRequest("this model's chat template has no such switch.", "unsupported_parameter").at(
-                "chat_template_kwargs.enable_thinking"
+            raise unsupported(
+                "tools" if options.tools else "messages",
+                "this model's chat template has no tool calls in a supported format",
             )
+        if not self._switches and options.thinking not in (None, self._thinks):
+            raise unsupported("chat_template_kwargs.enable_thinking", "this model's chat template has no such switch")
 
     def form(self, prompt: list[int], options: Options) -> AnswerForm:
         style = self._style

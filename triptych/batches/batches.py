@@ -10,7 +10,7 @@ from typing import Any
 from triptych.batches.database import Database, facts_of, listing, new_id
 from triptych.batches.files import Files
 from triptych.batches.input import Span, check_input, read_request
-from triptych.errors import BadRequest, NotFound
+from triptych.errors import BadRequest, NotFound, invalid
 
 _ACTIVE = "validating", "in_progress", "finalizing", "cancelling"
 _UNSET = (
@@ -34,7 +34,7 @@ class Batches:
         with self.database.transaction() as connection:
             try:
                 if facts_of(connection, "files", file)["purpose"] != "batch":
-                    raise BadRequest("the file's purpose must be 'batch'.", "invalid_value").at("input_file_id")
+                    raise invalid("input_file_id", "the file's purpose must be 'batch'")
             except NotFound as error:
                 raise error.at("input_file_id") from None
             self.files.check_room(connection, 0)

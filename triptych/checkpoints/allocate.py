@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import psutil
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from triptych.devices.device import Device
+from triptych.devices.memory import check_memory
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -17,10 +17,8 @@ def allocate(build: Callable[[], M], device: Device) -> M:
     """Buffers keep their values and dtypes. So do the dtypes of a layer that `keeps_float32`."""
     with register_module_parameter_registration_hook(_on_meta):
         network = build()
-    # The system would promise the memory, and end the process without a word once the weights were read into it.
-    needed = sum(parameter.numel() for parameter in network.parameters()) * device.dtype.itemsize
-    if not device.is_gpu and needed > (there := psutil.virtual_memory().total + psutil.swap_memory().total):
-        raise MemoryError(f"its weights take {needed / 1e9:,.1f} GB, but this machine has {there / 1e9:,.1f} GB")
+    if not device.is_gpu:
+        check_memory(sum(parameter.numel() for parameter in network.parameters()) * device.dtype.itemsize)
     for layer in network.modules():
         dtype = torch.float32 if getattr(layer, "keeps_float32", False) else device.dtype
         for name, unset in list(layer.named_parameters(recurse=False)):

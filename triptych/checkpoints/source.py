@@ -56,6 +56,8 @@ def resolve(
     """
     folder = Path(source).expanduser()
     if folder.is_dir():
+        if not (folder / config_file).exists():
+            raise LoadError(f"{folder} has no {config_file}. Give the folder that holds it, beside the safetensors")
         listing = sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in folder.iterdir() if f.is_file())
         digest = hashlib.sha256(repr(listing).encode()).hexdigest()
         return Checkpoint(str(folder.resolve()), False, digest, read_json(folder / config_file))

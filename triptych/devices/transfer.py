@@ -11,7 +11,7 @@ def to_embeddings(rows: Tensor) -> Embeddings:
     if rows.is_cuda:
         # Torch keeps pinned memory for reuse. Faulting in new pages would take far longer than the copy.
         rows = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=True).copy_(rows)
-    return Embeddings(rows.contiguous().view(torch.uint8).numpy(), str(rows.dtype).removeprefix("torch."))
+    return Embeddings(rows.cpu().contiguous().view(torch.uint8).numpy(), str(rows.dtype).removeprefix("torch."))
 
 
 def to_device(embeddings: Embeddings, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from triptych.documents.page import Block, Cell
 
 # As pandoc finds it, so that two prices are no formula.
-_MATH = r"\$(?=\S)[^$\n]*?(?<=\S)\$(?!\d)"
+MATH = r"\$(?=\S)[^$\n]*?(?<=\S)\$(?!\d)"
 _SPECIAL = r"""
     \\(?=[!-/:-@\[-`{-~]|$) | [`*] | (?<![^\W_])_ | _(?![^\W_]) | ~(?=~) | &(?=\#?\w+;) | <(?=[A-Za-z/!?]) | \](?=[(:])
 """
@@ -20,7 +20,7 @@ def escape(text: str) -> str:
     def escaped(match: re.Match[str]) -> str:
         return _inert(match["math"]) if match["math"] else f"\\{match[0]}"
 
-    return re.sub(rf"(?P<math>{_MATH})|{_SPECIAL}", escaped, text, flags=re.VERBOSE)
+    return re.sub(rf"(?P<math>{MATH})|{_SPECIAL}", escaped, text, flags=re.VERBOSE)
 
 
 def without_html(markdown: str) -> str:
@@ -29,7 +29,7 @@ def without_html(markdown: str) -> str:
     def changed(match: re.Match[str]) -> str:
         return _inert(match["math"]) if match["math"] else match["code"] or "&lt;"
 
-    spans = rf"(?P<math>{_MATH}|\\\(.*?\\\))|(?P<code>(?<![`\\])`[^`\n]+`(?!`))"
+    spans = rf"(?P<math>{MATH}|\\\(.*?\\\))|(?P<code>(?<![`\\])`[^`\n]+`(?!`))"
     return re.sub(rf"{spans}|<(?!/?(?:su[pb]|u|br)>)(?=[A-Za-z/!?])", changed, markdown)
 
 

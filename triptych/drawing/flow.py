@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from triptych.drawing.files import blocked
 from triptych.drawing.types import Latents, Order, Picture
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 
 
 class DrawingStages(Protocol):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from triptych.drawing.types import Order, Size
-from triptych.errors import BadRequest
+from triptych.errors import invalid, unsupported
 from triptych.model import Model
 from triptych.settings import Limits
 
@@ -37,11 +37,3 @@ def refuse_given(order: Order, *params: str) -> None:
     for param in params:
         if getattr(order, param):
             raise unsupported(param)
-
-
-def unsupported(param: str, cause: str = "this model does not support it") -> BadRequest:
-    return BadRequest(f"{cause}.", "unsupported_parameter").at(param)
-
-
-def invalid(param: str, cause: str) -> BadRequest:
-    return BadRequest(f"{cause}.", "invalid_value").at(param)

@@ -28,6 +28,7 @@ class Registration:
     reads: tuple[Kind, ...] = ()
     renames: tuple[tuple[str, str], ...] = ()
     draws: bool = False
+    chats: bool = True
 
     def rename(self, name: str) -> str:
         for pattern, replacement in self.renames:
@@ -58,7 +59,7 @@ def _mrope(name: str, *more: Kind) -> Registration:
 
 _TEXT = Registration("triptych.families.base:Family")
 _IDEFICS3 = Registration("triptych.families.idefics3:Idefics3", ("model.vision_model.", "model.connector."), ("image",))
-_PARSE = Registration("triptych.families.nemotron_parse:NemotronParse", ("encoder.",), ("image",))
+_PARSE = Registration("triptych.families.nemotron_parse:NemotronParse", ("encoder.",), ("image",), chats=False)
 _HUNYUAN = Registration(
     "triptych.families.hunyuan.family:HunyuanImage3",
     ("vision_model.", "vision_aligner.", "vae.encoder.", "patch_embed.", "time_embed.", "timestep_emb."),
@@ -66,7 +67,7 @@ _HUNYUAN = Registration(
     draws=True,
 )
 # A diffusers pipeline has no family, and no decoder.
-PIPELINE = Registration("", draws=True)
+PIPELINE = Registration("", draws=True, chats=False)
 
 # By architecture, not model_type: unrelated networks can share a model_type.
 FAMILIES = {

@@ -7,12 +7,12 @@ import numpy as np
 from PIL import Image
 
 from triptych.checkpoints.source import read_json
-from triptych.drawing.orders import check_shape, invalid, refuse_given, unsupported
+from triptych.drawing.orders import check_shape, refuse_given
 from triptych.drawing.types import Order, Size, Sources, Task
-from triptych.errors import BadRequest
+from triptych.errors import BadRequest, invalid
 from triptych.media.images import decode_image, decode_with_alpha
 from triptych.model import Model
-from triptych.pipelines.kinds import kind_of, runs_in_stages
+from triptych.pipelines.kinds import kind_of, only_inpaints, runs_in_stages, vae_scale
 from triptych.settings import Limits
 from triptych.types import ImageUrl
 
@@ -24,15 +24,12 @@ class Canvas:
     """Sides are multiples of `multiple`. A pipeline of another kind checks more for itself, and has no `usual` size."""
 
     def __init__(self, model: Model, limits: Limits) -> None:
-        self._limits, self.multiple, self.usual, self.only_inpaints = limits, 8, None, False
+        self._limits, self.multiple, self.usual, self.only_inpaints = limits, 8, None, only_inpaints(model.checkpoint)
         kind = kind_of(model.checkpoint)
         self._kind = kind if runs_in_stages(model.checkpoint, model.settings) else None
         if kind:
-            vae = read_json(model.checkpoint.file("vae/config.json"))
-            scale, side = 2 ** (len(vae["block_out_channels"]) - 1), 128
-            if kind != "Flux":
-                unet = read_json(model.checkpoint.file("unet/config.json"))
-                side, self.only_inpaints = unet["sample_size"], unet["in_channels"] > vae.get("latent_channels", 4)
+            scale = vae_scale(model.checkpoint)
+            side = 128 if kind == "Flux" else read_json(model.checkpoint.file("unet/config.json"))["sample_size"]
             height, width = (np.broadcast_to(side, 2) * scale).tolist()
             self.multiple, self.usual = max(8, scale * (2 if kind == "Flux" else 1)), (width, height)
 
@@ -64,8 +61,6 @@ class Canvas:
             raise invalid("mask", "this model only inpaints, so it needs an image and a mask, at /v1/images/edits")
         if self._kind == "Flux":
             refuse_given(order, "negative_prompt")
-        if task == "generate" and order.strength:
-            raise unsupported("strength", "it needs an image to edit")
 
     def _area(self, mask: ImageUrl, size: Size) -> Image.Image:
         """What is transparent, as OpenAI has it. In a mask with no such pixel, what is white, as diffusers has it."""

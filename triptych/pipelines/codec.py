@@ -9,16 +9,15 @@ from triptych.devices.device import Device
 from triptych.devices.transfer import to_embeddings
 from triptych.drawing.types import Sources, Tensors
 from triptych.model import Model
-from triptych.pipelines.canvas import Canvas
+from triptych.pipelines.kinds import only_inpaints
 from triptych.pipelines.loading import PARTS, load_pipeline
-from triptych.settings import Limits
 
 
 class PipelineCodec:
     def __init__(self, model: Model, device: Device) -> None:
         self._pipeline = load_pipeline(model, device.dtype, PARTS["vae"]).to(device.torch)
         self._vae, self._device = self._pipeline.vae, device
-        self._reads_masked = Canvas(model, Limits()).only_inpaints
+        self._reads_masked = only_inpaints(model.checkpoint)
         config = self._vae.config
         # Such a VAE overflows in float16.
         if config.force_upcast and device.dtype == torch.float16:

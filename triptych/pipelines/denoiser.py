@@ -14,14 +14,13 @@ import torch
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from triptych.checkpoints.source import read_json
 from triptych.devices.device import Device
 from triptych.devices.transfer import to_tensor
 from triptych.drawing.denoiser import Trajectory
-from triptych.drawing.orders import invalid
 from triptych.drawing.types import Order, Tensors
+from triptych.errors import invalid
 from triptych.model import Model
-from triptych.pipelines.kinds import TASK_SUFFIXES, kind_of
+from triptych.pipelines.kinds import TASK_SUFFIXES, kind_of, vae_scale
 from triptych.pipelines.loading import PARTS, load_pipeline
 
 
@@ -45,7 +44,7 @@ class PipelineDenoiser(ABC):
         self.pipeline = load_pipeline(model, device.dtype, PARTS["diffusion"])
         self.pipeline.to(device.torch)
         self.device, self._kind = device, kind_of(model.checkpoint)
-        self._scale = 2 ** (len(read_json(model.checkpoint.file("vae/config.json"))["block_out_channels"]) - 1)
+        self._scale = vae_scale(model.checkpoint)
 
     @property
     @abstractmethod

@@ -1,14 +1,18 @@
 """A pipeline, or one stage's part of it. Only safetensors are read, and no code from the checkpoint runs."""
 
+import math
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
+from triptych.devices.memory import check_memory
 from triptych.errors import LoadError
 from triptych.model import Model
 
@@ -46,6 +50,8 @@ def load_pipeline(
     if "safety_checker" in without and "requires_safety_checker" in model.checkpoint.config:
         options["requires_safety_checker"] = False
     folder = download(model, without)
+    if not torch.cuda.is_available():
+        check_memory(sum(_least_bytes(folder / name) for name in listed if name not in without))
     try:
         pipeline = DiffusionPipeline.from_pretrained(folder, torch_dtype=dtype, trust_remote_code=False, **options)
     except (OSError, ValueError, AttributeError) as error:
@@ -57,6 +63,15 @@ def load_pipeline(
     if settings.vae.tiling and (parts is None or "vae" in parts):
         pipeline.vae.enable_tiling()
     return pipeline
+
+
+def _least_bytes(part: Path) -> int:
+    """Its weights in 16 bits. A folder may hold several variants of them, under the same names."""
+    sizes = dict[str, int]()
+    for path in part.glob("*.safetensors"):
+        with suppress(SafetensorError), safe_open(path, "pt") as file:
+            sizes |= {name: 2 * math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    return sum(sizes.values())
 
 
 def networks(pipeline: Any) -> dict[str, nn.Module]:

@@ -15,16 +15,15 @@ from PIL import Image
 
 from triptych.devices.device import Device
 from triptych.drawing.files import blocked, save
-from triptych.drawing.orders import invalid, unsupported
 from triptych.drawing.types import Order, Picture, Sources, Task
-from triptych.errors import BadRequest
+from triptych.errors import BadRequest, invalid, unsupported
 from triptych.model import Model
 from triptych.pipelines.canvas import bad_sides
 from triptych.pipelines.loading import PARTS, as_text, control_tokens, load_pipeline, networks
 from triptych.pipelines.relatives import for_task
 from triptych.settings import StageName
 from triptych.stages.worker import Worker
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Any
 from triptych.answers.markup import ANALYSIS, CALL, END_ANALYSIS, END_THINK, THINK
 from triptych.answers.parser import AnswerParser
 from triptych.engines.protocol import Engine
-from triptych.errors import BadRequest
+from triptych.errors import invalid
 from triptych.families.base import Family
 from triptych.families.vision import VisionFamily
 from triptych.stages.reader import PageReader
@@ -93,7 +93,7 @@ class Decoder:
         size = self._vocabulary.size
         for token in options.logit_bias or ():
             if not 0 <= token < size:
-                raise BadRequest(f"{token} is not among the {size} token ids.", "invalid_value").at("logit_bias")
+                raise invalid("logit_bias", f"{token} is not among the {size} token ids")
 
         def settled(name: str, neutral: float) -> Any:
             return next(v for v in (getattr(options, name), self._defaults.get(name), neutral) if v is not None)

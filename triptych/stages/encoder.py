@@ -15,7 +15,7 @@ from triptych.devices.tuning import fastest_attention, tune_tower
 from triptych.errors import Unavailable
 from triptych.families.vision import VisionFamily
 from triptych.settings import MIB
-from triptych.tasks.timing import Stopwatch
+from triptych.timing import Stopwatch
 from triptych.types import Embeddings
 
 _TILE_BYTES = 3 * 512 * 512

@@ -10,7 +10,7 @@ from triptych.answers.form import Forms
 from triptych.documents.layout import as_jpeg, lay_out
 from triptych.documents.page import Page
 from triptych.documents.source import PageSource
-from triptych.errors import BadRequest, context_exceeded
+from triptych.errors import BadRequest, check_fits, context_exceeded
 from triptych.families import open_family
 from triptych.families.vision import Prepared, VisionFamily, media_of
 from triptych.media.images import decode_image, open_image
@@ -103,8 +103,7 @@ class Media:
         if (rows := sum(medium.tokens for medium in media_of(messages))) > self._family.context:
             raise context_exceeded(f"over {rows}", self._family.context)
         prompt = self._family.prompt(messages, options)
-        if (needed := len(prompt.token_ids) + (options.max_tokens or 1)) > self._family.context:
-            raise context_exceeded(str(needed), self._family.context)
+        check_fits(len(prompt.token_ids) + (options.max_tokens or 1), self._family.context)
         return replace(prompt, form=self._forms.form(prompt.token_ids, options))
 
     @cached_property

@@ -11,7 +11,7 @@ import torch
 from triptych.devices.device import Device
 from triptych.errors import TriptychError, Unavailable
 from triptych.settings import StageName
-from triptych.tasks.timing import Stopwatch
+from triptych.timing import Stopwatch
 
 logger = logging.getLogger(__name__)
 

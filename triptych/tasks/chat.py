@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from triptych.errors import BadRequest, TriptychError
+from triptych.errors import BadRequest, TriptychError, invalid
 from triptych.media.fetch import Fetcher
 from triptych.media.precomputed import adopt
 from triptych.model import Model
 from triptych.settings import Limits
 from triptych.tasks.expected import Expected
 from triptych.tasks.stages import Stages
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 from triptych.types import (
     Blob,
     ClipOf,
@@ -121,7 +121,7 @@ class Chat:
                 message = f"model '{self.model.name}' reads only {can}" + f", not {unread[0]}" * bool(reads)
                 raise BadRequest(f"{message}.", "unsupported_content").at(part.param)
             if isinstance(part, ClipUrl) and (part.options.max_frames or 0) > most_frames:
-                raise BadRequest(f"max_frames is over the limit of {most_frames}.", "invalid_value").at(part.param)
+                raise invalid(part.param, f"max_frames is over the limit of {most_frames}")
         if len(parts) > self.limits.max_images:
             what = "images, pages or clips" if any(isinstance(part, ClipUrl) for part in parts) else "images or pages"
             raise BadRequest(

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
-from triptych.drawing.orders import FOR_REASONING, admit, refuse_given, unsupported
+from triptych.drawing.orders import FOR_REASONING, admit, refuse_given
 from triptych.drawing.types import Order, Picture
-from triptych.errors import BadRequest, TriptychError
+from triptych.errors import BadRequest, TriptychError, unsupported
 from triptych.media.fetch import Fetcher
 from triptych.tasks.chat import Chat, for_each
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 from triptych.types import ImageUrl, Message, Options
 
 MOST_REFERENCES = 3

@@ -3,18 +3,19 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from triptych.documents.page import Page
-from triptych.errors import BadRequest, TriptychError
+from triptych.errors import BadRequest, TriptychError, invalid
 from triptych.media.fetch import Fetcher
 from triptych.model import Model
 from triptych.settings import Limits
 from triptych.tasks.expected import Expected
 from triptych.tasks.stages import Stages
-from triptych.tasks.timing import Timing
+from triptych.timing import Timing
 from triptych.types import Document, FileUrl, PageFacts, PageOf, PageOptions, Reading
 
 logger = logging.getLogger(__name__)
@@ -47,9 +48,7 @@ class Parse:
         except BadRequest as error:
             raise (error if error.param else error.at(file.param)) from None
         if wanted and (last := max(pages[-1] for pages in wanted)) >= count:
-            raise BadRequest(f"there is no page {last}; this document's are 0 to {count - 1}.", "invalid_value").at(
-                "pages"
-            )
+            raise invalid("pages", f"there is no page {last}; this document's are 0 to {count - 1}")
         return document, sorted(set().union(*set(wanted or [range(count)])))
 
     async def run(
@@ -152,10 +151,6 @@ async def upright(
 async def _enter(room: asyncio.Semaphore) -> Callable[..., None]:
     """Returns a function that leaves the room. Only its first call counts."""
     await room.acquire()
-    inside = [room]
-
-    def leave(*_: object) -> None:
-        if inside:
-            inside.pop().release()
-
-    return leave
+    inside = ExitStack()
+    inside.callback(room.release)
+    return lambda *_: inside.close()

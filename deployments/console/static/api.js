@@ -36,7 +36,7 @@ async function send(path, body, signal) {
   // While models load, /health is a 503 with its usual body.
   if (response.ok || path === "health") return response;
   const reply = await response.json().catch(() => ({}));
-  throw new Error(reply.error?.message ?? `The server answered ${response.status}.`);
+  throw new Error(reply.error?.message ?? `The server answered ${response.status}.`, { cause: response.status });
 }
 
 export async function call(path, body, signal) {

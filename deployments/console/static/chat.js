@@ -22,6 +22,7 @@ export function startChat(panel) {
   const talk = panel.querySelector(".talk");
   let messages = [];
   panel.querySelector(".clear").onclick = () => {
+    panel.querySelector(".stop").click();
     messages = [];
     talk.replaceChildren();
     setFiles(panel.querySelector("[name=files]"), []);
@@ -49,11 +50,13 @@ export function startChat(panel) {
           say(panel, "Writing.");
         }
         const [choice] = chunk.choices;
+        // A reader who has scrolled up is left there.
+        const following = fields.text.getBoundingClientRect().top < innerHeight || !answer.textContent;
         thought.append(choice?.delta.reasoning_content ?? "");
         answer.append(choice?.delta.content ?? "");
         cut ||= choice?.finish_reason === "length";
         usage = chunk.usage ?? usage;
-        fields.text.scrollIntoView({ block: "nearest" });
+        if (following) fields.text.form.scrollIntoView({ block: "nearest" });
       }
     } finally {
       if (turns[0].isConnected) history.push(body.messages.at(-1), { role: "assistant", content: answer.textContent });

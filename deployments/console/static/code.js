@@ -41,7 +41,8 @@ function python(url, body, ending) {
     hasFiles && 'def data_url(name):\n    return "data:;base64," + base64.b64encode(pathlib.Path(name).read_bytes()).decode()\n',
     key.get() && 'headers = {"Authorization": "Bearer " + os.environ["TRIPTYCH_API_KEY"]}',
     body && `body = ${text}`,
-    `reply = httpx.${body ? "post" : "get"}(${JSON.stringify(url)}, ${options}).raise_for_status().json()`,
+    `reply = httpx.${body ? "post" : "get"}(${JSON.stringify(url)}, ${options}).json()`,
+    'if "error" in reply:\n    raise SystemExit(reply["error"]["message"])',
     ending,
   ].filter(Boolean).join("\n");
 }

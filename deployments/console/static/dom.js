@@ -28,7 +28,7 @@ export function onSubmit(panel, action) {
     go.ariaDisabled = Boolean(running);
     stop.hidden = !running;
   };
-  stop.onclick = () => running.abort();
+  stop.onclick = () => running?.abort();
   form.onsubmit = async (event) => {
     event.preventDefault();
     if (running) return;
@@ -42,6 +42,8 @@ export function onSubmit(panel, action) {
     } catch (error) {
       say(panel, running.signal.aborted ? "Stopped." : error.message, !running.signal.aborted);
     }
+    // After an error here, the server must not go on either.
+    running.abort();
     running = null;
     show();
   };
@@ -53,8 +55,9 @@ export function onSubmit(panel, action) {
   takeFiles(panel, form.elements.files);
 }
 
-function takeFiles(panel, input) {
+function takeFiles(panel, usual) {
   const add = (event, { files }) => {
+    const input = event.target.type === "file" ? event.target : usual;
     panel.classList.remove("dropping");
     if (!files.length) return;
     event.preventDefault();

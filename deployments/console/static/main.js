@@ -32,7 +32,8 @@ async function listModels() {
     keyForm.hidden = true;
     trouble.textContent = "";
   } catch (error) {
-    trouble.textContent = keyForm.hidden ? error.message : key.get() && "The server refused that key.";
+    trouble.textContent = error.cause === 401 ? key.get() && "The server refused that key." : error.message;
+    if (error.cause !== 401) setTimeout(listModels, 2000);
   }
 }
 

@@ -53,18 +53,19 @@ export function startParse(panel) {
     const [password, wanted] = [fields.password.value || undefined, fields.pages.value.trim().replace(/^all$/i, "")];
     const body = { model: fields.model.value, document: { document_url: file }, pages: wanted || undefined, max_tokens: number(fields.tokens) };
     showCode(panel, PATH, { ...body, password: password && "PASSWORD" }, 'for page in reply["pages"]:\n    print(page["markdown"])');
-    const texts = [];
+    const [texts, faulty] = [[], []];
     for await (const reply of events(PATH, { ...body, password, include_image_base64: true, include_page_image: true }, signal)) {
       if (!texts.length) pages.replaceChildren();
       for (const page of reply.pages) {
         pages.append(await shown(page, signal));
-        texts.push(page.markdown);
+        texts.push(page.status === "failed" ? `<!-- page ${page.index} failed -->` : page.markdown);
+        if (!["ok", "blank"].includes(page.status)) faulty.push(page.index);
       }
       URL.revokeObjectURL(save.href);
       const markdown = new Blob([texts.join("\n\n"), "\n"], { type: "text/markdown" });
       Object.assign(save, { hidden: false, href: URL.createObjectURL(markdown), download: `${file.name}.md` });
       say(panel, `${texts.length} of ${counted(reply.usage_info.pages_total, "page")}.`);
     }
-    return counted(texts.length, "page");
+    return `${counted(texts.length, "page")}${faulty.length ? ` (not read in full: ${faulty.join(", ")})` : ""}`;
   });
 }

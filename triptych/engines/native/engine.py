@@ -23,11 +23,11 @@ from triptych.engines.native.runner import Runner
 from triptych.engines.native.scheduler import Scheduler, Work
 from triptych.engines.native.sizing import size
 from triptych.engines.stream import Stream, merge_seconds
-from triptych.errors import Interrupted, context_exceeded, grammar_failed
+from triptych.errors import Interrupted, check_fits, grammar_failed
 from triptych.models.network import Network
 from triptych.settings import DecoderSettings
-from triptych.tasks.timing import Stopwatch
 from triptych.text.vocabulary import Vocabulary
+from triptych.timing import Stopwatch
 from triptych.types import Embeddings, Prompt, Sampling, Scores, TokenChunk
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class NativeEngine:
     async def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling
     ) -> AsyncGenerator[TokenChunk, None]:
-        self._check_fits(prompt, sampling.max_tokens)
+        check_fits(len(prompt.token_ids) + sampling.max_tokens, self.context)
         grammar = prompt.form.grammar
         matcher = await asyncio.to_thread(self._vocabulary.matcher, grammar) if grammar else None
         async with aclosing(self._serve(Request(prompt, embeddings, sampling, matcher))) as chunks:
@@ -76,17 +76,13 @@ class NativeEngine:
 
     async def export(self, prompt: Prompt, embeddings: Sequence[Embeddings], start: int, background: bool) -> Tensor:
         """The prompt's keys and values from token `start` on, as in `Runner.export`. Each rank keeps its own heads."""
-        self._check_fits(prompt, 1)
+        check_fits(len(prompt.token_ids) + 1, self.context)
         request = Request(prompt, embeddings, Sampling(1, background=background))
         request.export_from = start
         async for _ in self._serve(request):
             pass
         assert request.exported is not None
         return request.exported
-
-    def _check_fits(self, prompt: Prompt, output: int) -> None:
-        if (needed := len(prompt.token_ids) + output) > self.context:
-            raise context_exceeded(str(needed), self.context)
 
     async def _serve(self, request: Request) -> AsyncGenerator[TokenChunk, None]:
         stream = Stream(request.background)

@@ -1,1 +1,1 @@
-"""The vLLM engine. It uses only `AsyncLLM` and the types in its signatures, and patches nothing."""
+"""The vLLM engine: `AsyncLLM`, and two model plugins. It patches nothing."""

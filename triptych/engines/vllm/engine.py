@@ -35,7 +35,7 @@ from triptych.errors import (
     LoadError,
     Overloaded,
     TriptychError,
-    context_exceeded,
+    check_fits,
     grammar_failed,
 )
 from triptych.families.base import Family
@@ -59,8 +59,8 @@ class VllmEngine:
             config = AsyncEngineArgs(**arguments).create_engine_config(_AS_A_SERVER)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise LoadError(f"vLLM refused its arguments: {error}") from error
-        self._counts, self._steps = {"queued": 0, "cache_hits": 0, "cache_lookups": 0, "requests": 0}, Steps()
-        self._counts["generated"] = 0
+        self._counts = dict.fromkeys(("queued", "cache_hits", "cache_lookups", "requests", "generated"), 0)
+        self._steps = Steps()
         self._vocabulary, self._active, self._closed = family.vocabulary, 0, False
         self._llm: Any = None
         # vLLM keeps a row for each token of a prompt with media, outside its own share of the memory.
@@ -87,8 +87,7 @@ class VllmEngine:
     async def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling
     ) -> AsyncGenerator[TokenChunk, None]:
-        if (needed := len(prompt.token_ids) + sampling.max_tokens) > self.context:
-            raise context_exceeded(str(needed), self.context)
+        check_fits(len(prompt.token_ids) + sampling.max_tokens, self.context)
         async with aclosing(going_on(partial(self._generate, embeddings), prompt, sampling)) as chunks:
             async for chunk in chunks:
                 yield chunk

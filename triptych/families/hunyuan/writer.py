@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from triptych.drawing.orders import invalid, unsupported
 from triptych.drawing.types import Order
-from triptych.errors import BadRequest
+from triptych.errors import BadRequest, invalid, unsupported
 from triptych.families.hunyuan.family import HunyuanImage3
 from triptych.families.hunyuan.sequence import Script
 from triptych.families.hunyuan.sizes import nearest
