@@ -50,7 +50,7 @@ def launch(schema: ServeDeploySchema, config: GraphConfig, metrics_port: int | N
         serving = [model for name, model in topology.models.items() if name not in health["failures"]]
         context = ray.get_runtime_context()
         console.print(f"Logs are in {context.get_temp_dir()}/{context.get_session_name()}/logs/serve")
-        console.print(f"Triptych is ready at {url}. Try this, and stop the server with Ctrl-C:\n", style="bold")
+        console.print(f"Triptych is ready. Open {url}/ in a browser, or try this. Ctrl-C stops it.\n", style="bold")
         console.print(example_request(url, serving[0], has_key) + "\n")
         threading.Event().wait()
     except KeyboardInterrupt:
