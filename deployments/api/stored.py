@@ -77,11 +77,8 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
 
 def _file(facts: Json) -> Json:
     """With the keys that Mistral's client needs."""
-    uploaded = facts["purpose"] == "batch"
-    return facts | {
-        "sample_type": "batch_request" if uploaded else "batch_result",
-        "source": "upload" if uploaded else "repository",
-    }
+    kind, source = ("batch_request", "upload") if facts["purpose"] == "batch" else ("batch_result", "repository")
+    return facts | {"sample_type": kind, "source": source, "deleted": False}
 
 
 def batch_routes(batches: Batches) -> APIRouter:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.client import messages
 from tests.documents import numbered
 from tests.pictures import data_url, noise, saved
 from tests.product.conftest import KEY
@@ -23,11 +24,18 @@ def test_no_request_gets_a_5xx(graph, tmp_path):
         properties |= {key: KNOWN[key] for key in properties.keys() & KNOWN.keys()}
         if name in ("Source", "ImageReference"):
             properties["image_url"] = FILES
+        # Few random conversations are valid, and then the other parameters would never reach a model.
+        if name == "ChatRequest":
+            properties["messages"] = {
+                "anyOf": [{"const": messages([("user", [noise(0), "hi"])])}, properties["messages"]]
+            }
+        if name == "Source":
+            schema["required"] = ["document_url"]
         if "max_tokens" in properties:
             properties["max_tokens"] = {"type": "integer", "minimum": 1, "maximum": 8}
             schema["required"].append("max_tokens")
     (tmp_path / "spec.json").write_text(json.dumps(spec))
-    options = f"run spec.json --url {graph.server.url} --checks not_a_server_error --seed 0 --max-examples 30"
+    options = f"run spec.json --url {graph.server.url} --checks not_a_server_error --seed 0 --max-examples 60"
     options += " --phases fuzzing --request-timeout 120 --suppress-health-check all"
     command = [Path(sys.executable).with_name("schemathesis"), *options.split(), "-H", f"Authorization: Bearer {KEY}"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
