@@ -33,6 +33,7 @@ KNOBS = {
     "upscaling_factor": (1, 0.3),
     "downscaling_factor": (1, 0.3, 0.1),
 }
+UNDAMPED = KNOBS | {"upscaling_factor": (1,), "downscaling_factor": (1,)}
 TARGETS = np.geomspace(2, 64, 31)
 
 
@@ -54,7 +55,7 @@ def serves_policy(config: AutoscalingConfig) -> Policy:
     return policy
 
 
-def under_serve(hosts: list[Host], traffic: Traffic) -> tuple[Plan, AutoscalingConfig]:
+def under_serve(hosts: list[Host], traffic: Traffic, grid: dict[str, Any]) -> tuple[Plan, AutoscalingConfig]:
     configs = {}
 
     def run(knobs: tuple[float, ...], target: float) -> Plan:
@@ -65,9 +66,7 @@ def under_serve(hosts: list[Host], traffic: Traffic) -> tuple[Plan, AutoscalingC
         configs[plan.rank] = config
         return plan
 
-    best = min(
-        (leanest(partial(run, knobs), TARGETS) for knobs in product(*KNOBS.values())), key=lambda plan: plan.rank
-    )
+    best = min((leanest(partial(run, knobs), TARGETS) for knobs in product(*grid.values())), key=lambda plan: plan.rank)
     return best, configs[best.rank]
 
 
@@ -76,9 +75,11 @@ def main(profile: Path = PROFILE) -> None:
     for name in traces.SHAPES:
         traffic = traces.trace(name, costs)
         together, split = layouts(traffic, [costs], ModelSettings(source="Keye"))
-        peer, config = under_serve(together, traffic)
-        found = config.model_dump(include={"target_ongoing_requests", *KNOBS})
-        print(f"{name}\n  Serve's policy: {peer.cost:,.0f} GPU-hours, {peer.day.on_time:.1%} on time; {found}")
+        print(name)
+        for label, grid in (("without damping", UNDAMPED), ("fully tuned", KNOBS)):
+            peer, config = under_serve(together, traffic, grid)
+            found = config.model_dump(include={"target_ongoing_requests", *KNOBS})
+            print(f"  Serve's policy, {label}: {peer.cost:,.0f} GPU-hours, {peer.day.on_time:.1%} on time; {found}")
         for hosts in (together, split):
             plan = tuned(hosts, traffic)
             verdict = f"{plan.cost / peer.cost - 1:+.0%}" if plan.day.on_time >= ON_TIME else "misses the target"

@@ -124,8 +124,9 @@ def _observe(now: float, stage: Stage, memory: Memory) -> Memory:
 def _need(stage: Stage, memory: Memory) -> float:
     """Replicas for the work that arrives, and for the backlog that will be left by the time that new ones run."""
     arriving = max(memory.arriving, 0)
-    left = max(memory.backlog + (arriving - stage.target) * memory.start_seconds, 0)
-    need = arriving / stage.rules.target_load + left / max(4 * memory.start_seconds, 30)
+    left = max(memory.backlog + (arriving - stage.running) * memory.start_seconds, 0)
+    # Every request is late while there is a backlog, so it is worth more replicas than will be kept.
+    need = arriving / stage.rules.target_load + left / max(memory.start_seconds / 2, 15)
     # One long call cannot use two replicas.
     return min(need, max((stage.calls + stage.waiting) // stage.rules.target_load, 1, stage.target))
 
