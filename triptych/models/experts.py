@@ -22,8 +22,11 @@ class Experts(nn.Module):
         inner = kernels.on(x).silu_mul(F.grouped_mm(x[order // k], self.gate_up.mT, offs=ends))
         rows = F.grouped_mm(inner, self.down.mT, offs=ends)
         places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=x.device))
-        # Each token's weighted sum of its rows, in one pass over them.
-        out = F.embedding_bag(places.view(-1, k), rows, mode="sum", per_sample_weights=weights)
+        if x.is_cuda:
+            # Each token's weighted sum of its rows, in one pass over them.
+            out = F.embedding_bag(places.view(-1, k), rows, mode="sum", per_sample_weights=weights)
+        else:
+            out = (rows[places.view(-1, k)] * weights[..., None]).sum(1)
         return out if member is None else out.where(member, 0)
 
     def runs_without_waiting(self) -> bool:
