@@ -31,7 +31,7 @@ def with_tensors(change):
         ("tower", configured(use_dora=True), "adapter 'a': use_dora is not supported"),
         ("tower", configured(peft_type="IA3"), "peft_type is IA3"),
         ("tower", configured(init_lora_weights="pissa_niter_4"), "pissa_niter_4"),
-        ("tower", lambda f: (f / "adapter_config.json").unlink(), "cannot read .*adapter_config.json"),
+        ("tower", lambda f: (f / "adapter_config.json").unlink(), "has no adapter_config.json"),
         ("tower", lambda f: (f / "adapter_model.safetensors").unlink(), "only safetensors"),
         ("tower", with_tensors(lambda n, t: (n.replace("lora_B.weight", "bias"), t)), "tensor .* is not supported"),
         ("tower", with_tensors(lambda n, t: (n.replace("fc1", "fc9"), t)), "fc9, but the model has no linear layer"),
