@@ -1,25 +1,16 @@
 """A replica's work, as the autoscaler, Prometheus and the log are told of it."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ray.serve.context import _get_serve_request_context
-
 from deployments import metrics
 from deployments.report import work_ms
-
-logger = logging.getLogger("ray.serve")
+from deployments.request_id import log
 
 Counts = dict[str, int]
 # A call's work is the mean of about this many.
 _RECENT_CALLS = 200
-
-
-def log(message: str) -> None:
-    """To the replica's file, under the request's id."""
-    logger.info(message, extra={"log_to_stderr": False, "request_id": _get_serve_request_context().request_id})
 
 
 class Meter:

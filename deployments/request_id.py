@@ -1,8 +1,16 @@
-"""Serve passes a request's id on with each call. These do the same for work that is not inside a request."""
+"""A request's id, which Serve passes on with each call: in the log, and for work that is not inside a request."""
 
 import contextvars
+import logging
 
 from ray.serve.context import _get_serve_request_context, _RequestContext, _serve_request_context
+
+logger = logging.getLogger("ray.serve")
+
+
+def log(message: str) -> None:
+    """To the replica's file, under the request's id."""
+    logger.info(message, extra={"log_to_stderr": False, "request_id": _get_serve_request_context().request_id})
 
 
 def name_request(request_id: str) -> None:

@@ -8,8 +8,8 @@ from ray.serve.handle import DeploymentHandle
 from deployments import metrics
 from deployments.api.catalog import Tasks
 from deployments.drawing import RemoteDrawer
-from deployments.meter import log
 from deployments.remote import RemoteStages
+from deployments.request_id import log
 from deployments.topology import CACHE, MEDIA, Topology
 from triptych.errors import Interrupted
 from triptych.settings import Limits

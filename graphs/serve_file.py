@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from cluster.autoscaling import POLICY
 from graphs.config import GraphConfig
-from triptych.settings import problems, unknown_key
+from triptych.settings import unknown_key
+from triptych.settings_file import reading
 
 _BUILDERS = ("graphs.app:build", "graphs.app.build")
 _INNER: dict[str, type[BaseModel]] = {"http_options": HTTPOptionsSchema, "applications": ServeApplicationSchema}
@@ -18,7 +19,7 @@ _INNER: dict[str, type[BaseModel]] = {"http_options": HTTPOptionsSchema, "applic
 
 def read_serve_file(path: Path | None, host: str | None, port: int | None) -> tuple[ServeDeploySchema, GraphConfig]:
     """With no path, the built-in default graph. Raises ValueError with a message for the operator."""
-    try:
+    with reading(path, "config"):
         document = yaml.safe_load((path or files("graphs") / "default.yaml").read_bytes())
         _check_keys(document, ServeDeploySchema, path)
         schema = ServeDeploySchema.model_validate(document)
@@ -31,10 +32,6 @@ def read_serve_file(path: Path | None, host: str | None, port: int | None) -> tu
         application = schema.applications[0]
         application.autoscaling_policy = application.autoscaling_policy or {"policy_function": POLICY}
         return schema, GraphConfig.model_validate(application.args)
-    except (OSError, yaml.YAMLError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
-    except ValidationError as error:
-        raise ValueError(f"{path} is not a valid config:{problems(error)}") from None
 
 
 def _check_keys(given: Any, schema: type[BaseModel], path: Path | None) -> None:

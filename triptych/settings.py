@@ -13,7 +13,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     model_validator,
 )
 
@@ -59,16 +58,6 @@ def unknown_key(key: object, schema: type[BaseModel]) -> str:
     near = get_close_matches(str(key).lower(), schema.model_fields, 1)
     advice = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(schema.model_fields)}"
     return f"unknown key '{key}'. {advice}"
-
-
-def problems(error: ValidationError) -> str:
-    """A line for each, after a line break."""
-    lines = ""
-    for problem in error.errors():
-        lines += (
-            f"\n  {'.'.join(map(str, problem['loc'])) or 'the file'}: {problem['msg'].removeprefix('Value error, ')}"
-        )
-    return lines
 
 
 class Replicas(Settings):

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 import yaml
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from triptych.settings import Settings, StageName, problems
+from triptych.settings import Settings, StageName
+from triptych.settings_file import reading
 
 DAY_SECONDS = 86_400
 
@@ -81,9 +82,5 @@ class Profile(Settings):
 
 def read(kind: type[S], path: Path) -> S:
     """YAML or JSON. Raises ValueError with a message for the operator."""
-    try:
+    with reading(path, f"{kind.__name__.lower()} file"):
         return kind.model_validate(yaml.safe_load(path.read_bytes()))
-    except (OSError, yaml.YAMLError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
-    except ValidationError as error:
-        raise ValueError(f"{path} is not a valid {kind.__name__.lower()} file:{problems(error)}") from None
