@@ -24,7 +24,8 @@ _CUDA_OVERHEAD = 2**30
 class Device:
     """Hold `turn()` around each unit of work. `memory` is the bytes that the process may allocate on a GPU.
 
-    If a network is sharded, `ranks` are the processes that hold its parts.
+    If a network is sharded, `ranks` are the processes that hold its parts. With `fixed_point`, linear layers and a
+    tower's attention multiply in 16-bit integers, and `dtype` is that of all else.
     """
 
     torch: TorchDevice
@@ -32,6 +33,7 @@ class Device:
     memory: int = 0
     turn: Callable[[], AbstractContextManager[object]] = nullcontext
     ranks: Ranks = field(default_factory=Ranks)
+    fixed_point: bool = False
 
     @property
     def is_gpu(self) -> bool:
@@ -40,7 +42,8 @@ class Device:
 
     @property
     def facts(self) -> dict[str, str]:
-        return {"device": self.torch.type, "dtype": str(self.dtype).removeprefix("torch.")}
+        facts = {"device": self.torch.type, "dtype": str(self.dtype).removeprefix("torch.")}
+        return facts | {"products": "int16"} if self.fixed_point else facts
 
 
 def finds_gpu() -> bool:
@@ -56,7 +59,8 @@ def claim(stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) 
         # A tower is bound by arithmetic, and emulated bfloat16 is several times slower than float32. A decoder is
         # bound by reading its weights, and a compiled kernel can widen them as it goes.
         narrow = cpu_has_bfloat16() or (stage == "decoder" and kernels.HAS_COMPILED)
-        return Device(torch.device("cpu"), _choose(dtype, narrow, torch.float32), turn=turn)
+        fixed = dtype == "auto" and stage in ("encoder", "decoder") and not cpu_has_bfloat16() and has_fixed_point()
+        return Device(torch.device("cpu"), _choose(dtype, narrow, torch.float32), turn=turn, fixed_point=fixed)
     if not torch.cuda.is_available():
         # Ray counts Apple's GPU as one. It shares the machine's memory, and runs what a CPU without kernels runs.
         return Device(torch.device("mps"), _choose(dtype, True, torch.float32))
@@ -87,6 +91,10 @@ def cpu_cache_tokens(token_bytes: int) -> int:
 
 def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def has_fixed_point() -> bool:
+    return kernels.HAS_COMPILED and torch.cpu._is_avx2_supported()
 
 
 def _keep_freed_memory() -> None:

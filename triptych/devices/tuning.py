@@ -15,7 +15,6 @@ from triptych.devices.device import Device, cpu_has_bfloat16
 
 _ROW_STEP = 16
 _KEEP_BOTH_LAYOUTS_BYTES = 2**30
-_TOWER_ATTENTION = "triptych_tower"
 _FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.FLASH_ATTENTION,
@@ -31,13 +30,14 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.data, rows)
         self.offset = None if linear.bias is None else linear.bias.data
-        self.activation: tuple[str, list[float], str] = ("none", [], "")
+        self.gelu = False
 
     def forward(self, x: Tensor) -> Tensor:
         # oneDNN compiles and keeps a kernel for each number of rows, so round that up.
         if x.dim() == 2 and len(x) > _ROW_STEP and len(x) % _ROW_STEP:
             return self.forward(F.pad(x, (0, 0, 0, -len(x) % _ROW_STEP)))[: len(x)]
-        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.offset, *self.activation)
+        activation = ("gelu", [], "tanh") if self.gelu else ("none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.offset, *activation)
 
 
 class WideningLinear(nn.Module):
@@ -69,21 +69,30 @@ def pack_linears(network: nn.Module, device: Device, rows: int) -> None:
     widen = narrow and (not can_pack or (small and rows <= _ROW_STEP and kernels.HAS_COMPILED))
     for name in [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]:
         linear: Any = network.get_submodule(name)
-        packed = PackedLinear(linear, rows) if can_pack else None
-        network.set_submodule(name, WideningLinear(linear, packed) if widen else packed or linear)
+        if device.fixed_point:
+            from triptych.kernels.fixed_linear import FixedLinear
+
+            network.set_submodule(name, FixedLinear(linear))
+        else:
+            packed = PackedLinear(linear, rows) if can_pack else None
+            network.set_submodule(name, WideningLinear(linear, packed) if widen else packed or linear)
 
 
 def tune_tower(tower: nn.Module, device: Device) -> None:
     """A transformers tower also gets faster attention. It must attend without a mask."""
     pack_linears(tower, device, rows=1024)
     for mlp in list(tower.modules()):
-        first = getattr(mlp, "fc1", None)
-        if isinstance(first, PackedLinear) and isinstance(getattr(mlp, "activation_fn", None), GELUTanh):
-            first.activation, mlp.activation_fn = ("gelu", [], "tanh"), nn.Identity()
-    AttentionInterface.register(_TOWER_ATTENTION, _tower_attention)
+        # Patches are read off a convolution's output channel by channel, and each residual sum would keep that order.
+        if type(mlp).__name__.endswith("VisionEmbeddings"):
+            mlp.register_forward_hook(lambda _layer, _inputs, rows: rows.contiguous())
+        first: Any = getattr(mlp, "fc1", None)
+        if hasattr(first, "gelu") and isinstance(getattr(mlp, "activation_fn", None), GELUTanh):
+            first.gelu, mlp.activation_fn = True, nn.Identity()
+    attention = _fixed_attention if device.fixed_point else _tower_attention
+    AttentionInterface.register(name := f"triptych{attention.__name__}", attention)
     for module in tower.children():
         if hasattr(module, "set_attn_implementation"):
-            module.config._attn_implementation = _TOWER_ATTENTION  # type: ignore[union-attr]
+            module.config._attn_implementation = name  # type: ignore[union-attr]
 
 
 def fastest_attention() -> AbstractContextManager[None]:
@@ -103,3 +112,13 @@ def _tower_attention(
                 out[piece, :, head] = (q[piece, head] @ k[piece, head].T).softmax(-1) @ v[piece, head]
         return out, None
     return F.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2), None
+
+
+def _fixed_attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, *, scaling: float, **unused: Any
+) -> tuple[Tensor, None]:
+    from triptych.kernels.fixed_attention import attend_all, fits
+
+    if not fits(q, k):
+        return _tower_attention(module, q, k, v, None, scaling=scaling)
+    return attend_all(*(x.transpose(1, 2) for x in (q, k, v)), scale=scaling), None

@@ -22,8 +22,7 @@ from triptych.kernels.intrinsics import (
     in_parallel,
     narrow,
     pointer,
-    thread_count,
-    thread_number,
+    share,
     widen,
 )
 from triptych.kernels.plain import silu_mul
@@ -98,7 +97,7 @@ def _linear_kernel() -> Any:
         rows, outputs, inputs = args[3], args[4], args[5]
         # Four outputs at a time share the loads of x. They lie far apart, so that each streams through memory.
         quarter = (outputs + 3) // 4
-        for a in range(quarter * thread_number() // thread_count(), quarter * (thread_number() + 1) // thread_count()):
+        for a in share(quarter):
             b, c, d = (
                 min(a + quarter, outputs - 1),
                 min(a + 2 * quarter, outputs - 1),

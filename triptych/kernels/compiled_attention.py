@@ -15,8 +15,10 @@ from triptych.kernels.intrinsics import (
     THREAD,
     TILE_ROWS,
     accumulate,
+    exp_below_zero,
     f32,
     in_parallel,
+    keep,
     narrow,
     pointer,
     thread_count,
@@ -67,17 +69,6 @@ def attend(queries: Tensor, cache: Tensor, singles: Tensor, pages: Tensor, out: 
     _, heads, dim = queries.shape
     kernel = _attention_kernel(heads, cache.shape[2] // 2, dim, cache.shape[1], out.dtype == torch.bfloat16)
     in_parallel(kernel, *(t.data_ptr() for t in (queries, cache, out, singles, pages)), len(singles), queries.stride(0))
-
-
-@njit(inline="always")
-def _exp(x: Any) -> Any:
-    """For x up to 0. Unlike the C library's, it vectorises."""
-    power = (x if x > f32(-80) else f32(-80)) * f32(1.4426950408889634)
-    whole = np.floor(power + f32(0.5))
-    r = (power - whole) * f32(0.6931471805599453)
-    series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
-    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
-    return series * widen(np.uint16((np.int32(whole) + 127) << 7))
 
 
 @cache
@@ -135,8 +126,7 @@ def _few_kernel(heads: int, kv_heads: int, dim: int, page: int, bfloat16: bool) 
                     at = ((row + (first + lane) // group) * heads + kv_head * group + (first + lane) % group) * dim
                     for i in range(dim):
                         out[at + i] = narrow(result[i * LANES + lane] / total, like)
-                # Only its address was in use, so without this it could have been freed by now.
-                totals[0] = scores[0] + wide[0]
+                keep((scores, wide))
 
     return kernel
 
@@ -160,7 +150,7 @@ def _soften(address: int, length: int, peaks: np.ndarray, totals: np.ndarray) ->
         peaks[lane::LANES] = peaks[lane::LANES].max()
     for at in range(0, length * tile, tile):
         for j in range(tile):
-            scores[at + j] = _exp(scores[at + j] - peaks[j])
+            scores[at + j] = exp_below_zero(scores[at + j] - peaks[j])
             totals[j] += scores[at + j]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -26,6 +26,39 @@ THREAD = types.void(types.CPointer(types.int64))
 
 def in_parallel(kernel: Any, *args: int) -> None:
     _start_threads(ctypes.c_void_p(kernel.address), (ctypes.c_int64 * len(args))(*args), torch.get_num_threads(), 0)
+
+
+@njit(inline="always")
+def share(count: int) -> range:
+    """This thread's part of `range(count)`."""
+    return range(count * thread_number() // thread_count(), count * (thread_number() + 1) // thread_count())
+
+
+@njit(inline="always")
+def aligned(count: int, dtype: Any) -> np.ndarray:
+    """An empty array that starts at a cache line. A vector that straddles two costs twice as much to load."""
+    array = np.empty(count + 64, dtype)
+    start = -np.int64(array.ctypes.data) % 64 // array.itemsize
+    return array[start : start + count]
+
+
+@njit(inline="always")
+def address(array: np.ndarray, index: int) -> Any:
+    """Of an element, counted as if the array were flat. `keep` the array for as long as this is in use."""
+    return np.int64(array.ctypes.data) + index * array.itemsize
+
+
+@intrinsic
+def wide_vectors(typing: Any) -> Any:
+    """Lets the calling function's loops use all of AVX-512's width. On Intel's CPUs, LLVM stops at half."""
+    # llvmlite's own `add` takes no attribute with a value.
+    return types.void(), lambda _, builder, *__: builder.function.attributes.update({'"prefer-vector-width"="512"'})
+
+
+@intrinsic
+def keep(typing: Any, arrays: Any) -> Any:
+    """Numba frees an array after its last use, and the use of its address does not count."""
+    return types.void(arrays), lambda *_: None
 
 
 @intrinsic
@@ -57,6 +90,17 @@ def narrow(typing: Any, value: Any, like: Any) -> Any:
         return builder.trunc(builder.lshr(builder.add(bits, bias), _I32(16)), ir.IntType(16))
 
     return like(types.float32, like), emit
+
+
+@njit(inline="always")
+def exp_below_zero(x: Any) -> Any:
+    """For x up to 0. Unlike the C library's, it vectorises."""
+    power = (x if x > f32(-80) else f32(-80)) * f32(1.4426950408889634)
+    whole = np.floor(power + f32(0.5))
+    r = (power - whole) * f32(0.6931471805599453)
+    series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
+    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
+    return series * widen(np.uint16((np.int32(whole) + 127) << 7))
 
 
 @intrinsic
