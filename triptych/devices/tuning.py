@@ -12,6 +12,7 @@ from transformers.activations import GELUTanh
 
 from triptych import kernels
 from triptych.devices.device import Device, cpu_has_bfloat16
+from triptych.kernels import plain
 
 _ROW_STEP = 16
 _KEEP_BOTH_LAYOUTS_BYTES = 2**30
@@ -46,17 +47,16 @@ class WideningLinear(nn.Module):
     def __init__(self, linear: nn.Linear, packed: PackedLinear | None) -> None:
         super().__init__()
         self.narrow, self.packed = linear.weight.data, packed
-        self.offset = None if linear.bias is None else linear.bias.data.float()
-        self.few = 2 if packed else 32
+        self.offset = torch.zeros(linear.out_features) if linear.bias is None else linear.bias.data.float()
+        self.kernel_rows = 2 if packed else 32
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dim() == 2 and x.shape[0] <= self.few:
-            out = kernels.on(x).linear(x.float(), self.narrow)
-        elif self.packed:
-            return self.packed(x)
-        else:
-            out = F.linear(x.float(), self.narrow.float())
-        return (out if self.offset is None else out.add_(self.offset)).bfloat16()
+        if x.dim() == 2 and len(x) <= self.kernel_rows:
+            return kernels.on(x).linear(x, self.narrow, self.offset)
+        return self.packed(x) if self.packed else plain.linear(x, self.narrow, self.offset)
+
+    def call(self, x: Tensor, out: Tensor) -> list[int]:
+        return kernels.on(x).linear_call(x, self.narrow, self.offset, out)
 
 
 def pack_linears(network: nn.Module, device: Device, rows: int) -> None:

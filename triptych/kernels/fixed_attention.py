@@ -5,23 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import cfunc, njit
+from numba import cfunc
 from torch import Tensor
 
+from triptych.kernels.calls import THREAD, as_bits, call, from_bits, run, share
 from triptych.kernels.fixed_point import BLOCK, COLUMNS, ROWS, multiply, pack_panel, quantise
-from triptych.kernels.intrinsics import (
-    OPTIONS,
-    THREAD,
-    address,
-    aligned,
-    exp_below_zero,
-    f32,
-    in_parallel,
-    keep,
-    pointer,
-    share,
-    wide_vectors,
-)
+from triptych.kernels.intrinsics import OPTIONS, address, aligned, f32, fill, keep, pointer, soften, wide_vectors
 
 
 def fits(q: Tensor, k: Tensor) -> bool:
@@ -32,30 +21,8 @@ def fits(q: Tensor, k: Tensor) -> bool:
 def attend_all(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """All are float32 [batch, tokens, heads, dim], and `dim` is at most BLOCK."""
     q, k, v, out = q.contiguous(), k.contiguous(), v.contiguous(), q.new_empty(q.shape)
-    in_parallel(_kernel(), *(t.data_ptr() for t in (q, k, v, out)), *q.shape, int(f32(scale).view(np.int32)))
+    run(call(_kernel(), *q.shape, q, k, v, out, as_bits(scale)))
     return out
-
-
-@njit(**OPTIONS)
-def _soften(at: int, count: int) -> float:
-    """Scores become unnormalised weights. Returns their sum."""
-    wide_vectors()
-    scores, bits, highest, total = pointer(at, f32(0)), pointer(at, np.int32(0)), np.int32(-(2**31)), f32(0)
-    # With all but the sign flipped where that is set, floats sort as integers, whose maximum vectorises.
-    for i in range(count):
-        highest = max(highest, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
-    peak = np.int32(highest ^ (highest >> 31 & 0x7FFFFFFF)).view(f32)
-    for i in range(count):
-        scores[i] = exp_below_zero(scores[i] - peak)
-        total += scores[i]
-    return total
-
-
-@njit(**OPTIONS)
-def _clear(at: int, count: int) -> None:
-    values = pointer(at, f32(0))
-    for i in range(count):
-        values[i] = 0
 
 
 @cache
@@ -63,8 +30,8 @@ def _kernel() -> Any:
     @cfunc(THREAD, **OPTIONS)
     def kernel(args: Any) -> None:
         wide_vectors()
-        values, out, like = pointer(args[2], f32(0)), pointer(args[3], f32(0)), f32(0)
-        tokens, heads, dim, scale = args[5], args[6], args[7], np.int32(args[8]).view(f32)
+        values, out, like = pointer(args[6], f32(0)), pointer(args[7], f32(0)), f32(0)
+        tokens, heads, dim, scale = args[1], args[2], args[3], f32(from_bits(args[8]))
         width, blocks, dim_pairs, token_pairs = heads * dim, -(-tokens // BLOCK), (dim + 1) // 2, (tokens + 1) // 2
         keys_wide, dim_wide = -(-tokens // COLUMNS) * COLUMNS, -(-dim // COLUMNS) * COLUMNS
         k, k_scales = aligned(keys_wide * dim_pairs, np.int32), aligned(keys_wide, f32)
@@ -73,10 +40,10 @@ def _kernel() -> Any:
         stride = keys_wide + 16
         left, left_scales, turned = aligned(ROWS * BLOCK, np.int16), aligned(ROWS, f32), aligned(dim * stride, f32)
         scores, result, totals = aligned(ROWS * stride, f32), aligned(ROWS * dim_wide, f32), aligned(ROWS, f32)
-        for task in share(args[4] * heads):
+        for task in share(args[0] * heads):
             head = task // heads * tokens * width + task % heads * dim
             for key in range(0, tokens, COLUMNS):
-                source, panel = args[1] + 4 * (head + key * width), address(k, key * dim_pairs)
+                source, panel = args[5] + 4 * (head + key * width), address(k, key * dim_pairs)
                 pack_panel(source, min(tokens - key, COLUMNS), 4 * width, dim, panel, address(k_scales, key), like)
             for key in range(tokens):
                 for i in range(dim):
@@ -87,15 +54,15 @@ def _kernel() -> Any:
             for top in range(0, tokens, ROWS):
                 rows, factor = min(tokens - top, ROWS), (address(left, 0), address(left_scales, 0))
                 for row in range(rows):
-                    source = args[0] + 4 * (head + (top + row) * width)
+                    source = args[4] + 4 * (head + (top + row) * width)
                     left_scales[row] = quantise(source, dim, address(left, row * BLOCK), like) * scale
-                _clear(address(scores, 0), len(scores))
-                _clear(address(result, 0), len(result))
+                fill(address(scores, 0), len(scores), 0)
+                fill(address(result, 0), len(result), 0)
                 for key in range(0, tokens, COLUMNS):
                     right = address(k, key * dim_pairs), address(k_scales, key)
                     multiply(address(scores, key), 4 * stride, rows, *factor, *right, dim_pairs)
                 for row in range(rows):
-                    totals[row] = _soften(address(scores, row * stride), tokens)
+                    totals[row] = soften(address(scores, row * stride), tokens)
                 for key in range(0, tokens, BLOCK):
                     count = min(tokens - key, BLOCK)
                     for row in range(rows):

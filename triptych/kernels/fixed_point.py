@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from triptych.kernels.intrinsics import OPTIONS, address, f32, pointer, wide_vectors, widen
+from triptych.kernels.intrinsics import OPTIONS, address, emit_call, emit_prefetch, f32, pointer, wide_vectors, widen
 
 _FEATURES = (config.CPU_FEATURES or get_host_cpu_features()).split(",")
 # The tile of `multiply` fills the vector registers: two for each row.
@@ -62,7 +62,15 @@ def pack_panel(source: Any, outputs: int, stride: int, inputs: int, panel: Any, 
 
 @intrinsic
 def multiply(
-    typing: Any, tile: Any, stride: Any, rows: Any, left: Any, left_scales: Any, right: Any, right_scales: Any, pairs: Any
+    typing: Any,
+    tile: Any,
+    stride: Any,
+    rows: Any,
+    left: Any,
+    left_scales: Any,
+    right: Any,
+    right_scales: Any,
+    pairs: Any,
 ) -> Any:
     """Adds one block's product to up to ROWS rows of COLUMNS floats, which lie `stride` bytes apart."""
 
@@ -102,8 +110,7 @@ def _emit_tile(
         inputs_at = builder.gep(left, [builder.mul(loop.index, _I64(4))])
         # The hardware's own prefetching stops at each page's end.
         for line in range(0, 4 * COLUMNS, 64):
-            ahead = place(weights_at, _AHEAD_BYTES + line, ir.IntType(8))
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
+            emit_prefetch(builder, place(weights_at, _AHEAD_BYTES + line, ir.IntType(8)))
         weights = [load(weights_at, half, _SUMS) for half in halves]
         for row in range(rows):
             pair = spread(load(inputs_at, 2 * BLOCK * row, _I32))
@@ -122,12 +129,7 @@ def _emit_tile(
 def _add_products(builder: Any, total: Any, a: Any, b: Any) -> Any:
     """Each lane of `a` and `b` holds two integers."""
     if ("+avx512vnni" if _LANES == 16 else "+avxvnni") in _FEATURES:
-        return _call(builder, f"llvm.x86.avx512.vpdpwssd.{32 * _LANES}", _SUMS, total, a, b)
+        return emit_call(builder, f"llvm.x86.avx512.vpdpwssd.{32 * _LANES}", _SUMS, total, a, b)
     name = "llvm.x86.avx512.pmaddw.d.512" if _LANES == 16 else "llvm.x86.avx2.pmadd.wd"
     halves = ir.VectorType(ir.IntType(16), 2 * _LANES)
-    return builder.add(total, _call(builder, name, _SUMS, builder.bitcast(a, halves), builder.bitcast(b, halves)))
-
-
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+    return builder.add(total, emit_call(builder, name, _SUMS, builder.bitcast(a, halves), builder.bitcast(b, halves)))

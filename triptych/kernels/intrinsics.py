@@ -1,6 +1,5 @@
-"""What the compiled kernels are built from: threads, raw memory, bfloat16, and one small matrix product."""
+"""What the compiled kernels are built from: raw memory, bfloat16, and one small matrix product."""
 
-import ctypes
 from typing import Any
 
 import numpy as np
@@ -16,22 +15,6 @@ _I32 = ir.IntType(32)
 f32 = np.float32
 # The tile of `accumulate`, which fits the vector registers.
 LANES, TILE_ROWS = 16, 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 4
-
-# Torch's own OpenMP threads. Numba's `parallel` would turn on nested teams, which slows torch's attention tenfold.
-_start_threads = ctypes.CDLL(None).GOMP_parallel
-thread_number = types.ExternalFunction("omp_get_thread_num", types.int32())
-thread_count = types.ExternalFunction("omp_get_num_threads", types.int32())
-THREAD = types.void(types.CPointer(types.int64))
-
-
-def in_parallel(kernel: Any, *args: int) -> None:
-    _start_threads(ctypes.c_void_p(kernel.address), (ctypes.c_int64 * len(args))(*args), torch.get_num_threads(), 0)
-
-
-@njit(inline="always")
-def share(count: int) -> range:
-    """This thread's part of `range(count)`."""
-    return range(count * thread_number() // thread_count(), count * (thread_number() + 1) // thread_count())
 
 
 @njit(inline="always")
@@ -101,6 +84,52 @@ def exp_below_zero(x: Any) -> Any:
     series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
     series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
     return series * widen(np.uint16((np.int32(whole) + 127) << 7))
+
+
+@njit(inline="always")
+def sigmoid(x: Any) -> Any:
+    small = exp_below_zero(-abs(x))
+    return (f32(1) if x > 0 else small) / (f32(1) + small)
+
+
+@njit(**OPTIONS)
+def soften(at: int, count: int) -> float:
+    """The scores at an address become unnormalised weights. Returns their sum."""
+    wide_vectors()
+    scores, bits, highest, total = pointer(at, f32(0)), pointer(at, np.int32(0)), np.int32(-(2**31)), f32(0)
+    # With all but the sign flipped where that is set, floats sort as integers, whose maximum vectorises.
+    for i in range(count):
+        highest = max(highest, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
+    peak = np.int32(highest ^ (highest >> 31 & 0x7FFFFFFF)).view(f32)
+    for i in range(count):
+        scores[i] = exp_below_zero(scores[i] - peak)
+        total += scores[i]
+    return total
+
+
+@njit(**OPTIONS)
+def fill(at: int, count: int, value: float) -> None:
+    """Numba's own assignment to a slice does not vectorise."""
+    values = pointer(at, f32(0))
+    for i in range(count):
+        values[i] = value
+
+
+@intrinsic
+def prefetch(typing: Any, at: Any) -> Any:
+    """Starts to load a cache line. The address need not be valid."""
+    return types.void(types.int64), lambda _, builder, __, args: emit_prefetch(
+        builder, builder.inttoptr(args[0], cgutils.voidptr_t)
+    )
+
+
+def emit_prefetch(builder: Any, place: Any) -> None:
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(3), _I32(1))
+
+
+def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
 @intrinsic

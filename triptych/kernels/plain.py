@@ -12,9 +12,9 @@ def add_rms_norm_(residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Te
     return torch.rms_norm(residual.add_(x), weight.shape, weight, eps)
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """A few float32 rows times bfloat16 weights, in float32. Only CPUs need it."""
-    return F.linear(x, weight.float())
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """A product of bfloat16 factors, in float32, which is also the dtype of `bias`. Only CPUs need it."""
+    return F.linear(x.float(), weight.float(), bias).bfloat16()
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:

@@ -42,9 +42,9 @@ class CpuAttention:
         pages, out = self._layers[layer], queries.new_empty(queries.shape)
         pages.flatten(0, 1).index_copy_(0, self._slots, kv)
         if len(self._singles):
-            self._kernels.attend(queries, pages, self._singles, self._pages, out)
+            self._kernels.attend(queries, pages, self._singles, self._pages, out, many=False)
         if len(self._few):
-            self._kernels.attend_few(queries, pages, self._few, self._pages, out)
+            self._kernels.attend(queries, pages, self._few, self._pages, out, many=True)
         for rows, wanted, mask in self._gathered:
             # On a CPU, SDPA is no faster in bfloat16.
             stored = pages.index_select(0, wanted).flatten(0, 1)[None, : mask.shape[1]].float()

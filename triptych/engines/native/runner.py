@@ -1,10 +1,13 @@
 """Runs a step's work through the network. It owns the KV cache's tensors."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from triptych import kernels
 from triptych.devices.device import Device
 from triptych.devices.transfer import to_tensor
 from triptych.engines.native.attention import CpuAttention, FusedAttention, MixedAttention
@@ -17,6 +20,9 @@ from triptych.models.network import Attend, Network
 from triptych.models.rotary import Angles
 from triptych.types import Embeddings
 
+if TYPE_CHECKING:
+    from triptych.engines.native.cpu_program import DecodeProgram
+
 
 class Runner:
     @torch.inference_mode()
@@ -26,9 +32,14 @@ class Runner:
         # Zeros, because masked entries are still multiplied, and must be finite.
         shape = (len(network.layers), pages + 1, PAGE, 2 * network.kv_heads, network.head_dim)
         self._layers = torch.zeros(shape, dtype=device.dtype, device=device.torch).unbind()
-        self._graphs = None
+        self._graphs: DecodeGraphs | DecodeProgram | None = None
         if device.is_gpu and device.ranks.size == 1 and network.can_capture():
             self._graphs = DecodeGraphs(self._decode, self._layers, most_rows, pages_for(context), self._axes)
+        elif device.torch.type == "cpu" and kernels.HAS_COMPILED and self._rotary:
+            from triptych.engines.native import cpu_program
+
+            if rows := min(cpu_program.program_rows(network), most_rows):
+                self._graphs = cpu_program.DecodeProgram(network, self._rotary, self._layers, rows, pages_for(context))
 
     @torch.inference_mode()
     def run(self, works: list[Work]) -> tuple[Sampled, Tensor]:
@@ -36,7 +47,7 @@ class Runner:
         batch = Batch.of(works, self._axes)
         decoding = all(work.start >= work.request.prompt_length for work in works)
         if self._graphs and decoding and len(batch.token_ids) <= self._graphs.most_rows:
-            hidden = self._graphs.run(batch.as_singles())
+            hidden = self._graphs.run(batch.as_singles() if self._device.is_gpu else batch)
         else:
             hidden = self._device.ranks.run(self._forward, batch, _media_rows(works, batch))
         rows = [Row(work.request, ahead) for work in works for ahead in range(work.samples)]
