@@ -5,7 +5,7 @@ BIN := .venv/bin
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: serve test test-images test-cluster test-product test-slow install lint constraints
+.PHONY: serve bench test test-images test-cluster test-product test-slow install lint constraints
 .PHONY: test-vllm test-vllm-engine test-vllm-graph test-vllm-gpu
 
 serve: install
@@ -40,6 +40,13 @@ test-vllm-graph: .venv-vllm-cpu/installed
 test-vllm-gpu: .venv-vllm/installed
 	.venv-vllm/bin/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
 	.venv-vllm/bin/pytest --engine vllm tests/contract tests/on_vllm tests/graph
+
+# It takes an hour on two cores, and rewrites a part of docs/performance.md. For ARGS, see its --help.
+bench: .venv-vllm-cpu/tuned.json
+	$(BIN)/python -m benchmarks.bench $(ARGS)
+
+.venv-vllm-cpu/tuned.json: .venv-vllm-cpu/installed
+	$(BIN)/python -m benchmarks.stock
 
 lint: install
 	$(BIN)/ruff check .

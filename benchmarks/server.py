@@ -71,10 +71,12 @@ def default_graph(command: Sequence[str] = TRIPTYCH_SERVE) -> AbstractContextMan
     return _running([*command, "--port", str(port)], None, port, _is_loaded)
 
 
-def stock_vllm(source: str, *options: str, env: dict[str, str] | None = None) -> AbstractContextManager[Server]:
+def stock_vllm(
+    source: str, *options: str, env: dict[str, str] | None = None, python: str = sys.executable
+) -> AbstractContextManager[Server]:
     """vLLM's own OpenAI server, with the model `stock`."""
     port = free_port()
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", source, *options]
+    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", source, *options]
     command += ["--trust-request-mm-kwargs", "--served-model-name", "stock", "--host", "127.0.0.1", "--port", str(port)]
     return _running(command, {**(env or os.environ), "VLLM_NO_USAGE_STATS": "1"}, port, _answers)
 

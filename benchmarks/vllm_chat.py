@@ -1,7 +1,5 @@
 """Our graph on vLLM against vLLM's own server, on this machine's CPU, in alternating rounds. It needs a CPU build."""
 
-import json
-import os
 from collections import defaultdict
 from statistics import median
 
@@ -9,32 +7,25 @@ import numpy as np
 import typer
 
 from benchmarks.client import ask_all, image_part, makespan, new_images
-from benchmarks.cpu_chat import CAPTION_TOKENS, CAPTIONS, QUESTION, SOURCE
 from benchmarks.server import serving, stock_vllm
+from benchmarks.stock import AS_DETAIL, CAPTIONER, QUESTION, SIZE, Mode, all_cores
+from benchmarks.workloads import CAPTION_TOKENS, CAPTIONS
 from triptych.devices.device import cpu_has_bfloat16
-
-# At sizes that are not whole tiles, vLLM counts fewer tiles than the checkpoint's processor makes.
-SIZE = (1024, 768)
-PEER_OPTIONS = {"low": {"do_image_splitting": False}, "auto": {"size": {"longest_edge": 1024}}, "high": {}}
 
 
 def main(details: str = "auto,low", rounds: int = 3, eager: bool = False) -> None:
     random, dtype = np.random.default_rng(0), "bfloat16" if cpu_has_bfloat16() else "float32"
-    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-    options = ["--dtype", dtype, "--kv-cache-memory-bytes", str(2**29), *["--enforce-eager"] * eager]
-    options += ["--limit-mm-per-prompt", json.dumps({"image": 1}), "--skip-mm-profiling"]
-    model = {"source": SOURCE, "engine": "vllm", "dtype": dtype, "decoder": {"vllm": {"enforce_eager": eager}}}
+    model = {"source": CAPTIONER, "engine": "vllm", "dtype": dtype, "decoder": {"vllm": {"enforce_eager": eager}}}
     seen: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     with (
-        stock_vllm(SOURCE, *options, env={**os.environ, "VLLM_CPU_OMP_THREADS_BIND": cores}) as stock,
+        stock_vllm(CAPTIONER, *Mode(dtype, eager).options, env=all_cores()) as stock,
         serving({"models": {"ours": model}}) as ours,
     ):
         for detail in details.split(","):
             # The first round is short, and only warms both up.
             for count in (2, *[CAPTIONS] * rounds):
-                text = {"type": "text", "text": QUESTION}
-                contents = [[image_part(image, detail), text] for image in new_images(random, count, SIZE)]
-                theirs = ask_all(stock.url, "stock", contents, CAPTION_TOKENS, mm_processor_kwargs=PEER_OPTIONS[detail])
+                contents = [[image_part(image, detail), QUESTION] for image in new_images(random, count, SIZE)]
+                theirs = ask_all(stock.url, "stock", contents, CAPTION_TOKENS, mm_processor_kwargs=AS_DETAIL[detail])
                 mine = ask_all(ours.url, "ours", contents, CAPTION_TOKENS)
                 assert mine[0].prompt_tokens == theirs[0].prompt_tokens
                 print(

@@ -1,9 +1,11 @@
 """Loading that can fail without ending its replica. If a constructor raises, Serve keeps its callers waiting."""
 
+import gc
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from triptych.errors import LoadError, Unavailable, load_failure
@@ -12,6 +14,16 @@ logger = logging.getLogger("ray.serve")
 
 T = TypeVar("T")
 RETRY_SECONDS = 60
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Torch and transformers make millions of lasting objects. Searching them for cycles meanwhile adds a third."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class Loaded(Generic[T]):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from deployments.loading import Loaded
+from deployments.loading import Loaded, importing
 from deployments.meter import Meter
 from deployments.report import Report
 from deployments.wire import receive
@@ -33,6 +33,7 @@ from triptych.types import (
 
 
 class MediaReplica:
+    @importing()
     def __init__(self, models: list[Model], limits: Limits) -> None:
         import torch
 

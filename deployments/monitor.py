@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from deployments import wire
 from deployments.report import Report
+from deployments.status import application_status
 from deployments.topology import CACHE, INGRESS, Node, Topology
 
 _PATIENCE_SECONDS = 3
@@ -22,7 +22,7 @@ class Monitor:
     def __init__(self, app: str, topology: Topology, handles: dict[str, DeploymentHandle]) -> None:
         self._app, self._topology, self._handles = app, topology, handles
         self._reports: dict[str, list[Report]] = {}
-        # serve.status is not safe in threads.
+        # Serve's client is not safe in threads.
         self._thread = ThreadPoolExecutor(1, "status")
 
     async def health(self) -> tuple[bool, dict[str, Any]]:
@@ -74,10 +74,12 @@ class Monitor:
 
     async def _survey(self, ask_all: bool) -> tuple[Counter[str], dict[str, str]]:
         """Running replicas by deployment, and Serve's message for those that it has given up on."""
-        deployments = (await asyncio.wrap_future(self._thread.submit(serve.status))).applications[self._app].deployments
-        running = Counter({name: d.replica_states.get("RUNNING", 0) for name, d in deployments.items()})  # type: ignore[call-overload]
+        deployments = (await asyncio.wrap_future(self._thread.submit(application_status, self._app)))["deployments"]
+        running = Counter(name for name, d in deployments.items() for r in d["replicas"] if r["state"] == "RUNNING")
         broken = {
-            name: d.message for name, d in deployments.items() if d.status == "DEPLOY_FAILED" and not running[name]
+            name: d["message"]
+            for name, d in deployments.items()
+            if d["status"] == "DEPLOY_FAILED" and not running[name]
         }
 
         async def ask(node: Node) -> None:

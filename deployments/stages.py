@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from deployments.loading import importing
 from triptych.model import Model
 from triptych.settings import StageName
 
@@ -25,12 +26,13 @@ def loading(model: Model, names: tuple[StageName, ...], gpu_memory: float) -> It
     # vLLM's Ray executor runs in a child process, which must find this cluster.
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     logger.info(f"Loading the {' and '.join(names)} of '{model.name}' from {model.settings.source}")
-    from triptych.devices.device import finds_gpu
+    with importing():
+        from triptych.devices.device import finds_gpu
 
-    if gpu_memory and not finds_gpu():
-        logger.warning(f"Ray gave '{model.name}' a GPU, but torch finds none on this node, so it runs on the CPU")
-        gpu_memory = 0
-    yield gpu_memory, Path(ray.get_runtime_context().get_temp_dir())
+        if gpu_memory and not finds_gpu():
+            logger.warning(f"Ray gave '{model.name}' a GPU, but torch finds none on this node, so it runs on the CPU")
+            gpu_memory = 0
+        yield gpu_memory, Path(ray.get_runtime_context().get_temp_dir())
     logger.info(f"Loaded '{model.name}' in {time.monotonic() - start:.0f} s")
 
 
@@ -40,17 +42,19 @@ def load_stages(
     """The stages, and the facts for their report."""
     with loading(model, names, gpu_memory) as (gpu_memory, lock_folder):
         from triptych.devices.device import claim
-        from triptych.engines.choice import open_engine
         from triptych.families import open_family
-        from triptych.stages.decoder import Decoder
-        from triptych.stages.encoder import Encoder
 
         family: Any = open_family(model)
         stages: dict[StageName, Any] = {}
         if "encoder" in names:
+            from triptych.stages.encoder import Encoder
+
             device = claim("encoder", model.settings.dtype_of("encoder"), gpu_memory, lock_folder)
             stages["encoder"], facts = Encoder(family, device), device.facts
         if "decoder" in names:
+            from triptych.engines.choice import open_engine
+            from triptych.stages.decoder import Decoder
+
             engine = open_engine(family, gpu_memory, lock_folder, logger.info)
             stages["decoder"], facts = Decoder(family, engine), engine.facts
     logger.info(f"'{model.name}' runs with {facts}")

@@ -15,6 +15,7 @@ from ray.serve.schema import ServeDeploySchema
 from rich.console import Console
 
 from deployments.api.auth import key_digest_from_environment
+from deployments.status import application_status
 from deployments.topology import Topology
 from graphs.config import GraphConfig
 from graphs.greeting import example_request, poll_health
@@ -108,21 +109,22 @@ def _wait_until_loaded(url: str, app: str) -> dict[str, Any]:
     start, announced = time.monotonic(), set[str]()
     with console.status("Loading") as spinner:
         while True:
-            status, health = serve.status().applications[app], poll_health(url)
-            loading = {name for name, deployment in status.deployments.items() if deployment.status == "UPDATING"}
-            for name in sorted(status.deployments.keys() - loading - announced):
+            status, health = application_status(app), poll_health(url)
+            deployments = status["deployments"]
+            loading = {name for name, deployment in deployments.items() if deployment["status"] == "UPDATING"}
+            for name in sorted(deployments.keys() - loading - announced):
                 console.print(f"{name}: started after {time.monotonic() - start:.0f} s")
                 announced.add(name)
             # Serve says here why a replica has not started, such as too few CPUs.
             for name in loading:
-                if "to be scheduled" in (message := status.deployments[name].message) and message not in announced:
+                if "to be scheduled" in (message := deployments[name]["message"]) and message not in announced:
                     console.print(message, style="yellow")
                     announced.add(message)
             spinner.update(f"Loading {', '.join(sorted(loading))}")
             if health and health["status"] != "loading":
                 break
-            if not health and status.status == "DEPLOY_FAILED":
-                raise ValueError(status.message)
+            if not health and status["status"] == "DEPLOY_FAILED":
+                raise ValueError(status["message"])
             time.sleep(0.5)
     if health["status"] == "failed":
         raise ValueError("\n".join(health["failures"].values()))

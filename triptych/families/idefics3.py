@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
-from torchvision.transforms.v2.functional import normalize
-from transformers import AutoImageProcessor, PreTrainedConfig
-from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+from transformers import PreTrainedConfig
 
 from triptych.documents.dialect import Dialect
 from triptych.documents.doctags import DOCTAGS, INSTRUCTION
@@ -22,12 +20,17 @@ IMAGE, FENCE, OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
 
 class Tower(nn.Module):
     def __init__(self, config: Any, processor: Any) -> None:
+        # transformers takes seconds to import its first network, which the other stages are spared.
+        from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+
         super().__init__()
         self.vision_model = Idefics3VisionTransformer(config.vision_config)
         self.connector = Idefics3Connector(config)
         self.scale, self.mean, self.std = processor.rescale_factor, processor.image_mean, processor.image_std
 
     def forward(self, tiles: list[Tensor]) -> list[Tensor]:
+        from torchvision.transforms.v2.functional import normalize
+
         pixels = normalize(torch.stack(tiles) * self.scale, list(self.mean), list(self.std), inplace=True)
         hidden = self.vision_model(pixels.to(self.vision_model.dtype)).last_hidden_state
         return list(self.connector(hidden))
@@ -38,6 +41,8 @@ class Idefics3(VisionFamily):
 
     @cached_property
     def processor(self) -> Any:
+        from transformers import AutoImageProcessor
+
         return AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
     @property

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from transformers.video_utils import VideoMetadata
 
 from triptych.media.video import Video
 
 
 def library_frames(processor: Any, video: Video, fps: float, most: int, **options: Any) -> list[int]:
     """A transformers video processor's own choice, thinned to at most `most`."""
+    from transformers.video_utils import VideoMetadata
+
     # Some processors choose nothing from a video of one frame.
     if video.count == 1:
         return [0]

@@ -5,8 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from transformers import SmolVLMVideoProcessor
-from transformers.models.smolvlm import video_processing_smolvlm as wording
 
 from triptych.errors import BadRequest
 from triptych.families.idefics3 import IMAGE, Idefics3
@@ -21,6 +19,8 @@ _FRAME_TEXT_TOKENS = 20
 class SmolVlm(Idefics3):
     @cached_property
     def video_processor(self) -> Any:
+        from transformers import SmolVLMVideoProcessor
+
         try:
             return SmolVLMVideoProcessor.from_pretrained(self.folder)
         except OSError:
@@ -57,6 +57,7 @@ class SmolVlm(Idefics3):
 
     def placeholder(self, medium: Medium) -> str:
         from num2words import num2words
+        from transformers.models.smolvlm import video_processing_smolvlm as wording
 
         if not (clip := medium.clip):
             return super().placeholder(medium)

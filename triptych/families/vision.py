@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 from PIL.Image import Image
 from torch import nn
-from transformers import ProcessorMixin
 
 from triptych.checkpoints import weights
 from triptych.checkpoints.allocate import allocate
@@ -76,6 +75,8 @@ class VisionFamily(Family, ABC):
 
     @cached_property
     def template(self) -> ChatTemplate:
+        from transformers import ProcessorMixin
+
         files, _ = ProcessorMixin.get_processor_dict(self.folder)
         source = files.get("chat_template") or self.tokenizer.chat_template
         return ChatTemplate(self.tokenizer, source, self.context, self.as_part)

@@ -10,8 +10,8 @@ import torch
 
 from triptych.adapters.tower import TowerAdapters
 from triptych.devices.device import Device
+from triptych.devices.towers import fastest_attention, tune_tower
 from triptych.devices.transfer import to_embeddings
-from triptych.devices.tuning import fastest_attention, tune_tower
 from triptych.errors import Unavailable
 from triptych.families.vision import VisionFamily
 from triptych.settings import MIB

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from triptych.devices.device import Device
+from triptych.devices.towers import fastest_attention
 from triptych.devices.transfer import to_device
-from triptych.devices.tuning import fastest_attention
 from triptych.drawing.denoiser import Trajectory
 from triptych.drawing.types import Order, Tensors
 from triptych.families.hunyuan.family import HunyuanImage3

@@ -1,0 +1,68 @@
+"""Speed-ups that are applied to a loaded tower from outside."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from triptych.devices.device import Device
+from triptych.devices.tuning import pack_linears
+
+_FASTEST_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+def tune_tower(tower: nn.Module, device: Device) -> None:
+    """A transformers tower also gets faster attention. It must attend without a mask."""
+    from transformers import AttentionInterface
+    from transformers.activations import GELUTanh
+
+    pack_linears(tower, device, rows=1024)
+    for mlp in list(tower.modules()):
+        # Patches are read off a convolution's output channel by channel, and each residual sum would keep that order.
+        if type(mlp).__name__.endswith("VisionEmbeddings"):
+            mlp.register_forward_hook(lambda _layer, _inputs, rows: rows.contiguous())
+        first: Any = getattr(mlp, "fc1", None)
+        if hasattr(first, "gelu") and isinstance(getattr(mlp, "activation_fn", None), GELUTanh):
+            first.gelu, mlp.activation_fn = True, nn.Identity()
+    attention = _fixed_attention if device.fixed_point else _tower_attention
+    AttentionInterface.register(name := f"triptych{attention.__name__}", attention)
+    for module in tower.children():
+        if hasattr(module, "set_attn_implementation"):
+            module.config._attn_implementation = name  # type: ignore[union-attr]
+
+
+def fastest_attention() -> AbstractContextManager[None]:
+    return sdpa_kernel(_FASTEST_FIRST, set_priority=True)
+
+
+def _tower_attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, *, scaling: float, **unused: Any
+) -> tuple[Tensor, None]:
+    """[batch, heads, tokens, dim] in, [batch, tokens, heads, dim] out."""
+    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and 256 < q.shape[2] <= 2048:
+        # Plain products are twice as fast as SDPA here, as long as one head's scores stay in the cache.
+        out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], q.shape[3])
+        q = q * scaling
+        for piece in range(q.shape[0]):
+            for head in range(q.shape[1]):
+                out[piece, :, head] = (q[piece, head] @ k[piece, head].T).softmax(-1) @ v[piece, head]
+        return out, None
+    return F.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2), None
+
+
+def _fixed_attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, *, scaling: float, **unused: Any
+) -> tuple[Tensor, None]:
+    from triptych.kernels.fixed_attention import attend_all, fits
+
+    if not fits(q, k):
+        return _tower_attention(module, q, k, v, None, scaling=scaling)
+    return attend_all(*(x.transpose(1, 2) for x in (q, k, v)), scale=scaling), None
