@@ -36,10 +36,8 @@ def write(results: dict[str, Any], docs: Path) -> None:
 def _setting(results: dict[str, Any], rounds: int) -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     pages = ", ".join(f"`{name}`" for name in results["pdfs"]) or "generated"
-    return (
-        f"{psutil.cpu_count()} cores of {cpu[1] if cpu else 'a CPU'}. Rounds: {rounds}. vLLM's mode: {results['peer']}.\n"
-        f"Pages: {pages}."
-    )
+    machine = f"{psutil.cpu_count()} cores of {cpu[1] if cpu else 'a CPU'}"
+    return f"{machine}. Rounds: {rounds}. vLLM's mode: {results['peer']}.\nPages: {pages}."
 
 
 def _table(runs: dict[str, list[dict[str, Any]]], figures: dict[str, dict[str, float]]) -> str:

@@ -39,7 +39,9 @@ def test_it_works_from_an_empty_folder_with_the_built_in_config(source, tmp_path
     subprocess.run([triptych, "caption", "circle.png", "--output", "captions", "--max-tokens", "24"], check=True)
     assert "red" in pq.read_table("captions/data")["caption"][0].as_py().lower()
     if source == "wheel":
-        Path("a.pdf").write_bytes(pdfs.pdf([pdfs.text(["The harbour opens at dawn."], top=130, left=15)], (250, 160)))
+        # On a page of one line, the model writes a footer that is not there.
+        lines = ["The harbour opens at dawn.", "Boats leave from the northern bridge.", "The market follows at noon."]
+        Path("a.pdf").write_bytes(pdfs.pdf([pdfs.text(lines, top=130, left=15)], (300, 160)))
         subprocess.run([triptych, "parse", "a.pdf", "--output", "parsed", "--max-tokens", "64"], check=True)
         assert "harbour opens" in pq.read_table("parsed/data")["markdown"][0].as_py()
         Path("photos").mkdir()

@@ -1,0 +1,117 @@
+"""Products in 16-bit integers against torch in float64, and whole models in them against transformers."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests import tiny
+from tests.pictures import noise
+from tests.pipeline import Pipeline
+from triptych.devices import device
+from triptych.engines.native import cpu_program
+from triptych.kernels.fixed_attention import attend_all
+from triptych.kernels.fixed_linear import FixedLinear
+
+pytestmark = pytest.mark.skipif(not device.has_fixed_point(), reason="it needs AVX2")
+
+FIXED = replace(tiny.CPU, fixed_point=True)
+
+
+def error(ours, expected):
+    """The worst row's, as a share of its length."""
+    return ((ours.double() - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+def layer(inputs, outputs):
+    torch.manual_seed(0)
+    return torch.nn.Linear(inputs, outputs).requires_grad_(False)
+
+
+def exact(linear, x):
+    return F.linear(x.double(), linear.weight.double(), linear.bias.double())
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 40), (71, 37), (256, 64), (513, 33), (3072, 50)])
+def test_a_linear_layer_is_ten_times_as_exact_as_bfloat16(inputs, outputs):
+    fixed = FixedLinear(linear := layer(inputs, outputs))
+    for rows in (*range(1, 15), 801):
+        x = torch.randn(rows, inputs) * torch.logspace(-4, 4, rows)[:, None]
+        assert error(fixed(x), exact(linear, x)) < 3e-4
+    assert torch.equal(fixed(x[400:403]), fixed(x)[400:403])
+    assert fixed(x[:0]).shape == (0, outputs)
+    fixed.gelu, x = True, torch.randn(3, 5, inputs) * 4
+    assert error(fixed(x), F.gelu(exact(linear, x), approximate="tanh")) < 5e-4
+
+
+def test_no_sum_overflows_and_zeros_stay_zero():
+    linear = layer(512, 4)
+    linear.weight[0], linear.weight[1], linear.weight[2] = 1, F.one_hot(torch.tensor(3), 512), 0
+    x = torch.cat((linear.weight, -linear.weight))
+    torch.testing.assert_close(FixedLinear(linear)(x).double(), exact(linear, x), rtol=1e-3, atol=1e-3)
+
+
+def test_a_row_that_is_not_finite_spoils_only_itself():
+    fixed, x = FixedLinear(layer(70, 9)), torch.randn(3, 70)
+    x[0, 5], x[1, 5] = torch.nan, torch.inf
+    assert fixed(x).isfinite().all(dim=1).tolist() == [False, False, True]
+    with pytest.raises(ValueError, match="70 inputs"):
+        fixed(x[:, :69])
+
+
+@pytest.mark.parametrize("shape", [(2, 77, 3, 9), (1, 513, 2, 72), (1, 256, 1, 64)])
+def test_attention_equals_torchs(shape):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, *shape) * 1.5
+    expected = F.scaled_dot_product_attention(*(x.double().transpose(1, 2) for x in (q, k, v)), scale=0.11)
+    assert error(attend_all(q, k, v, 0.11), expected.transpose(1, 2)) < 1e-3
+
+
+def test_a_cpu_with_only_avx2_gets_the_same_products(tmp_path):
+    env = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
+    program = """if True:
+        import torch
+        from triptych.kernels.fixed_linear import ROWS, FixedLinear
+        linear, x = torch.nn.Linear(513, 37).requires_grad_(False), torch.linspace(-9, 9, 11 * 513).view(11, -1).sin()
+        print(ROWS, float((FixedLinear(linear)(x) - linear(x)).abs().max()))
+    """
+    rows, most = subprocess.check_output([sys.executable, "-c", program], env=os.environ | env).split()
+    assert int(rows) == 6 and float(most) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("stage", "asked", "native", "fixed"),
+    [
+        ("encoder", "auto", False, True),
+        ("decoder", "auto", False, True),
+        ("decoder", "auto", True, False),
+        ("decoder", "bfloat16", False, False),
+        ("encoder", "float32", False, False),
+        ("diffusion", "auto", False, False),
+    ],
+)
+def test_only_auto_chooses_it(monkeypatch, tmp_path, stage, asked, native, fixed):
+    monkeypatch.setattr(device, "cpu_has_bfloat16", lambda: native)
+    assert device.claim(stage, asked, 0, tmp_path).fixed_point == fixed
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "smolvlm"])
+async def test_decoding_as_one_program_follows_transformers(checkpoints, monkeypatch, name):
+    source, rows, run = checkpoints[name], [], cpu_program.DecodeProgram.run
+    monkeypatch.setattr(cpu_program.DecodeProgram, "run", lambda self, b: rows.append(len(b.slots)) or run(self, b))
+    talks = [[("user", [*[noise(n)] * (name in tiny.VISION), "what is this?" * n])] for n in (1, 9, 30)]
+    answers = await asyncio.gather(*map(Pipeline(source, FIXED).tokens, talks))
+    assert max(rows) > 1
+    for talk, tokens in zip(talks, answers, strict=True):
+        forced = iter(tokens)
+        options = {"prefix_allowed_tokens_fn": lambda *_, forced=forced: [next(forced)], "output_logits": True}
+        inputs = tiny.reference_inputs(source, talk)
+        out = tiny.reference(source)[0].generate(
+            **inputs, **options, max_new_tokens=len(tokens), return_dict_in_generate=True
+        )
+        assert max(step.max() - step[0, token] for step, token in zip(out.logits, tokens, strict=True)) < 0.03
