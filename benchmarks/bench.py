@@ -3,7 +3,8 @@
 import json
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,32 +15,49 @@ from transformers import AutoConfig, AutoProcessor
 
 from benchmarks import report
 from benchmarks.ceilings import cpu_ceilings
-from benchmarks.server import default_graph, serving
+from benchmarks.server import Server, default_graph, serving
 from benchmarks.stock import CAPTIONER, PARSER, TUNED, Mode, stock
-from benchmarks.workloads import STREAM_TOKENS, Figures, Paper, chat, documents, read_here, read_on_vllm, read_papers
+from benchmarks.workloads import (
+    STREAM_TOKENS,
+    Figures,
+    Paper,
+    chat,
+    documents,
+    first_answer,
+    read_here,
+    read_on_vllm,
+    read_papers,
+)
 
 
-def by_default(papers: list[Paper]) -> Figures:
-    started = time.perf_counter()
-    with default_graph() as server:
-        return chat(server.url, "vision", started) | documents(partial(read_here, server.url), papers)
-
-
-def in_float32(papers: list[Paper]) -> Figures:
+def in_float32() -> AbstractContextManager[Server]:
     """Decoders keep the 16 bits of weight that they have by default, as bfloat16."""
     models = yaml.safe_load(Path("serve_config.yaml").read_text())["applications"][0]["args"]["models"]
     exact = {"encoder": {"dtype": "float32"}, "decoder": {"dtype": "bfloat16"}}
+    return serving({"models": {name: models[name] | exact for name in ("vision", "parse")}})
+
+
+def here(graph: Callable[[], AbstractContextManager[Server]], papers: list[Paper]) -> Figures:
+    """Without papers, it only starts."""
     started = time.perf_counter()
-    with serving({"models": {name: models[name] | exact for name in ("vision", "parse")}}) as server:
-        return chat(server.url, "vision", started) | documents(partial(read_here, server.url), papers)
+    with graph() as server:
+        figures = first_answer(server.url, "vision", started)
+        if papers:
+            figures |= chat(server.url, "vision") | documents(partial(read_here, server.url), papers)
+    return figures
 
 
 def on_vllm(mode: Mode, papers: list[Paper]) -> Figures:
+    """The same. Its start is timed in eager mode, in which it starts sooner."""
     processor, started = AutoProcessor.from_pretrained(PARSER), time.perf_counter()
-    with stock(CAPTIONER, mode) as server:
-        figures = chat(server.url, "stock", started)
-    with stock(PARSER, mode) as server:
-        return figures | documents(partial(read_on_vllm, server.url, processor), papers)
+    with stock(CAPTIONER, replace(mode, eager=True)) as server:
+        figures = first_answer(server.url, "stock", started)
+    if papers:
+        with stock(CAPTIONER, mode) as server:
+            figures |= chat(server.url, "stock")
+        with stock(PARSER, mode) as server:
+            figures |= documents(partial(read_on_vllm, server.url, processor), papers)
+    return figures
 
 
 def step_bytes(prompt_tokens: int) -> int:
@@ -58,21 +76,23 @@ def main(
     warm_up: Annotated[bool, typer.Option(help="Start each side once beforehand.")] = True,
 ) -> None:
     papers, mode = read_papers(pdfs or [], checks), Mode(**json.loads(TUNED.read_text()))
+    sides = {"ours": partial(here, default_graph), "vllm": partial(on_vllm, mode)}
+    sides |= {"float32": partial(here, in_float32)} if float32_rounds else {}
     # A start is timed with the models downloaded, and with the code that each side compiles already on disk.
-    for server in (default_graph(), stock(CAPTIONER, mode)) if warm_up else ():
-        with server:
-            pass
+    for run in sides.values() if warm_up else ():
+        run([])
 
     results: dict[str, Any] = {"peer": str(mode), "pdfs": [path.stem for path in pdfs or []], "runs": []}
     for number in range(rounds):
-        sides: dict[str, Callable[[list[Paper]], Figures]] = {"ours": by_default, "vllm": partial(on_vllm, mode)}
-        sides |= {"float32": in_float32} if number < float32_rounds else {}
         for side, run in sides.items():
+            if side == "float32" and number >= float32_rounds:
+                continue
             figures = {"side": side} | asdict(cpu_ceilings()) | run(papers)
             figures["floor"] = step_bytes(figures["stream prompt"]) / figures["bytes_a_second"] * 1000
             print(json.dumps(figures), flush=True)
             results["runs"].append(figures)
             report.RAW.write_text(json.dumps(results))
+            assert len({(run["stream prompt"], run["captions prompt"]) for run in results["runs"]}) == 1
     report.write(results, Path("docs"))
 
 

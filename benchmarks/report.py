@@ -23,7 +23,6 @@ _SIDES = {"ours": "Triptych", "float32": "Triptych without int16", "vllm": "vLLM
 
 def write(results: dict[str, Any], docs: Path) -> None:
     runs = {side: own for side in _SIDES if (own := [run for run in results["runs"] if run["side"] == side])}
-    assert len({(run["stream prompt"], run["captions prompt"]) for run in results["runs"]}) == 1
     timed = [key for key, *_ in _ROWS] + ["floor"]
     figures = {side: {key: median(run[key] for run in own) for key in timed} for side, own in runs.items()}
     ratios = {side: [figures["vllm"][key] / figures[side][key] for key, *_ in _ROWS] for side in runs if side != "vllm"}
@@ -55,7 +54,8 @@ def _table(runs: dict[str, list[dict[str, Any]]], figures: dict[str, dict[str, f
             lost = sum(peer and not own for own, peer in zip(first[f"{key} checks"], theirs, strict=True))
             cells.append(f"{sum(first[f'{key} checks'])}" + f", {lost} lost" * (side != "vllm"))
         rows.append([f"{name}: checks passed, of {len(theirs)}", *cells, "None lost"])
-        rows.append([f"{name}: tokens written", *(f"{own[0][f'{key} tokens']:,}" for own in runs.values()), ""])
+        tokens = [own[0][f"{key} tokens"] for own in runs.values()]
+        rows.append([f"{name}: tokens in all; most on a page", *(f"{sum(t):,}; {max(t):,}" for t in tokens), ""])
     for key, name in (("flops", "Matmul ceiling: GFLOP/s"), ("bytes_a_second", "Memory ceiling: GB/s")):
         rows.append([name, *(f"{median(run[key] for run in own) / 1e9:.0f}" for own in runs.values()), ""])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -57,9 +57,7 @@ def serving(
         "http_options": {"host": "127.0.0.1", "port": port},
         "applications": [{"name": "triptych", "import_path": "graphs.app:build", "args": args, **application}],
     }
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file, tempfile.TemporaryDirectory() as home:
-        # Never the user's own, whose batches it would run.
-        env = {**os.environ, "TRIPTYCH_HOME": home, **(env or {})}
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump(config, file)
         file.flush()
         with _running([*command, file.name], env, port, _is_loaded) as server:
@@ -78,7 +76,7 @@ def stock_vllm(
     port = free_port()
     command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", source, *options]
     command += ["--trust-request-mm-kwargs", "--served-model-name", "stock", "--host", "127.0.0.1", "--port", str(port)]
-    return _running(command, {**(env or os.environ), "VLLM_NO_USAGE_STATS": "1"}, port, _answers)
+    return _running(command, {**(env or {}), "VLLM_NO_USAGE_STATS": "1"}, port, _answers)
 
 
 def _is_loaded(url: str) -> bool:
@@ -95,7 +93,9 @@ def _answers(url: str) -> bool:
 def _running(
     command: list[str], env: dict[str, str] | None, port: int, ready: Callable[[str], bool]
 ) -> Iterator[Server]:
-    with tempfile.NamedTemporaryFile("w", suffix=".log") as output:
+    with tempfile.NamedTemporaryFile("w", suffix=".log") as output, tempfile.TemporaryDirectory() as home:
+        # Never the user's own, whose batches it would run.
+        env = {**os.environ, "TRIPTYCH_HOME": home, **(env or {})}
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=env)
         try:
             server, deadline = Server(f"http://127.0.0.1:{port}", process, Path(output.name)), time.monotonic() + 600

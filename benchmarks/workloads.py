@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -23,6 +24,7 @@ from benchmarks.checks import passes
 from benchmarks.client import ask_all, image_part, makespan, new_images, ocr
 from benchmarks.stock import AS_DETAIL, QUESTION, SIZE
 from triptych.documents.doctags import DOCTAGS, INSTRUCTION
+from triptych.documents.doctags_repair import repaired
 
 STREAMS, STREAM_TOKENS, CAPTIONS, CAPTION_TOKENS, PAGE_TOKENS = 3, 128, 16, 48, 2048
 Figures = dict[str, Any]
@@ -57,25 +59,31 @@ def read_papers(paths: list[Path], checks: Path | None) -> list[Paper]:
     papers = []
     for path in paths:
         own = [row for row in rows if Path(row.get("file") or row["pdf"]).name == path.name]
+        for row in own:
+            passes(row, "")  # An unknown type of check should fail now, not after the run.
         numbers = range(1, len(pypdfium2.PdfDocument(path)) + 1)
         papers.append(Paper(path.read_bytes(), [[row for row in own if row.get("page") == n] for n in numbers]))
     return papers
 
 
-def chat(url: str, model: str, started: float) -> Figures:
-    """`started` is when the server was. The same pictures go to each server, to which they are new."""
-    random = np.random.default_rng(0)
+def _ask(url: str, model: str, random: np.random.Generator, count: int, detail: str, tokens: int) -> Any:
+    contents = [[image_part(image, detail), QUESTION] for image in new_images(random, count, SIZE)]
+    more = {"mm_processor_kwargs": AS_DETAIL[detail]} if model == "stock" else {}
+    return ask_all(url, model, contents, tokens, **more)
 
-    def ask(count: int, detail: str, tokens: int) -> Any:
-        contents = [[image_part(image, detail), QUESTION] for image in new_images(random, count, SIZE)]
-        more = {"mm_processor_kwargs": AS_DETAIL[detail]} if model == "stock" else {}
-        return ask_all(url, model, contents, tokens, **more)
 
-    figures = {"start": ask(1, "low", 8)[0].arrivals[-1][0] - started}
+def first_answer(url: str, model: str, started: float) -> Figures:
+    """`started` is when the server was."""
+    return {"start": _ask(url, model, np.random.default_rng(1), 1, "low", 8)[0].arrivals[-1][0] - started}
+
+
+def chat(url: str, model: str) -> Figures:
+    """The same pictures go to each server, to which they are new."""
+    ask = partial(_ask, url, model, np.random.default_rng(0))
     ask(2, "low", 8)
     streams = [ask(1, "low", STREAM_TOKENS)[0] for _ in range(STREAMS)]
     captions = ask(CAPTIONS, "auto", CAPTION_TOKENS)
-    figures |= {"stream": median(stream.seconds_a_token() for stream in streams) * 1000, "captions": makespan(captions)}
+    figures = {"stream": median(stream.seconds_a_token() for stream in streams) * 1000, "captions": makespan(captions)}
     return figures | {"stream prompt": streams[0].prompt_tokens, "captions prompt": captions[0].prompt_tokens}
 
 
@@ -89,7 +97,7 @@ def documents(read: Callable[[Paper], list[tuple[str, int]]], papers: list[Paper
             pages = [page for each in threads.map(read, given) for page in each]
             figures[name] = (time.perf_counter() - start) / len(pages)
         checks = (each for paper in given for each in paper.checks)
-        figures[f"{name} tokens"] = sum(tokens for _, tokens in pages)
+        figures[f"{name} tokens"] = [tokens for _, tokens in pages]
         figures[f"{name} checks"] = [passes(c, text) for (text, _), own in zip(pages, checks, strict=True) for c in own]
     return figures
 
@@ -99,7 +107,7 @@ def read_here(url: str, paper: Paper) -> list[tuple[str, int]]:
 
 
 def read_on_vllm(url: str, processor: Any, paper: Paper) -> list[tuple[str, int]]:
-    """As the model's card has it: the client draws each page, and docling-core turns the answer into Markdown."""
+    """The client draws each page, and docling-core turns the answer into Markdown, after the repair that ours get."""
 
     def read(picture: Image.Image) -> tuple[str, int]:
         content = [image_part(picture, "high"), {"type": "text", "text": INSTRUCTION}]
@@ -111,8 +119,9 @@ def read_on_vllm(url: str, processor: Any, paper: Paper) -> list[tuple[str, int]
         # The tiles are those of the checkpoint's own processor, which Triptych uses.
         tiles = processor.image_processor.get_number_of_image_patches(picture.height, picture.width, {})[0]
         assert usage["prompt_tokens"] * 0.8 < tiles * processor.image_seq_len < usage["prompt_tokens"]
-        document = DoclingDocument.load_from_doctags(DocTagsDocument.from_doctags_and_image_pairs([tags], [picture]))
-        return document.export_to_markdown(escape_html=False), usage["completion_tokens"]
+        pages = DocTagsDocument.from_doctags_and_image_pairs([repaired(tags)], [picture])
+        markdown = DoclingDocument.load_from_doctags(pages).export_to_markdown(escape_html=False)
+        return markdown, usage["completion_tokens"]
 
     with _DRAWING:
         pictures = paper.pictures(DOCTAGS.dpi)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -14,11 +15,13 @@ from tests import tiny
 from tests.pictures import noise
 from tests.pipeline import Pipeline
 from triptych.devices import device
+
+if not device.has_fixed_point():
+    pytest.skip("it needs Linux and AVX2", allow_module_level=True)
+
 from triptych.engines.native import cpu_program
 from triptych.kernels.fixed_attention import attend_all
 from triptych.kernels.fixed_linear import FixedLinear
-
-pytestmark = pytest.mark.skipif(not device.has_fixed_point(), reason="it needs AVX2")
 
 FIXED = replace(tiny.CPU, fixed_point=True)
 
@@ -84,6 +87,12 @@ def test_a_cpu_with_only_avx2_gets_the_same_products(tmp_path):
     assert int(rows) == 6 and float(most) < 1e-3
 
 
+def test_it_is_not_chosen_where_the_compiler_will_not_use_avx2():
+    program = "from triptych.devices.device import has_fixed_point; print(has_fixed_point())"
+    env = os.environ | {"NUMBA_ENABLE_AVX": "0"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=env).strip() == b"False"
+
+
 @pytest.mark.parametrize(
     ("stage", "asked", "native", "fixed"),
     [
@@ -105,13 +114,16 @@ async def test_decoding_as_one_program_follows_transformers(checkpoints, monkeyp
     source, rows, run = checkpoints[name], [], cpu_program.DecodeProgram.run
     monkeypatch.setattr(cpu_program.DecodeProgram, "run", lambda self, b: rows.append(len(b.slots)) or run(self, b))
     talks = [[("user", [*[noise(n)] * (name in tiny.VISION), "what is this?" * n])] for n in (1, 9, 30)]
-    answers = await asyncio.gather(*map(Pipeline(source, FIXED).tokens, talks))
-    assert max(rows) > 1
+    pipeline = Pipeline(source, FIXED)
+    engine, step = pipeline.engine, pipeline.engine._step
+    monkeypatch.setattr(engine, "_step", lambda: step() if engine.stats()["requests"] == 3 else time.sleep(0.01))
+    answers = await asyncio.gather(*(pipeline.tokens(talk, ignore_eos=True) for talk in talks))
+    assert max(rows) == 3
     for talk, tokens in zip(talks, answers, strict=True):
         forced = iter(tokens)
         options = {"prefix_allowed_tokens_fn": lambda *_, forced=forced: [next(forced)], "output_logits": True}
         inputs = tiny.reference_inputs(source, talk)
         out = tiny.reference(source)[0].generate(
-            **inputs, **options, max_new_tokens=len(tokens), return_dict_in_generate=True
+            **inputs, **options, max_new_tokens=len(tokens), eos_token_id=None, return_dict_in_generate=True
         )
         assert max(step.max() - step[0, token] for step, token in zip(out.logits, tokens, strict=True)) < 0.03

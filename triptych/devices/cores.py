@@ -17,7 +17,7 @@ import psutil
 _MOST_THREADS = 8
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     """Physical cores, within what this process and its container may use."""
     limits = [psutil.cpu_count(logical=False) or 1]
     if hasattr(os, "sched_getaffinity"):
@@ -29,11 +29,11 @@ def _cores() -> int:
 
 
 def stage_threads() -> int:
-    return min(_cores(), _MOST_THREADS)
+    return min(usable_cores(), _MOST_THREADS)
 
 
 def must_take_turns() -> bool:
-    return _cores() < 2 * stage_threads()
+    return usable_cores() < 2 * stage_threads()
 
 
 def give_way(processes: Iterable[psutil.Process]) -> None:

@@ -94,7 +94,11 @@ def cpu_has_bfloat16() -> bool:
 
 
 def has_fixed_point() -> bool:
-    return kernels.HAS_COMPILED and torch.cpu._is_avx2_supported()
+    if not kernels.HAS_COMPILED:
+        return False
+    from triptych.kernels.fixed_point import HAS_AVX2
+
+    return HAS_AVX2
 
 
 def _keep_freed_memory() -> None:

@@ -65,4 +65,4 @@ def _fixed_attention(
 
     if not fits(q, k):
         return _tower_attention(module, q, k, v, None, scaling=scaling)
-    return attend_all(*(x.transpose(1, 2) for x in (q, k, v)), scale=scaling), None
+    return attend_all(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scaling), None

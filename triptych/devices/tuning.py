@@ -27,7 +27,7 @@ class PackedLinear(nn.Module):
         # oneDNN compiles and keeps a kernel for each number of rows, so round that up.
         if x.dim() == 2 and len(x) > _ROW_STEP and len(x) % _ROW_STEP:
             return self.forward(F.pad(x, (0, 0, 0, -len(x) % _ROW_STEP)))[: len(x)]
-        activation = ("gelu", [], "tanh") if self.gelu else ("none", [], "")
+        activation: tuple[str, list[float], str] = ("gelu", [], "tanh") if self.gelu else ("none", [], "")
         return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.offset, *activation)
 
 

@@ -19,7 +19,9 @@ from numba.extending import intrinsic
 
 from triptych.kernels.intrinsics import OPTIONS, address, emit_call, emit_prefetch, f32, pointer, wide_vectors, widen
 
-_FEATURES = (config.CPU_FEATURES or get_host_cpu_features()).split(",")
+# Numba's view, not the CPU's: on some virtual machines it leaves AVX out, and LLVM would then abort on `multiply`.
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+HAS_AVX2 = "+avx2" in _FEATURES
 # The tile of `multiply` fills the vector registers: two for each row.
 _LANES, ROWS = (16, 12) if "+avx512bw" in _FEATURES else (8, 6)
 COLUMNS, BLOCK = 2 * _LANES, 256

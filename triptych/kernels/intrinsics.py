@@ -93,7 +93,7 @@ def sigmoid(x: Any) -> Any:
 
 
 @njit(**OPTIONS)
-def soften(at: int, count: int) -> float:
+def soften(at: int, count: int) -> Any:
     """The scores at an address become unnormalised weights. Returns their sum."""
     wide_vectors()
     scores, bits, highest, total = pointer(at, f32(0)), pointer(at, np.int32(0)), np.int32(-(2**31)), f32(0)
