@@ -4,10 +4,7 @@
 """
 
 import asyncio
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +13,7 @@ import ray
 import torch
 import typer
 
+from benchmarks.ceilings import ON_GPU, gpu_flops, seconds
 from benchmarks.hunyuan_model import VAE, write_config
 from triptych.devices.ranks import Ranks
 from triptych.devices.transfer import to_embeddings
@@ -29,19 +27,6 @@ from triptych.settings import ModelSettings
 SMALL = {"hidden_size": 64, "attention_head_dim": 16, "moe_intermediate_size": 32, "vocab_size": 384}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "patch_embed_hidden_dim": 32}
 SMALL |= {"vae": VAE | {"ffactor_spatial": 64}}
-ON_GPU = torch.cuda.is_available()
-
-
-def seconds(work: Callable[[], Any], rounds: int = 7) -> float:
-    """The median, after one round to warm up."""
-    times = []
-    for _ in range(rounds + 1):
-        start = time.perf_counter()
-        with torch.inference_mode():
-            work()
-        torch.cuda.synchronize() if ON_GPU else None
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
 
 
 def opened(folder: Path, layers: int, groups: list[Any], changes: dict[str, Any]) -> tuple[HunyuanImage3, Any]:
@@ -67,8 +52,7 @@ def active_flops(family: HunyuanImage3, tokens: int, prefix: int) -> int:
 
 
 def step(folder: Path, layers: int, changes: dict[str, Any]) -> None:
-    square = torch.randn((8192 if ON_GPU else 512,) * 2, device="cuda" if ON_GPU else "cpu").bfloat16()
-    ceiling = 10 * 2 * len(square) ** 3 / seconds(lambda: [square @ square for _ in range(10)])
+    ceiling = gpu_flops()
     family, stages = opened(folder, layers, [("decoder", "diffusion")], changes)
     order = Order("", size=(1024, 1024), num_inference_steps=50, guidance_scale=2.5, bot_task="image")
     order, hand_off = asyncio.run(stages["decoder"].condition(order, new_script(256), []))

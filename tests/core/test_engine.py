@@ -94,7 +94,8 @@ async def test_a_cancelled_image_is_not_encoded(checkpoints):
     ],
 )
 def test_auto_dtype_is_by_stage(monkeypatch, tmp_path, stage, asked, native, dtype):
-    monkeypatch.setattr(device, "cpu_has_bfloat16", lambda: native)
+    for name in ("cpu_has_bfloat16", "cpu_has_amx"):
+        monkeypatch.setattr(device, name, lambda: native)
     assert device.claim(stage, asked, 0, tmp_path).dtype == dtype
 
 

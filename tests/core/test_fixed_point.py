@@ -94,7 +94,7 @@ def test_it_is_not_chosen_where_the_compiler_will_not_use_avx2():
 
 
 @pytest.mark.parametrize(
-    ("stage", "asked", "native", "fixed"),
+    ("stage", "asked", "amx", "fixed"),
     [
         ("encoder", "auto", False, True),
         ("decoder", "auto", False, True),
@@ -104,8 +104,8 @@ def test_it_is_not_chosen_where_the_compiler_will_not_use_avx2():
         ("diffusion", "auto", False, False),
     ],
 )
-def test_only_auto_chooses_it(monkeypatch, tmp_path, stage, asked, native, fixed):
-    monkeypatch.setattr(device, "cpu_has_bfloat16", lambda: native)
+def test_only_auto_chooses_it(monkeypatch, tmp_path, stage, asked, amx, fixed):
+    monkeypatch.setattr(device, "cpu_has_amx", lambda: amx)
     assert device.claim(stage, asked, 0, tmp_path).fixed_point == fixed
 
 

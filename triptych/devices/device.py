@@ -56,10 +56,11 @@ def claim(stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) 
     if not gpu_memory:
         _keep_freed_memory()
         turn = Turns(lock_folder).take if must_take_turns() else nullcontext
+        # Only AMX multiplies bfloat16 faster than vectors multiply int16, which rounds far less.
+        fixed = dtype == "auto" and stage in ("encoder", "decoder") and not cpu_has_amx() and has_fixed_point()
         # A tower is bound by arithmetic, and emulated bfloat16 is several times slower than float32. A decoder is
         # bound by reading its weights, and a compiled kernel can widen them as it goes.
-        narrow = cpu_has_bfloat16() or (stage == "decoder" and kernels.HAS_COMPILED)
-        fixed = dtype == "auto" and stage in ("encoder", "decoder") and not cpu_has_bfloat16() and has_fixed_point()
+        narrow = (cpu_has_bfloat16() and not fixed) or (stage == "decoder" and kernels.HAS_COMPILED)
         return Device(torch.device("cpu"), _choose(dtype, narrow, torch.float32), turn=turn, fixed_point=fixed)
     if not torch.cuda.is_available():
         # Ray counts Apple's GPU as one. It shares the machine's memory, and runs what a CPU without kernels runs.
@@ -91,6 +92,10 @@ def cpu_cache_tokens(token_bytes: int) -> int:
 
 def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def cpu_has_amx() -> bool:
+    return cpu_has_bfloat16() and torch.cpu._is_amx_tile_supported()
 
 
 def has_fixed_point() -> bool:

@@ -1,4 +1,4 @@
-"""Matrix products in 16-bit integers, for x86 CPUs without bfloat16, which multiply twice as many of them as floats.
+"""Matrix products in 16-bit integers, for x86 CPUs, whose vectors multiply twice as many of them as floats.
 
 Both factors are cut into blocks of `BLOCK` inputs, and each block is scaled to a length just under 2**15.5. By
 Cauchy-Schwarz, a block's dot product then fits 32 bits. Blocks are added up in float32. Rounding moves a block by about
