@@ -28,13 +28,14 @@ from benchmarks.workloads import (
     read_on_vllm,
     read_papers,
 )
+from triptych.devices.device import cpu_has_bfloat16
 
 
-def in_float32() -> AbstractContextManager[Server]:
-    """Decoders keep the 16 bits of weight that they have by default, as bfloat16."""
+def in_floats() -> AbstractContextManager[Server]:
+    """The default graph without int16: decoders in bfloat16, and encoders in the faster of that and float32."""
     models = yaml.safe_load(Path("serve_config.yaml").read_text())["applications"][0]["args"]["models"]
-    exact = {"encoder": {"dtype": "float32"}, "decoder": {"dtype": "bfloat16"}}
-    return serving({"models": {name: models[name] | exact for name in ("vision", "parse")}})
+    dtypes = {"encoder": {"dtype": "bfloat16" if cpu_has_bfloat16() else "float32"}, "decoder": {"dtype": "bfloat16"}}
+    return serving({"models": {name: models[name] | dtypes for name in ("vision", "parse")}})
 
 
 def here(graph: Callable[[], AbstractContextManager[Server]], papers: list[Paper]) -> Figures:
@@ -72,12 +73,12 @@ def main(
     pdfs: Annotated[list[Path] | None, typer.Argument(help="Born-digital PDFs. Without any, generated pages.")] = None,
     checks: Annotated[Path | None, typer.Option(help="Checks on them, as olmOCR-bench's JSON lines.")] = None,
     rounds: int = 2,
-    float32_rounds: Annotated[int, typer.Option(help="In how many rounds Triptych also runs without int16.")] = 1,
+    float_rounds: Annotated[int, typer.Option(help="In how many rounds Triptych also runs without int16.")] = 1,
     warm_up: Annotated[bool, typer.Option(help="Start each side once beforehand.")] = True,
 ) -> None:
     papers, mode = read_papers(pdfs or [], checks), Mode(**json.loads(TUNED.read_text()))
     sides = {"ours": partial(here, default_graph), "vllm": partial(on_vllm, mode)}
-    sides |= {"float32": partial(here, in_float32)} if float32_rounds else {}
+    sides |= {"floats": partial(here, in_floats)} if float_rounds else {}
     # A start is timed with the models downloaded, and with the code that each side compiles already on disk.
     for run in sides.values() if warm_up else ():
         run([])
@@ -85,7 +86,7 @@ def main(
     results: dict[str, Any] = {"peer": str(mode), "pdfs": [path.stem for path in pdfs or []], "runs": []}
     for number in range(rounds):
         for side, run in sides.items():
-            if side == "float32" and number >= float32_rounds:
+            if side == "floats" and number >= float_rounds:
                 continue
             figures = {"side": side} | asdict(cpu_ceilings()) | run(papers)
             figures["floor"] = step_bytes(figures["stream prompt"]) / figures["bytes_a_second"] * 1000

@@ -18,7 +18,7 @@ _ROWS = [
     ("stream", "SmolVLM2, one stream", "ms a token", None),
     ("start", "From the command to the first answer", "s", 2.0),
 ]
-_SIDES = {"ours": "Triptych", "float32": "Triptych without int16", "vllm": "vLLM"}
+_SIDES = {"ours": "Triptych", "floats": "Triptych without int16", "vllm": "vLLM"}
 
 
 def write(results: dict[str, Any], docs: Path) -> None:
