@@ -71,7 +71,7 @@ def _plot(ratios: dict[str, list[float]], path: Path) -> None:
     axes.set_xlabel("Times as fast as vLLM")
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.legend(frameon=False)
+    axes.figure.legend(loc="outside lower center", ncols=3, frameon=False)
     axes.figure.savefig(path, dpi=100)
 
 
