@@ -54,7 +54,8 @@ async def test_a_quantised_checkpoint_stays_near_its_original(checkpoints, tmp_p
     folder = shutil.copytree(source, tmp_path / "int8")
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name in tensors if "text_model" in name and name.endswith("_proj.weight")]:
-        scale = tensors[f"{name}_scale"] = tensors[name].abs().amax(1, keepdim=True) / 127
+        # Seven bits, because without VNNI a CPU sums pairs of products in 16 bits, which eight would saturate.
+        scale = tensors[f"{name}_scale"] = tensors[name].abs().amax(1, keepdim=True) / 63
         tensors[name] = (tensors[name] / scale).round().to(torch.int8)
     save_file(tensors, folder / "model.safetensors")
     int8 = {"num_bits": 8, "type": "int", "symmetric": True}
