@@ -25,7 +25,7 @@ test-product: .venv/clients
 	$(BIN)/pytest tests/product
 
 test-slow: install
-	$(BIN)/pytest -m slow tests/test_caption_job.py tests/images/test_shapes.py tests/test_package.py
+	$(BIN)/pytest -m slow tests/test_mrope_served.py tests/test_caption_job.py tests/images/test_shapes.py tests/test_package.py
 
 test-vllm: test-vllm-engine test-vllm-graph
 

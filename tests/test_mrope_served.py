@@ -7,6 +7,8 @@ from benchmarks.server import serving
 from tests.client import Client, at_once
 from tests.mrope_cases import NAMES, TOKENS
 
+pytestmark = pytest.mark.slow
+
 BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
