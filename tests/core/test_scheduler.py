@@ -1,6 +1,7 @@
 """The scheduler and its pages, with a stand-in for the network that checks what each page really holds."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,15 +22,28 @@ def meaning(r, end):
     return hash((*(r.tokens + r.draft)[:end], *(span.key for span in r.prompt.media if span.indices[0] < end)))
 
 
-def step(scheduler, memory):
-    works = scheduler.schedule()
+def run(works, memory):
     batch = Batch.of(works, axes=1)
     for (r, start, end), row in zip(works, batch.rows, strict=True):
         memory.update({batch.slots[row + i - start]: meaning(r, i + 1) for i in range(start, end)})
     for r, _, end in works:
         assert all(memory[r.pages[i // PAGE] * PAGE + i % PAGE] == meaning(r, i + 1) for i in range(end))
-    scheduler.record(works, [meaning(w.request, w.end - i) % 3 for w in works for i in reversed(range(w.samples))])
+    return [meaning(w.request, w.end - i) % 3 for w in works for i in reversed(range(w.samples))]
+
+
+def step(scheduler, memory):
+    scheduler.record(works := scheduler.schedule(), run(works, memory))
     return works
+
+
+def run_ahead(works, following, tokens, memory):
+    """The runner passes `tokens` on before the scheduler has them."""
+    for (r, _, _), token in zip(works, tokens, strict=True):
+        r.tokens.append(token)
+    after = run(following, memory)
+    for r, _, _ in works:
+        r.tokens.pop()
+    return after
 
 
 def guess(r, right):
@@ -70,6 +84,41 @@ def test_any_mix_of_arrivals_drafts_and_aborts_reads_the_right_pages_and_leaks_n
     assert all(r.tokens[i] == meaning(r, i) % 3 for r in requests for i in range(r.prompt_length, len(r.tokens)))
     assert all(r.generated == r.sampling.max_tokens for r in requests if r not in aborted)
     assert scheduler.pool.held == 0
+
+
+@given(st.lists(st.one_of(arrivals, st.integers(0, 9), *[st.none()] * 6), min_size=10, max_size=60), st.integers(6, 12))
+def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(events, pages):
+    scheduler, memory, requests, ahead = Scheduler(PagePool(pages), 3, 64), {}, [], ([], [])
+    for event in events + [None] * 400:
+        if isinstance(event, tuple):
+            token, length, count, _ = event
+            sampling = Sampling(count, stop_token_ids=frozenset({0} if token else ()), background=length % 3 == 0)
+            requests.append(Request(Prompt([token] * length), (), sampling))
+            scheduler.add(requests[-1])
+        elif event is not None and requests:
+            scheduler.remove(requests.pop(event % len(requests)))
+        elif works := ahead[0] or scheduler.schedule():
+            tokens, following = ahead[1] or run(works, memory), scheduler.following(works)
+            ahead = following, run_ahead(works, following, tokens, memory) if following else []
+            scheduler.record(works, tokens)
+    for r in requests:
+        output, stops = r.tokens[r.prompt_length :], r.sampling.stop_token_ids
+        assert output == [meaning(r, i) % 3 for i in range(r.prompt_length, len(r.tokens))]
+        assert not stops & set(output[:-1])
+        assert output[-1] in stops or len(output) == r.sampling.max_tokens
+    assert scheduler.pool.held == 0
+
+
+@pytest.mark.parametrize(
+    ("room", "background", "count", "spans"),
+    [(1, False, 9, [(16, 17)]), (2, False, 9, []), (1, True, 9, []), (1, False, 1, [])],
+)
+def test_a_step_goes_ahead_unless_a_request_could_start_or_must_end(room, background, count, spans):
+    scheduler = Scheduler(PagePool(9), room, 64)
+    scheduler.add(request([1] * 16, count, background=background))
+    works = scheduler.schedule()
+    scheduler.add(request([2] * 5))
+    assert [work[1:] for work in scheduler.following(works)] == spans
 
 
 def test_a_long_prompt_runs_in_chunks_beside_a_stream():

@@ -28,6 +28,7 @@ class DecodeGraphs:
         self._buffer = torch.zeros_like(self._host, device=layers[0].device)
         self._fixed = sum(widths[:-1])
         self._fields = [field.numpy() for field in self._host.split(widths)]
+        self._copied = torch.cuda.Event()
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
         self._pad()
@@ -44,16 +45,23 @@ class DecodeGraphs:
                 hidden = step(*inputs)
             self._graphs[size] = graph, hidden
 
-    def run(self, batch: Batch) -> Tensor:
-        """Every span must be one token of text. The result lasts until the next call."""
-        count = len(batch.token_ids)
+    def run(self, batch: Batch, token_ids: Tensor | None = None) -> Tensor:
+        """Every span must be one token of text. The result lasts until the next call.
+
+        `token_ids` stand in for the batch's own, and the GPU may still be working on them.
+        """
+        count = len(batch.spans)
         size = next(size for size in self._sizes if size >= count)
+        self._copied.synchronize()
         self._pad()
         values = batch.token_ids, batch.positions, batch.slots, batch.spans, batch.pages
         for field, value in zip(self._fields, values, strict=True):
             field[: value.size] = value.ravel()
         used = self._fixed + len(batch.pages)
         self._buffer[:used].copy_(self._host[:used], non_blocking=True)
+        self._copied.record()
+        if token_ids is not None:
+            self._buffer[:count].copy_(token_ids)
         graph, hidden = self._graphs[size]
         graph.replay()
         return hidden[:count]

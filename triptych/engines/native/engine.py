@@ -20,6 +20,7 @@ from triptych.engines.native.drafts.text import TextDrafter
 from triptych.engines.native.pages import PAGE, PagePool
 from triptych.engines.native.request import Request
 from triptych.engines.native.runner import Runner
+from triptych.engines.native.sampler import Sampled
 from triptych.engines.native.scheduler import Scheduler, Work
 from triptych.engines.native.sizing import size
 from triptych.engines.stream import Stream, merge_seconds
@@ -31,6 +32,9 @@ from triptych.timing import Stopwatch
 from triptych.types import Embeddings, Prompt, Sampling, Scores, TokenChunk
 
 logger = logging.getLogger(__name__)
+
+# A step that was launched before the last one's tokens were known, if any, and what the runner gave for it.
+Ahead = tuple[list[Work], tuple[Sampled, Tensor] | None]
 
 
 class NativeEngine:
@@ -57,6 +61,7 @@ class NativeEngine:
         # Only the engine's thread changes the scheduler and the streams. (stream, None) aborts; None ends the loop.
         self._inbox: SimpleQueue[tuple[Stream, Request | None] | None] = SimpleQueue()
         self._streams: dict[Stream, Request] = {}
+        self._ahead: Ahead = [], None
         self._failure: str | None = None
         self._busy, self._effort = Stopwatch(), Effort()
         self._requests, self._max_running = 0, settings.max_running
@@ -162,13 +167,15 @@ class NativeEngine:
 
     def _step(self) -> None:
         merge = merge_seconds(len(self._streams), self._device.is_gpu)
-        start, works, pool = time.perf_counter(), self._scheduler.schedule(), self._scheduler.pool
+        start, pool, (works, launched) = time.perf_counter(), self._scheduler.pool, self._ahead
+        works = works or self._scheduler.schedule()
         fullness = 1.0 if self._scheduler.waiting else max(len(works) / self._max_running, pool.held / pool.size)
-        has_prompt = any(work.end - work.start > work.samples for work in works)
+        has_prompt = not launched and any(work.end - work.start > work.samples for work in works)
         scheduled = time.perf_counter()
         with self._device.turn(), self._busy.running():
             start += time.perf_counter() - scheduled  # The wait for a turn is another stage's work.
-            sampled, hidden = self._runner.run(works)
+            sampled, hidden = launched or self._runner.run(works)
+            self._ahead = self._follow(works, sampled)
             # Sending wakes threads that want the GIL. While a GPU runs the step, this thread can spare it.
             if self._device.is_gpu:
                 self._send(merge)
@@ -184,6 +191,17 @@ class NativeEngine:
             self._draft(works, taken, hidden)
         self._send(math.inf if self._device.is_gpu else merge)
         self._effort.add(time.perf_counter() - start, fullness, has_prompt)
+
+    def _follow(self, works: list[Work], sampled: Sampled) -> Ahead:
+        """Queue the next step behind this one where that can be done, so that the GPU never waits for this thread."""
+        if not self._runner.can_follow or not self._inbox.empty():
+            return [], None
+        # A draft needs the last token too. The text drafter makes them only for pages.
+        drafts_for_all = any(not isinstance(drafter, TextDrafter) for drafter in self._drafters)
+        if drafts_for_all or any(r.looks_back or (self._drafters and r.prompt.hint) for r, _, _ in works):
+            return [], None
+        following = self._scheduler.following(works)
+        return following, self._runner.follow(following, sampled) if following else None
 
     def _draft(self, works: list[Work], taken: list[range], hidden: Tensor) -> None:
         """Each request takes the draft of the first drafter that has one."""

@@ -23,6 +23,9 @@ class Request:
     ) -> None:
         self.prompt, self.embeddings, self.sampling, self.matcher = prompt, embeddings, sampling, matcher
         self.background = sampling.background
+        penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        # Whether the sampler needs each token before it can choose the next.
+        self.looks_back = bool(matcher or penalised)
         self.prompt_length = len(prompt.token_ids)
         self.tokens = list(prompt.token_ids)
         self.output_counts: Counter[int] = Counter()

@@ -60,7 +60,18 @@ class Runner:
             return Sampled(torch.empty(0)), hidden[:0]
         if ends != list(range(len(hidden))):
             hidden = hidden[upload(ends, self._device.torch)]
-        return sample(self._network.lm_head(hidden[:, : self._network.config.hidden_size]), rows), hidden
+        return self._sample(hidden, rows), hidden
+
+    @property
+    def can_follow(self) -> bool:
+        return isinstance(self._graphs, DecodeGraphs)
+
+    @torch.inference_mode()
+    def follow(self, works: list[Work], before: Sampled) -> tuple[Sampled, Tensor]:
+        """`run`, for `Scheduler.following`: each work's one token is the one that `before` will hold."""
+        assert isinstance(self._graphs, DecodeGraphs)
+        hidden = self._graphs.run(Batch.of(works, self._axes), before.tokens)
+        return self._sample(hidden, [Row(work.request, 1) for work in works]), hidden
 
     @torch.inference_mode()
     def export(self, pages: list[int], tokens: range) -> Tensor:
@@ -68,6 +79,9 @@ class Runner:
         indices = np.arange(tokens.start, tokens.stop)
         slots = upload(np.asarray(pages)[indices // PAGE] * PAGE + indices % PAGE, self._device.torch)
         return torch.stack([layer.flatten(0, 1)[slots] for layer in self._layers])
+
+    def _sample(self, hidden: Tensor, rows: list[Row]) -> Sampled:
+        return sample(self._network.lm_head(hidden[:, : self._network.config.hidden_size]), rows)
 
     def _decode(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self._network(self._network.embed(token_ids), self._angles(positions), attend)

@@ -6,7 +6,6 @@ pre-emption or on the replica, and there is no generator state to keep.
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -28,17 +27,21 @@ class Row(NamedTuple):
     ahead: int = 0
 
 
-@dataclass(frozen=True)
 class Sampled:
     """Results that a GPU may still be working on. `scores` are for the rows `scored`: chosen, best values, best ids."""
 
-    tokens: Tensor
-    scored: tuple[int, ...] = ()
-    scores: tuple[Tensor, ...] = ()
+    def __init__(self, tokens: Tensor, scored: tuple[int, ...] = (), scores: tuple[Tensor, ...] = ()) -> None:
+        self.tokens, self._scored = tokens, scored
+        # The copies are queued now, or they would wait for the next step too.
+        self._copies = [each.to("cpu", non_blocking=each.is_cuda) for each in (tokens, *scores)]
+        self._copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
 
     def collect(self) -> tuple[list[int], dict[int, Scores]]:
-        scores = zip(self.scored, *(tensor.tolist() for tensor in self.scores), strict=True)
-        return self.tokens.tolist(), {
+        if self._copied:
+            self._copied.synchronize()
+        tokens, *columns = (each.tolist() for each in self._copies)
+        scores = zip(self._scored, *columns, strict=True)
+        return tokens, {
             row: Scores(chosen, list(zip(ids, values, strict=True))) for row, chosen, values, ids in scores
         }
 

@@ -69,10 +69,31 @@ class Scheduler:
                 works[index], budget = Work(request, start, end + extra), budget - extra
         return works
 
+    def following(self, works: list[Work]) -> list[Work]:
+        """What `schedule` would give once `works` are recorded, if that is just one more token for each. Else nothing.
+
+        A request may yet stop or be removed before these are recorded in turn. Its row is then wasted.
+        """
+        if [work.request for work in works] != self.running or self._could_admit():
+            return []
+        if any(work.samples != 1 or work.request.generated + 1 >= work.request.sampling.max_tokens for work in works):
+            return []
+        short = [request for request, _, end in works if len(request.pages) * PAGE == end]
+        if len(short) > self.pool.available:
+            return []
+        for request in short:
+            request.pages += self.pool.take([], 1) or []
+        self._wary = _WARY_STEPS if _live(self.running) else max(self._wary - 1, 0)
+        return [Work(request, end, end + 1) for request, _, end in works]
+
     def record(self, works: list[Work], tokens: list[int]) -> list[range]:
         """`tokens` has one for each row that samples. Returns, for each work, which of them became output."""
         taken, row = [], 0
         for work in works:
+            if not work.request.pages:  # It ended after `following`.
+                taken.append(range(0))
+                row += 1
+                continue
             request, samples, count = work.request, work.samples, 0
             # A row stands if the guesses before it were right.
             while count < samples and not request.finish_reason:
@@ -91,6 +112,11 @@ class Scheduler:
             if request.finish_reason:
                 self._suspend(request)
         return taken
+
+    def _could_admit(self) -> bool:
+        if not self.waiting:
+            return False
+        return len(self.running) < self._max_running or self.waiting[0].background < self.running[-1].background
 
     def _fill(self, works: list[Work], budget: int, background: bool) -> int:
         """Adds work of one kind, and returns what is left of the budget."""
