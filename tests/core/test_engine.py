@@ -58,6 +58,22 @@ async def test_closing_a_stream_stops_its_work_and_frees_its_pages(engine, netwo
     assert engine.stats()["kv_pages_held"] == 0
 
 
+async def test_steps_queued_ahead_give_transformers_tokens(checkpoints):
+    source, talks = checkpoints["smolvlm"], [[("user", [noise(n, (20, 20)), "hi" * n])] for n in range(5)]
+    pipeline, penalties = (
+        Pipeline(source, decoder={"kv_cache_tokens": 512, "max_running": 3}),
+        (1.0, 1.6, 1.0, 1.3, 1.0),
+    )
+    pipeline.engine._runner.queues = True
+    cases = [(talk, 20 + 7 * n, penalties[n]) for n, talk in enumerate(talks)]
+    answers = await asyncio.gather(*(pipeline.tokens(t, count, repetition_penalty=p) for t, count, p in cases))
+    for answer, (talk, count, penalty) in zip(answers, cases, strict=True):
+        assert answer == tiny.reference_tokens(
+            source, tiny.reference_inputs(source, talk), count, repetition_penalty=penalty
+        )
+    assert pipeline.engine.stats()["kv_pages_held"] == 0
+
+
 async def test_a_request_must_fit_the_kv_cache(engine):
     assert len(await tokens(engine, 798)) == 798
     with pytest.raises(BadRequest, match=r"needs 801 tokens.*holds 800"):

@@ -1,7 +1,6 @@
 """The scheduler and its pages, with a stand-in for the network that checks what each page really holds."""
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,14 +35,15 @@ def step(scheduler, memory):
     return works
 
 
-def run_ahead(works, following, tokens, memory):
-    """The runner passes `tokens` on before the scheduler has them."""
-    for (r, _, _), token in zip(works, tokens, strict=True):
-        r.tokens.append(token)
-    after = run(following, memory)
-    for r, _, _ in works:
-        r.tokens.pop()
-    return after
+def run_ahead(works, chosen, memory):
+    """As the runner does, with the tokens that the scheduler does not have yet."""
+    unsettled = {r: r.tokens[-1] for r, _, _ in works if r.tokens[-1] < 0}
+    for r, stand_in in unsettled.items():
+        r.tokens[-1] = chosen[~stand_in]
+    tokens = run(works, memory)
+    for r, stand_in in unsettled.items():
+        r.tokens[-1] = stand_in
+    return tokens
 
 
 def guess(r, right):
@@ -88,7 +88,7 @@ def test_any_mix_of_arrivals_drafts_and_aborts_reads_the_right_pages_and_leaks_n
 
 @given(st.lists(st.one_of(arrivals, st.integers(0, 9), *[st.none()] * 6), min_size=10, max_size=60), st.integers(6, 12))
 def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(events, pages):
-    scheduler, memory, requests, ahead = Scheduler(PagePool(pages), 3, 64), {}, [], ([], [])
+    scheduler, memory, requests, ahead = Scheduler(PagePool(pages), 3, 40), {}, [], ([], [])
     for event in events + [None] * 400:
         if isinstance(event, tuple):
             token, length, count, _ = event
@@ -98,27 +98,19 @@ def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(even
         elif event is not None and requests:
             scheduler.remove(requests.pop(event % len(requests)))
         elif works := ahead[0] or scheduler.schedule():
-            tokens, following = ahead[1] or run(works, memory), scheduler.following(works)
-            ahead = following, run_ahead(works, following, tokens, memory) if following else []
-            scheduler.record(works, tokens)
+            tokens, ahead = ahead[1] if ahead[0] else run(works, memory), ([], [])
+            if sum(tokens) % 5 == 4:
+                scheduler.record(works, tokens)
+                continue
+            taken, following = scheduler.anticipate(works), scheduler.schedule()
+            ahead = following, run_ahead(following, tokens, memory) if following else []
+            scheduler.settle(works, taken, tokens)
     for r in requests:
         output, stops = r.tokens[r.prompt_length :], r.sampling.stop_token_ids
         assert output == [meaning(r, i) % 3 for i in range(r.prompt_length, len(r.tokens))]
         assert not stops & set(output[:-1])
         assert output[-1] in stops or len(output) == r.sampling.max_tokens
     assert scheduler.pool.held == 0
-
-
-@pytest.mark.parametrize(
-    ("room", "background", "count", "spans"),
-    [(1, False, 9, [(16, 17)]), (2, False, 9, []), (1, True, 9, []), (1, False, 1, [])],
-)
-def test_a_step_goes_ahead_unless_a_request_could_start_or_must_end(room, background, count, spans):
-    scheduler = Scheduler(PagePool(9), room, 64)
-    scheduler.add(request([1] * 16, count, background=background))
-    works = scheduler.schedule()
-    scheduler.add(request([2] * 5))
-    assert [work[1:] for work in scheduler.following(works)] == spans
 
 
 def test_a_long_prompt_runs_in_chunks_beside_a_stream():

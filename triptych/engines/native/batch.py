@@ -13,8 +13,17 @@ from triptych.engines.native.scheduler import Work
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: type = np.int64) -> Tensor:
-    """Copy to the device without waiting for its queued work. Only CUDA has read the values once such a call ends."""
-    return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=device.type == "cuda")
+    return send(torch.from_numpy(np.asarray(values, dtype)), device)
+
+
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """With CUDA, the copy does not wait for the work that is queued there."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
+
+
+def filled_in(token_ids: Tensor, chosen: Tensor | None) -> Tensor:
+    """With the stand-ins of `Scheduler.anticipate` replaced from `chosen`, the tokens of the step before."""
+    return token_ids if chosen is None else token_ids.where(token_ids >= 0, chosen[(~token_ids).clamp_(min=0)])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from triptych.engines.native.attention import FusedAttention
-from triptych.engines.native.batch import Batch
+from triptych.engines.native.batch import Batch, filled_in
 from triptych.models.network import Attend
 
 # (token ids, positions, attention) to hidden states.
@@ -45,12 +45,9 @@ class DecodeGraphs:
                 hidden = step(*inputs)
             self._graphs[size] = graph, hidden
 
-    def run(self, batch: Batch, token_ids: Tensor | None = None) -> Tensor:
-        """Every span must be one token of text. The result lasts until the next call.
-
-        `token_ids` stand in for the batch's own, and the GPU may still be working on them.
-        """
-        count = len(batch.spans)
+    def run(self, batch: Batch, chosen: Tensor | None) -> Tensor:
+        """Every span must be one token of text. The result lasts until the next call."""
+        count = len(batch.token_ids)
         size = next(size for size in self._sizes if size >= count)
         self._copied.synchronize()
         self._pad()
@@ -60,8 +57,8 @@ class DecodeGraphs:
         used = self._fixed + len(batch.pages)
         self._buffer[:used].copy_(self._host[:used], non_blocking=True)
         self._copied.record()
-        if token_ids is not None:
-            self._buffer[:count].copy_(token_ids)
+        if chosen is not None:
+            self._buffer[:count] = filled_in(self._buffer[:count], chosen)
         graph, hidden = self._graphs[size]
         graph.replay()
         return hidden[:count]

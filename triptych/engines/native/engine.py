@@ -33,9 +33,6 @@ from triptych.types import Embeddings, Prompt, Sampling, Scores, TokenChunk
 
 logger = logging.getLogger(__name__)
 
-# A step that was launched before the last one's tokens were known, if any, and what the runner gave for it.
-Ahead = tuple[list[Work], tuple[Sampled, Tensor] | None]
-
 
 class NativeEngine:
     def __init__(
@@ -61,7 +58,8 @@ class NativeEngine:
         # Only the engine's thread changes the scheduler and the streams. (stream, None) aborts; None ends the loop.
         self._inbox: SimpleQueue[tuple[Stream, Request | None] | None] = SimpleQueue()
         self._streams: dict[Stream, Request] = {}
-        self._ahead: Ahead = [], None
+        # A step that is already queued on the GPU, and what the runner gave for it.
+        self._ahead: tuple[list[Work], tuple[Sampled, Tensor]] | None = None
         self._failure: str | None = None
         self._busy, self._effort = Stopwatch(), Effort()
         self._requests, self._max_running = 0, settings.max_running
@@ -131,7 +129,7 @@ class NativeEngine:
     def _warm_up(self) -> None:
         """Compile kernels before the first request. It leaves no trace in the counts."""
         self._scheduler.add(Request(Prompt([0] * 8), (), Sampling(2, temperature=1, top_p=0.5)))
-        while self._scheduler.waiting or self._scheduler.running:
+        while self._scheduler.waiting or self._scheduler.running or self._ahead:
             self._step()
         self._scheduler, self._busy, self._effort = self._new_scheduler(), Stopwatch(), Effort()
 
@@ -166,42 +164,49 @@ class NativeEngine:
         return True
 
     def _step(self) -> None:
-        merge = merge_seconds(len(self._streams), self._device.is_gpu)
-        start, pool, (works, launched) = time.perf_counter(), self._scheduler.pool, self._ahead
-        works = works or self._scheduler.schedule()
-        fullness = 1.0 if self._scheduler.waiting else max(len(works) / self._max_running, pool.held / pool.size)
-        has_prompt = not launched and any(work.end - work.start > work.samples for work in works)
+        merge, scheduler = merge_seconds(len(self._streams), self._device.is_gpu), self._scheduler
+        start, pool, ahead, self._ahead = time.perf_counter(), scheduler.pool, self._ahead, None
+        works = ahead[0] if ahead else scheduler.schedule()
+        fullness = 1.0 if scheduler.waiting else max(len(works) / self._max_running, pool.held / pool.size)
+        has_prompt = any(work.end - work.start > work.samples for work in works)
         scheduled = time.perf_counter()
         with self._device.turn(), self._busy.running():
             start += time.perf_counter() - scheduled  # The wait for a turn is another stage's work.
-            sampled, hidden = launched or self._runner.run(works)
-            self._ahead = self._follow(works, sampled)
+            sampled, hidden = ahead[1] if ahead else self._runner.run(works)
             # Sending wakes threads that want the GIL. While a GPU runs the step, this thread can spare it.
             if self._device.is_gpu:
                 self._send(merge)
-            tokens, scores = sampled.collect()
-            for request, _, end in works:
-                if request.export_from is not None and end == request.prompt_length:
-                    wanted = range(request.export_from, end)
-                    request.exported = self._device.ranks.make(self._runner.export, request.pages, wanted)
-            taken = self._scheduler.record(works, tokens)
-            for work, rows in zip(works, taken, strict=True) if scores else ():
-                if (count := work.request.sampling.logprobs) is not None:
-                    work.request.scores += [Scores(scores[row].chosen, scores[row].best[:count]) for row in rows]
-            self._draft(works, taken, hidden)
+            if self._can_overlap(works):
+                self._overlap(works, sampled)
+            else:
+                self._finish(works, sampled, hidden)
         self._send(math.inf if self._device.is_gpu else merge)
         self._effort.add(time.perf_counter() - start, fullness, has_prompt)
 
-    def _follow(self, works: list[Work], sampled: Sampled) -> Ahead:
-        """Queue the next step behind this one where that can be done, so that the GPU never waits for this thread."""
-        if not self._runner.can_follow or not self._inbox.empty():
-            return [], None
-        # A draft needs the last token too. The text drafter makes them only for pages.
-        drafts_for_all = any(not isinstance(drafter, TextDrafter) for drafter in self._drafters)
-        if drafts_for_all or any(r.looks_back or (self._drafters and r.prompt.hint) for r, _, _ in works):
-            return [], None
-        following = self._scheduler.following(works)
-        return following, self._runner.follow(following, sampled) if following else None
+    def _can_overlap(self, works: list[Work]) -> bool:
+        """A draft needs the last token. The text drafter makes them only for pages."""
+        if not self._runner.queues or any(not isinstance(drafter, TextDrafter) for drafter in self._drafters):
+            return False
+        return not any(request.looks_back or (self._drafters and request.prompt.hint) for request, _, _ in works)
+
+    def _overlap(self, works: list[Work], sampled: Sampled) -> None:
+        """Queue the next step behind this one, so that the GPU does not wait for this thread between them."""
+        taken = self._scheduler.anticipate(works)
+        if following := self._scheduler.schedule():
+            self._ahead = following, self._runner.run(following, sampled.tokens if any(taken) else None)
+        tokens, scores = sampled.collect()
+        self._scheduler.settle(works, taken, tokens)
+        _note_scores(works, taken, scores)
+
+    def _finish(self, works: list[Work], sampled: Sampled, hidden: Tensor) -> None:
+        tokens, scores = sampled.collect()
+        for request, _, end in works:
+            if request.export_from is not None and end == request.prompt_length and request.pages:
+                wanted = range(request.export_from, end)
+                request.exported = self._device.ranks.make(self._runner.export, request.pages, wanted)
+        taken = self._scheduler.record(works, tokens)
+        _note_scores(works, taken, scores)
+        self._draft(works, taken, hidden)
 
     def _draft(self, works: list[Work], taken: list[range], hidden: Tensor) -> None:
         """Each request takes the draft of the first drafter that has one."""
@@ -225,3 +230,9 @@ class NativeEngine:
                 stream.put(grammar_failed() if failed else chunk)
                 if request.finish_reason:
                     del self._streams[stream]
+
+
+def _note_scores(works: list[Work], taken: list[range], scores: dict[int, Scores]) -> None:
+    for (request, _, _), rows in zip(works, taken, strict=True) if scores else ():
+        if (count := request.sampling.logprobs) is not None:
+            request.scores += [Scores(scores[row].chosen, scores[row].best[:count]) for row in rows]

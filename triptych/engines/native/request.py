@@ -23,10 +23,8 @@ class Request:
     ) -> None:
         self.prompt, self.embeddings, self.sampling, self.matcher = prompt, embeddings, sampling, matcher
         self.background = sampling.background
-        penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        # Whether the sampler needs each token before it can choose the next.
-        self.looks_back = bool(matcher or penalised)
         self.prompt_length = len(prompt.token_ids)
+        # The last may be negative: `~row` stands for what that row of a step is still choosing.
         self.tokens = list(prompt.token_ids)
         self.output_counts: Counter[int] = Counter()
         self.draft: list[int] = []  # guesses at the tokens after `tokens`
@@ -51,6 +49,12 @@ class Request:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def looks_back(self) -> bool:
+        """Whether the host must see each step's result before it can launch the next."""
+        counts = self.sampling.presence_penalty or self.sampling.frequency_penalty
+        return bool(counts or self.matcher or self.export_from is not None)
 
     @cached_property
     def vocabulary(self) -> np.ndarray:

@@ -11,7 +11,7 @@ from triptych import kernels
 from triptych.devices.device import Device
 from triptych.devices.transfer import to_tensor
 from triptych.engines.native.attention import CpuAttention, FusedAttention, MixedAttention
-from triptych.engines.native.batch import Batch, upload
+from triptych.engines.native.batch import Batch, filled_in, send, upload
 from triptych.engines.native.cuda_graphs import DecodeGraphs
 from triptych.engines.native.pages import PAGE, pages_for
 from triptych.engines.native.sampler import Row, Sampled, sample
@@ -40,16 +40,19 @@ class Runner:
 
             if rows := min(cpu_program.program_rows(network), most_rows):
                 self._graphs = cpu_program.DecodeProgram(network, self._rotary, self._layers, rows, pages_for(context))
+        # Whether `run` returns before its results are ready, so that another step can be queued behind it.
+        self.queues = isinstance(self._graphs, DecodeGraphs)
 
     @torch.inference_mode()
-    def run(self, works: list[Work]) -> tuple[Sampled, Tensor]:
-        """A token and a hidden state for each row that samples. On a GPU this returns before they are ready."""
+    def run(self, works: list[Work], chosen: Tensor | None = None) -> tuple[Sampled, Tensor]:
+        """A token and a hidden state for each row that samples. For `chosen`, see `filled_in`."""
         batch = Batch.of(works, self._axes)
         decoding = all(work.start >= work.request.prompt_length for work in works)
         if self._graphs and decoding and len(batch.token_ids) <= self._graphs.most_rows:
-            hidden = self._graphs.run(batch.as_singles() if self._device.is_gpu else batch)
+            graphs = self._graphs
+            hidden = graphs.run(batch.as_singles(), chosen) if isinstance(graphs, DecodeGraphs) else graphs.run(batch)
         else:
-            hidden = self._device.ranks.run(self._forward, batch, _media_rows(works, batch))
+            hidden = self._device.ranks.run(self._forward, batch, _media_rows(works, batch), chosen)
         rows = [Row(work.request, ahead) for work in works for ahead in range(work.samples)]
         ends = [
             row + w.end - w.start - left
@@ -60,18 +63,7 @@ class Runner:
             return Sampled(torch.empty(0)), hidden[:0]
         if ends != list(range(len(hidden))):
             hidden = hidden[upload(ends, self._device.torch)]
-        return self._sample(hidden, rows), hidden
-
-    @property
-    def can_follow(self) -> bool:
-        return isinstance(self._graphs, DecodeGraphs)
-
-    @torch.inference_mode()
-    def follow(self, works: list[Work], before: Sampled) -> tuple[Sampled, Tensor]:
-        """`run`, for `Scheduler.following`: each work's one token is the one that `before` will hold."""
-        assert isinstance(self._graphs, DecodeGraphs)
-        hidden = self._graphs.run(Batch.of(works, self._axes), before.tokens)
-        return self._sample(hidden, [Row(work.request, 1) for work in works]), hidden
+        return sample(self._network.lm_head(hidden[:, : self._network.config.hidden_size]), rows, chosen), hidden
 
     @torch.inference_mode()
     def export(self, pages: list[int], tokens: range) -> Tensor:
@@ -80,20 +72,17 @@ class Runner:
         slots = upload(np.asarray(pages)[indices // PAGE] * PAGE + indices % PAGE, self._device.torch)
         return torch.stack([layer.flatten(0, 1)[slots] for layer in self._layers])
 
-    def _sample(self, hidden: Tensor, rows: list[Row]) -> Sampled:
-        return sample(self._network.lm_head(hidden[:, : self._network.config.hidden_size]), rows)
-
     def _decode(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self._network(self._network.embed(token_ids), self._angles(positions), attend)
 
     def _angles(self, positions: Tensor) -> Angles | None:
         return Angles(self._rotary, positions) if self._rotary else None
 
-    def _forward(self, batch: Batch, media: list[tuple[np.ndarray, Embeddings]]) -> Tensor:
+    def _forward(self, batch: Batch, media: list[tuple[np.ndarray, Embeddings]], chosen: Tensor | None) -> Tensor:
         network, device = self._network, self._device.torch
-        x = network.embed(upload(batch.token_ids, device))
+        x = network.embed(filled_in(upload(batch.token_ids, device), chosen))
         for rows, embeddings in media:
-            values = to_tensor(embeddings).to(x)
+            values = send(to_tensor(embeddings), device).to(x)
             if (wider := values.shape[1] - x.shape[1]) > 0:
                 x = F.pad(x, (0, wider))
             x[upload(rows, device), : values.shape[1]] = values

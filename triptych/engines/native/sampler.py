@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.engines.native.batch import upload
+from triptych.engines.native.batch import filled_in, upload
 from triptych.engines.native.request import Request
 from triptych.types import Scores
 
@@ -41,21 +41,22 @@ class Sampled:
             self._copied.synchronize()
         tokens, *columns = (each.tolist() for each in self._copies)
         scores = zip(self._scored, *columns, strict=True)
-        return tokens, {
-            row: Scores(chosen, list(zip(ids, values, strict=True))) for row, chosen, values, ids in scores
-        }
+        return tokens, {row: Scores(chosen, list(zip(ids, values, strict=True))) for row, chosen, values, ids in scores}
 
 
-def sample(logits: Tensor, rows: list[Row]) -> Sampled:
-    """`logits` is [rows, vocabulary], and may be overwritten. A request with a grammar has no draft."""
+def sample(logits: Tensor, rows: list[Row], chosen: Tensor | None = None) -> Sampled:
+    """`logits` is [rows, vocabulary], and may be overwritten. A request with a grammar has no draft.
+
+    `chosen` is as in `filled_in`.
+    """
     logits = logits.float()
     _constrain(logits, [row.request for row in rows])
     scored = {i: count for i, row in enumerate(rows) if (count := row.request.sampling.logprobs) is not None}
     if not scored:
-        return Sampled(_choose(logits, rows))
+        return Sampled(_choose(logits, rows, chosen))
     index = upload(list(scored), logits.device)
     logprobs = logits[index].log_softmax(-1)
-    tokens = _choose(logits, rows)
+    tokens = _choose(logits, rows, chosen)
     best = logprobs.topk(max(scored.values()))
     return Sampled(tokens, tuple(scored), (logprobs.gather(1, tokens[index, None])[:, 0], *best))
 
@@ -68,8 +69,8 @@ def _constrain(logits: Tensor, requests: list[Request]) -> None:
         logits[index] = logits[index].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
 
-def _choose(logits: Tensor, rows: list[Row]) -> Tensor:
-    _penalise(logits, rows)
+def _choose(logits: Tensor, rows: list[Row], chosen: Tensor | None) -> Tensor:
+    _penalise(logits, rows, chosen)
     tokens = logits.argmax(-1)
     # Only rows with top_k or top_p pay for a sort.
     for truncated in (False, True):
@@ -86,16 +87,12 @@ def _choose(logits: Tensor, rows: list[Row]) -> Tensor:
     return tokens
 
 
-def _penalise(logits: Tensor, rows: list[Row]) -> None:
+def _penalise(logits: Tensor, rows: list[Row], chosen: Tensor | None) -> None:
     """In vLLM's order: the bias; repetition, over prompt and output; presence and frequency, over the output."""
     biased: list[tuple[np.ndarray, np.ndarray]] = []
-    scaled: list[tuple[np.ndarray, np.ndarray]] = []
     shifted: list[tuple[np.ndarray, np.ndarray]] = []
     for i, (request, ahead) in enumerate(rows):
         s, guessed, base = request.sampling, request.draft[:ahead], i * logits.shape[1]
-        if s.repetition_penalty != 1:
-            seen = np.append(request.vocabulary, guessed) if guessed else request.vocabulary
-            scaled.append((base + seen, np.full(len(seen), s.repetition_penalty)))
         if s.presence_penalty or s.frequency_penalty:
             counts = request.output_counts + Counter(guessed) if guessed else request.output_counts
             amounts = s.presence_penalty + s.frequency_penalty * np.fromiter(counts.values(), float)
@@ -105,12 +102,25 @@ def _penalise(logits: Tensor, rows: list[Row]) -> None:
     flat = logits.view(-1)
     if biased:
         flat.index_add_(0, *_joined(biased, logits.device))
-    if scaled:
-        index, factor = _joined(scaled, logits.device)
-        values = flat[index]
-        flat[index] = torch.where(values > 0, values / factor, values * factor)
+    _scale_repeats(logits, rows, chosen)
     if shifted:
         flat.index_add_(0, *_joined(shifted, logits.device))
+
+
+def _scale_repeats(logits: Tensor, rows: list[Row], chosen: Tensor | None) -> None:
+    places, seen = [], []
+    for i, (request, ahead) in enumerate(rows):
+        if request.sampling.repetition_penalty != 1:
+            places.append(i)
+            # A stand-in is not in the vocabulary yet.
+            seen += [request.vocabulary, [request.tokens[-1], *request.draft[:ahead]]]
+    if places:
+        counts = np.fromiter(map(len, seen), np.int64).reshape(-1, 2).sum(1)
+        factors = np.repeat([rows[i].request.sampling.repetition_penalty for i in places], counts)
+        row, token = upload((np.repeat(places, counts), np.concatenate(seen)), logits.device)
+        token, factor = filled_in(token, chosen), upload(factors, logits.device, np.float32)
+        values = logits[row, token]
+        logits[row, token] = torch.where(values > 0, values / factor, values * factor)
 
 
 def _joined(pairs: list[tuple[np.ndarray, np.ndarray]], device: torch.device) -> tuple[Tensor, Tensor]:

@@ -69,54 +69,61 @@ class Scheduler:
                 works[index], budget = Work(request, start, end + extra), budget - extra
         return works
 
-    def following(self, works: list[Work]) -> list[Work]:
-        """What `schedule` would give once `works` are recorded, if that is just one more token for each. Else nothing.
-
-        A request may yet stop or be removed before these are recorded in turn. Its row is then wasted.
-        """
-        if [work.request for work in works] != self.running or self._could_admit():
-            return []
-        if any(work.samples != 1 or work.request.generated + 1 >= work.request.sampling.max_tokens for work in works):
-            return []
-        short = [request for request, _, end in works if len(request.pages) * PAGE == end]
-        if len(short) > self.pool.available:
-            return []
-        for request in short:
-            request.pages += self.pool.take([], 1) or []
-        self._wary = _WARY_STEPS if _live(self.running) else max(self._wary - 1, 0)
-        return [Work(request, end, end + 1) for request, _, end in works]
-
     def record(self, works: list[Work], tokens: list[int]) -> list[range]:
-        """`tokens` has one for each row that samples. Returns, for each work, which of them became output."""
+        """`tokens` has one for each row that samples. Returns, for each work, which of them became output.
+
+        A request that has ended since its work was scheduled holds no pages, and gets nothing.
+        """
         taken, row = [], 0
         for work in works:
-            if not work.request.pages:  # It ended after `following`.
-                taken.append(range(0))
-                row += 1
-                continue
             request, samples, count = work.request, work.samples, 0
             # A row stands if the guesses before it were right.
-            while count < samples and not request.finish_reason:
+            while count < samples and request.pages and not request.finish_reason:
                 if count and request.draft[count - 1] != request.tokens[-1]:
                     break
                 request.append(tokens[row + count])
                 count += 1
             taken.append(range(row, row + count))
             row += samples
-            request.computed, request.draft = work.end - (samples - count), []
-            if samples:
-                self.steps, self.generated = self.steps + 1, self.generated + count
-                self.drafted, self.accepted = self.drafted + samples - 1, self.accepted + count - 1
-            for page in range(work.start // PAGE, request.computed // PAGE):
-                self.pool.publish(request.pages[page], request.digest(page))
-            if request.finish_reason:
-                self._suspend(request)
+            if request.pages:
+                self._advance(work, samples, count)
+                if request.finish_reason:
+                    self._suspend(request)
         return taken
 
-    def _could_admit(self) -> bool:
-        if not self.waiting:
-            return False
-        return len(self.running) < self._max_running or self.waiting[0].background < self.running[-1].background
+    def anticipate(self, works: list[Work]) -> list[range]:
+        """`record`, before the tokens are known, so that the next step can be scheduled. `settle` must follow.
+
+        No work may have a draft.
+        """
+        taken, row = [], 0
+        for work in works:
+            request, samples = work.request, work.samples
+            taken.append(range(row, row + (samples if request.pages else 0)))
+            row += samples
+            if request.pages:
+                request.tokens += [~each for each in taken[-1]]
+                self._advance(work, samples, samples)
+                if request.generated >= request.sampling.max_tokens:
+                    self._suspend(request)
+        return taken
+
+    def settle(self, works: list[Work], taken: list[range], tokens: list[int]) -> None:
+        for (request, _, _), rows in zip(works, taken, strict=True):
+            if rows:
+                request.append(tokens[~request.tokens.pop()])
+                if request.finish_reason:
+                    self.remove(request)
+
+    def _advance(self, work: Work, samples: int, count: int) -> None:
+        """`count` of the work's `samples` rows have become output."""
+        request = work.request
+        request.computed, request.draft = work.end - (samples - count), []
+        if samples:
+            self.steps, self.generated = self.steps + 1, self.generated + count
+            self.drafted, self.accepted = self.drafted + samples - 1, self.accepted + count - 1
+        for page in range(work.start // PAGE, request.computed // PAGE):
+            self.pool.publish(request.pages[page], request.digest(page))
 
     def _fill(self, works: list[Work], budget: int, background: bool) -> int:
         """Adds work of one kind, and returns what is left of the budget."""
