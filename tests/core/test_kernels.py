@@ -63,6 +63,26 @@ def test_add_rms_norm(case):
     assert_near(residual, a + b)
 
 
+def test_add_layer_norm(case):
+    ops, random = case
+    residual, x, layer = random(5, 72) + 3, random(5, 72), torch.nn.LayerNorm(72, 0.01).requires_grad_(False)
+    layer.weight.data, layer.bias.data = random(72), random(72)
+    a, b, weight, bias = exact(residual, x, layer.weight, layer.bias)
+    centred = a + b - (a + b).mean(1, keepdim=True)
+    assert_near(ops.add_layer_norm_(residual, x, layer), norm(centred, weight) + bias)
+    assert_near(residual, a + b)
+
+
+@pytest.mark.parametrize(("dim", "lengths"), [(72, (128, 1, 150)), (8, (5, 5)), (64, (70,)), (48, (3, 64))])
+def test_attention_stays_within_a_span(case, dim, lengths):
+    ops, random = case
+    qkv = random(sum(lengths), 3, 2, dim)
+    (q, k, v), span = exact(qkv)[0].unbind(1), torch.repeat_interleave(torch.tensor(lengths))
+    scores = (torch.einsum("qhd,khd->hqk", q, k) / dim**0.5).masked_fill(span[:, None] != span, -torch.inf)
+    expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
+    assert_near(ops.attend_within(*qkv.unbind(1), lengths), expected)
+
+
 def test_silu_mul(case):
     ops, random = case
     x = random(3, 2 * 1100)

@@ -19,24 +19,43 @@ _FASTEST_FIRST = [
 ]
 
 
+class GeluLinear(nn.Module):
+    """A linear layer and GELU's tanh form, which cuBLAS applies before it writes the product."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = torch._addmm_activation(self.linear.bias, x.flatten(0, -2), self.linear.weight.T, use_gelu=True)
+        return rows.unflatten(0, x.shape[:-1])
+
+
 def tune_tower(tower: nn.Module, device: Device) -> None:
     """A transformers tower also gets faster attention. It must attend without a mask."""
     from transformers import AttentionInterface
-    from transformers.activations import GELUTanh
 
     pack_linears(tower, device, rows=1024)
     for mlp in list(tower.modules()):
         # Patches are read off a convolution's output channel by channel, and each residual sum would keep that order.
         if type(mlp).__name__.endswith("VisionEmbeddings"):
             mlp.register_forward_hook(lambda _layer, _inputs, rows: rows.contiguous())
-        first: Any = getattr(mlp, "fc1", None)
-        if hasattr(first, "gelu") and isinstance(getattr(mlp, "activation_fn", None), GELUTanh):
-            first.gelu, mlp.activation_fn = True, nn.Identity()
+        _fuse_gelu(mlp, device)
     attention = _fixed_attention if device.fixed_point else _tower_attention
     AttentionInterface.register(name := f"triptych{attention.__name__}", attention)
     for module in tower.children():
         if hasattr(module, "set_attn_implementation"):
             module.config._attn_implementation = name  # type: ignore[union-attr]
+
+
+def _fuse_gelu(mlp: Any, device: Device) -> None:
+    first, activation = getattr(mlp, "fc1", None), getattr(mlp, "activation_fn", None)
+    if type(activation).__name__ != "GELUTanh" and getattr(activation, "approximate", "") != "tanh":
+        return
+    if hasattr(first, "gelu"):
+        mlp.fc1.gelu, mlp.activation_fn = True, nn.Identity()
+    elif device.is_gpu and isinstance(first, nn.Linear) and first.bias is not None:
+        mlp.fc1, mlp.activation_fn = GeluLinear(first), nn.Identity()
 
 
 def fastest_attention() -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""The decoder's operations, three times over: `plain` in torch, `compiled` for CPUs, and `fused` for CUDA.
+"""The networks' operations, three times over: `plain` in torch, `compiled` for CPUs, and `fused` for CUDA.
 
 `plain` defines them and runs anywhere. The others need each row's elements to be contiguous.
 """

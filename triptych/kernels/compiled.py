@@ -16,9 +16,10 @@ from torch import Tensor
 from triptych.kernels.calls import THREAD, Call, as_bits, call, from_bits, run, share
 from triptych.kernels.compiled_attention import attend
 from triptych.kernels.intrinsics import LIKE, OPTIONS, address, f32, keep, narrow, pointer, sigmoid, wide_vectors, widen
+from triptych.kernels.plain import add_layer_norm_, attend_within
 from triptych.models.rotary import Angles
 
-__all__ = ["add_rms_norm_", "attend", "linear", "rotate_", "silu_mul"]
+__all__ = ["add_layer_norm_", "add_rms_norm_", "attend", "attend_within", "linear", "rotate_", "silu_mul"]
 
 
 @njit(inline="always")

@@ -1,8 +1,10 @@
-"""The decoder's elementwise operations in torch."""
+"""The networks' operations in torch."""
+
+from itertools import groupby
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from triptych.models.rotary import Angles
 
@@ -10,6 +12,24 @@ from triptych.models.rotary import Angles
 def add_rms_norm_(residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Add `x` to `residual` in place, and return the sum's norm. Both are [tokens, width]."""
     return torch.rms_norm(residual.add_(x), weight.shape, weight, eps)
+
+
+def add_layer_norm_(residual: Tensor, x: Tensor, norm: nn.LayerNorm) -> Tensor:
+    """The same for a layer norm."""
+    return norm(residual.add_(x))
+
+
+def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...]) -> Tensor:
+    """Each token attends to all of its span. [tokens, heads, dim] in, with one stride, and [tokens, width] out."""
+    runs = [(len(list(run)), length) for length, run in groupby(lengths)]
+    sizes = [count * length for count, length in runs]
+    attended = [
+        F.scaled_dot_product_attention(*(part.unflatten(0, run).transpose(1, 2) for part in qkv))
+        .transpose(1, 2)
+        .reshape(-1, q[0].numel())
+        for run, *qkv in zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
+    ]
+    return torch.cat(attended) if attended[1:] else attended[0]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Keye-VL's SigLIP tower and projector, over frames of any size, packed end to end."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 import torch.nn.functional as F
@@ -35,22 +35,18 @@ class Layer(nn.Module):
         width, self.heads = config.width, config.heads
         self.layer_norm1, self.layer_norm2 = nn.LayerNorm(width, config.eps), nn.LayerNorm(width, config.eps)
         self.self_attn = nn.ModuleDict({f"{name}_proj": nn.Linear(width, width) for name in ("q", "k", "v", "out")})
-        self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, config.mlp_width), "fc2": nn.Linear(config.mlp_width, width)})
+        first, second = nn.Linear(width, config.mlp_width), nn.Linear(config.mlp_width, width)
+        self.mlp = nn.Sequential(OrderedDict(fc1=first, activation_fn=nn.GELU("tanh"), fc2=second))
 
-    def forward(self, x: Tensor, angles: Angles, runs: list[tuple[int, int]]) -> Tensor:
-        """`x` is [tokens, width]. A run is a number of spans and their one length. Attention stays within a span."""
-        normed, sizes = self.layer_norm1(x), [count * length for count, length in runs]
+    def forward(self, x: Tensor, residual: Tensor, angles: Angles, lengths: tuple[int, ...]) -> Tensor:
+        """`x`, [tokens, width], is the last layer's output. It joins `residual` in place, with the next norm."""
+        ops = kernels.on(x)
+        normed = ops.add_layer_norm_(residual, x, self.layer_norm1)
         q, k, v = (self.self_attn[f"{name}_proj"](normed).unflatten(1, (self.heads, -1)) for name in "qkv")
         for part in (q, k):
-            kernels.on(x).rotate_(part, angles, self.heads, None, 0.0)
-        attended = [
-            F.scaled_dot_product_attention(*(part.unflatten(0, run).transpose(1, 2) for part in qkv))
-            .transpose(1, 2)
-            .reshape(-1, x.shape[1])
-            for run, *qkv in zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
-        ]
-        x = x + self.self_attn["out_proj"](torch.cat(attended) if attended[1:] else attended[0])
-        return x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.layer_norm2(x)), approximate="tanh"))
+            ops.rotate_(part, angles, self.heads, None, 0.0)
+        x = self.self_attn["out_proj"](ops.attend_within(q, k, v, lengths))
+        return self.mlp(ops.add_layer_norm_(residual, x, self.layer_norm2))
 
 
 class Patches(nn.Module):
@@ -98,15 +94,16 @@ class KeyeTower(nn.Module):
         """A piece is uint8 [frames, 3, height, width], and its frames attend to each other."""
         embedded = [self.embeddings(piece) for piece in pieces]
         grids = [each.shape[:3] for each in embedded]
-        lengths = [grid.numel() for grid in grids]
+        lengths = tuple(grid.numel() for grid in grids)
         x = torch.cat([each.flatten(0, 2) for each in embedded])
         places = [torch.cartesian_prod(*(torch.arange(n, device=x.device) for n in grid))[:, 1:] for grid in grids]
         angles = Angles(Rotary(self.frequencies, self.axes), torch.cat(places))
-        runs = [(len(list(run)), length) for length, run in groupby(lengths)]
+        residual = torch.zeros_like(x)
         for layer in self.layers:
-            x = layer(x, angles, runs)
+            x = layer(x, residual, angles, lengths)
+        x = kernels.on(x).add_layer_norm_(residual, x, self.post_layernorm)
         merged = [
             each.view(-1, MERGE, grid[2] // MERGE, MERGE * x.shape[1]).transpose(1, 2).flatten(2).flatten(0, 1)
-            for each, grid in zip(self.post_layernorm(x).split(lengths), grids, strict=True)
+            for each, grid in zip(x.split(lengths), grids, strict=True)
         ]
         return list(self.mlp_AR(torch.cat(merged)).split([len(each) for each in merged]))

@@ -1,10 +1,13 @@
 """C-RADIO's vision transformer and Nemotron Parse's neck, over pages of any size, packed end to end."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from triptych import kernels
 
 # The neck merges this many patches of a row into one token.
 MERGE = 4
@@ -37,15 +40,12 @@ class Block(nn.Module):
         self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, config.mlp_width), "fc2": nn.Linear(config.mlp_width, width)})
 
-    def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
-        """`x` is [tokens, width]. Attention stays within each of `lengths`."""
-        qkv = self.attn["qkv"](self.norm1(x)).unflatten(1, (3, self.heads, -1))
-        attended = [
-            F.scaled_dot_product_attention(*page.permute(1, 2, 0, 3)[:, None])[0].transpose(0, 1).flatten(1)
-            for page in qkv.split(lengths)
-        ]
-        x = x + self.attn["proj"](torch.cat(attended))
-        return x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(x))))
+    def forward(self, x: Tensor, residual: Tensor, lengths: tuple[int, ...]) -> Tensor:
+        """`x`, [tokens, width], is the last block's output. It joins `residual` in place, with the next norm."""
+        ops = kernels.on(x)
+        qkv = self.attn["qkv"](ops.add_layer_norm_(residual, x, self.norm1)).unflatten(1, (3, self.heads, -1))
+        x = self.attn["proj"](ops.attend_within(*qkv.unbind(1), lengths))
+        return self.mlp["fc2"](F.gelu(self.mlp["fc1"](ops.add_layer_norm_(residual, x, self.norm2))))
 
 
 class Patches(nn.Module):
@@ -55,19 +55,22 @@ class Patches(nn.Module):
         self.embedder = nn.Linear(3 * config.patch**2, config.width, bias=False)
         self.pos_embed = nn.Parameter(torch.empty(1, config.table_side**2, config.width))
         self.cls_token = nn.ParameterDict({"token": torch.empty(config.prefix_tokens, config.width)})
+        self.statistics = nn.Buffer(torch.tensor((config.mean, config.std))[:, :, None, None], persistent=False)
+        # A document's pages are mostly of one size.
+        self._positions = lru_cache(2)(self._stretch)
 
     def forward(self, page: Tensor) -> Tensor:
         """uint8 [3, height, width] to the prefix tokens and then the patches, row by row."""
         config, (height, width) = self.config, page.shape[1:]
         rows, columns = config.grid(height, width)
         padded = F.pad(page, (0, columns * config.patch - width, 0, rows * config.patch - height), value=255)
-        mean, std = torch.tensor((config.mean, config.std), device=page.device)[:, :, None, None]
+        mean, std = self.statistics
         pixels = ((padded / 255 - mean) / std).to(self.pos_embed.dtype)
         patches = pixels.view(3, rows, config.patch, columns, config.patch).permute(1, 3, 0, 2, 4)
         x = self.embedder(patches.reshape(rows * columns, -1)) + self._positions(height, width, rows, columns)
         return torch.cat((self.cls_token["token"], x))
 
-    def _positions(self, height: int, width: int, rows: int, columns: int) -> Tensor:
+    def _stretch(self, height: int, width: int, rows: int, columns: int) -> Tensor:
         """The table is stretched over the content alone. Each patch reads it at the middle of its own content."""
         patch, side = self.config.patch, self.config.table_side
         table = self.pos_embed.view(1, side, side, -1).permute(0, 3, 1, 2).float()
@@ -83,7 +86,7 @@ class Patches(nn.Module):
 
         points = torch.stack(torch.meshgrid(middles(columns, width), middles(rows, height), indexing="xy"), dim=-1)
         positions = F.grid_sample(table, points[None], padding_mode="border", align_corners=False)
-        return positions[0].flatten(1).T.to(self.pos_embed.dtype)
+        return positions[0].flatten(1).T.to(self.pos_embed.dtype).contiguous()
 
 
 class RadioWithNeck(nn.Module):
@@ -100,10 +103,11 @@ class RadioWithNeck(nn.Module):
     def forward(self, pages: list[Tensor]) -> list[Tensor]:
         """For each page, a row for each run of patches, and then its summary."""
         embedded = [self.patch_generator(page) for page in pages]
-        x, lengths = torch.cat(embedded), [len(page) for page in embedded]
+        x, lengths = torch.cat(embedded), tuple(len(page) for page in embedded)
+        residual = torch.zeros_like(x)
         for block in self.blocks:
-            x = block(x, lengths)
-        return [self._neck(page) for page in x.split(lengths)]
+            x = block(x, residual, lengths)
+        return [self._neck(page) for page in (residual + x).split(lengths)]
 
     def _neck(self, x: Tensor) -> Tensor:
         # Neither convolution's windows overlap, so each is a product.
