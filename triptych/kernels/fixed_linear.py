@@ -9,8 +9,8 @@ import torch
 from numba import cfunc, njit
 from torch import Tensor, nn
 
-from triptych.kernels.calls import THREAD, Call, call, run, share, thread_count
-from triptych.kernels.fixed_point import BLOCK, COLUMNS, ROWS, multiply, pack_panel, quantise
+from triptych.kernels.calls import THREAD, Call, barrier, call, common, run, share, take
+from triptych.kernels.fixed_point import BLOCK, COLUMNS, ROWS, multiply, pack_panel, quads_in, quantise
 from triptych.kernels.intrinsics import (
     LIKE,
     OPTIONS,
@@ -26,7 +26,7 @@ from triptych.kernels.intrinsics import (
 
 # So many bytes of input rows stay in a core's own cache while all the weights pass.
 _CHUNK_BYTES = 384 * 1024
-_MANY_ROWS = 96
+_MANY_ROWS = 48
 
 
 class FixedLinear(nn.Module):
@@ -40,12 +40,12 @@ class FixedLinear(nn.Module):
         weight, self.gelu = linear.weight.data.contiguous(), False
         self._outputs, self._inputs = weight.shape
         panels = -(-self._outputs // COLUMNS)
-        self._panels = torch.empty(panels, (self._inputs + 1) // 2, COLUMNS, 2, dtype=torch.int16)
-        self._scales = torch.empty(panels, -(-self._inputs // BLOCK), COLUMNS, dtype=torch.float32)
+        self._panels = torch.empty(panels, -(-self._inputs // 4), 2, COLUMNS, 2, dtype=torch.int16)
+        self._notes = torch.empty(panels, -(-self._inputs // BLOCK), 2, COLUMNS, dtype=torch.int32)
         self._bias = torch.zeros(panels * COLUMNS, dtype=torch.float32)
         if linear.bias is not None:
             self._bias[: self._outputs] = linear.bias.data
-        run(call(_pack_kernel(weight.dtype), *weight.shape, weight, self._panels, self._scales))
+        run(call(_pack_kernel(weight.dtype), *weight.shape, weight, self._panels, self._notes))
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self._inputs or x.dtype not in LIKE:
@@ -56,7 +56,7 @@ class FixedLinear(nn.Module):
 
     def call(self, x: Tensor, out: Tensor) -> Call:
         sizes = x.numel() // self._inputs, self._outputs, self._inputs
-        return call(_linear_kernel(x.dtype), *sizes, x, self._panels, self._scales, self._bias, out, self.gelu)
+        return call(_linear_kernel(x.dtype), *sizes, x, self._panels, self._notes, self._bias, out, self.gelu)
 
 
 @cache
@@ -66,11 +66,11 @@ def _pack_kernel(dtype: torch.dtype) -> Any:
     @cfunc(THREAD, **OPTIONS)
     def kernel(args: Any) -> None:
         outputs, inputs = args[0], args[1]
-        pairs, blocks = (inputs + 1) // 2, (inputs + BLOCK - 1) // BLOCK
+        quads, blocks = quads_in(inputs), (inputs + BLOCK - 1) // BLOCK
         for panel in share((outputs + COLUMNS - 1) // COLUMNS):
             first = panel * COLUMNS
-            source, target, scales = args[2] + first * inputs * size, args[3] + 4 * first * pairs, 4 * first * blocks
-            pack_panel(source, min(outputs - first, COLUMNS), inputs * size, inputs, target, args[4] + scales, like)
+            source, target, notes = args[2] + first * inputs * size, args[3] + 8 * first * quads, 8 * first * blocks
+            pack_panel(source, min(outputs - first, COLUMNS), inputs * size, inputs, target, args[4] + notes, like)
 
     return kernel
 
@@ -82,42 +82,43 @@ def _linear_kernel(dtype: torch.dtype) -> Any:
     @cfunc(THREAD, **OPTIONS)
     def kernel(args: Any) -> None:
         wide_vectors()
-        outputs, inputs, gelu = args[1], args[2], args[8]
-        bias, out = pointer(args[6], f32(0)), pointer(args[7], like)
-        pairs, blocks, count = (inputs + 1) // 2, -(-inputs // BLOCK), -(-outputs // COLUMNS)
-        # With few rows, the threads divide the weights, so that each is read once. With many, they divide the rows.
-        divides_rows = args[0] >= _MANY_ROWS * thread_count()
-        own, panels = (share(args[0]), range(count)) if divides_rows else (range(args[0]), share(count))
-        chunk = max(min(_CHUNK_BYTES // (2 * BLOCK * blocks * ROWS) * ROWS, len(own)), ROWS)
-        left, left_scales = aligned(blocks * chunk * BLOCK, np.int16), np.empty(blocks * chunk, f32)
-        tile = aligned(ROWS * COLUMNS, f32)
-        values = pointer(address(tile, 0), f32(0))
-        for top in range(own.start, own.stop, chunk):
-            height = min(own.stop - top, chunk)
-            for row in range(height):
-                for block in range(blocks):
-                    source, at = args[3] + ((top + row) * inputs + block * BLOCK) * size, block * chunk + row
-                    length = min(inputs - block * BLOCK, BLOCK)
-                    left_scales[at] = quantise(source, length, address(left, at * BLOCK), like)
-            for panel in panels:
-                first = panel * COLUMNS
-                for row in range(0, height, ROWS):
-                    rows = min(height - row, ROWS)
-                    for r in range(rows):
-                        for column in range(COLUMNS):
-                            values[r * COLUMNS + column] = bias[first + column]
-                    for block in range(blocks):
-                        at = block * chunk + row
-                        multiply(
-                            address(tile, 0), 4 * COLUMNS, rows, address(left, at * BLOCK), address(left_scales, at),
-                            args[4] + 4 * first * pairs + 2 * BLOCK * COLUMNS * block,
-                            args[5] + 4 * (first * blocks + block * COLUMNS),
-                            min(pairs - block * BLOCK // 2, BLOCK // 2),
-                        )  # fmt: skip
-                    for i in range(rows * COLUMNS if gelu else 0):
-                        values[i] = _gelu(values[i])
-                    _store(values, out, (top + row) * outputs + first, rows, outputs, outputs - first, like)
-        keep((left, left_scales, tile))
+        rows, outputs, inputs, gelu = args[0], args[1], args[2], args[8]
+        quads, blocks, panels = quads_in(inputs), -(-inputs // BLOCK), -(-outputs // COLUMNS)
+        left, memory = common(args, blocks * rows * (2 * BLOCK + 8))
+        notes = left + blocks * rows * 2 * BLOCK
+        for row in share(rows):
+            for block in range(blocks):
+                source, at = args[3] + (row * inputs + block * BLOCK) * size, block * rows + row
+                quantise(source, min(inputs - block * BLOCK, BLOCK), left + 2 * BLOCK * at, notes + 8 * at, like)
+        barrier()
+
+        # A task is a panel by a chunk of rows. With few rows, each thread streams through a stretch of the weights.
+        chunks = max(min(-(-2 * rows * max(inputs, 3 * BLOCK) // _CHUNK_BYTES), rows // ROWS), 1)
+        chunk, streams, own = -(-rows // (chunks * ROWS)) * ROWS, rows < _MANY_ROWS, share(panels * chunks)
+        sums = aligned(chunk * COLUMNS, f32)
+        task = own.start if streams else take(args)
+        while task < (own.stop if streams else panels * chunks):
+            top, first = task // panels * chunk, task % panels * COLUMNS
+            for block in range(blocks):
+                right = args[4] + 8 * first * quads + 2 * BLOCK * COLUMNS * block
+                right_notes = args[5] + 8 * (first * blocks + block * COLUMNS)
+                depth, last = min(quads - block * BLOCK // 4, BLOCK // 4), block == blocks - 1
+                direct = last and size == 4 and not gelu and first + COLUMNS <= outputs
+                for row in range(top, min(top + chunk, rows), ROWS):
+                    tile, at = (address(sums, (row - top) * COLUMNS), 4 * COLUMNS), block * rows + row
+                    out, height = args[7] + size * (row * outputs + first), min(rows - row, ROWS)
+                    multiply(
+                        (out, 4 * outputs) if direct else tile, tile if block else (args[6] + 4 * first, 0), height,
+                        (left + 2 * BLOCK * at, notes + 8 * at), (right, right_notes), depth,
+                    )  # fmt: skip
+                    if last and not direct:
+                        values = pointer(tile[0], f32(0))
+                        for i in range(height * COLUMNS if gelu else 0):
+                            values[i] = _gelu(values[i])
+                        _store(values, pointer(out, like), height, outputs, outputs - first, like)
+            task = task + 1 if streams else take(args)
+        barrier()
+        keep((memory, sums))
 
     return kernel
 
@@ -129,12 +130,12 @@ def _gelu(x: Any) -> Any:
 
 
 @njit(inline="always")
-def _store(tile: Any, out: Any, at: int, rows: int, stride: int, room: int, like: Any) -> None:
+def _store(tile: Any, out: Any, rows: int, stride: int, room: int, like: Any) -> None:
     for row in range(rows):
         # A loop of a fixed length becomes two vectors.
         if room >= COLUMNS:
             for column in range(COLUMNS):
-                out[at + row * stride + column] = narrow(tile[row * COLUMNS + column], like)
+                out[row * stride + column] = narrow(tile[row * COLUMNS + column], like)
         else:
             for column in range(room):
-                out[at + row * stride + column] = narrow(tile[row * COLUMNS + column], like)
+                out[row * stride + column] = narrow(tile[row * COLUMNS + column], like)

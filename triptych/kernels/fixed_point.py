@@ -4,8 +4,10 @@ Both factors are cut into blocks of `BLOCK` inputs, and each block is scaled to 
 Cauchy-Schwarz, a block's dot product then fits 32 bits. Blocks are added up in float32. Rounding moves a block by about
 0.01% of its length, and bfloat16's by about 0.17%.
 
-A left factor is [blocks, rows, BLOCK], with scales [blocks, rows]. A right factor is in panels of `COLUMNS` outputs:
-[panels, pairs of inputs, COLUMNS, 2], with scales [panels, blocks, COLUMNS].
+A block is read in quads of inputs: a pair from its first half, and the pair at that place in its second. Its notes are
+two words, its scale and the dot product of its halves. A left factor is [blocks, rows, BLOCK], with notes [blocks,
+rows, 2]. A right factor is in panels of `COLUMNS` outputs: [panels, quads, 2, COLUMNS, 2], with notes [panels, blocks,
+2, COLUMNS].
 """
 
 from typing import Any
@@ -25,73 +27,108 @@ HAS_AVX2 = "+avx2" in _FEATURES
 # The tile of `multiply` fills the vector registers: two for each row.
 _LANES, ROWS = (16, 12) if "+avx512bw" in _FEATURES else (8, 6)
 COLUMNS, BLOCK = 2 * _LANES, 256
-_LENGTH, _LARGEST = 46_300, 32_767
+_HAS_VNNI = ("+avx512vnni" if _LANES == 16 else "+avxvnni") in _FEATURES
+# AMD's cores, which alone have SSE4a, have two vector units that only add. Winograd's identity gives them work:
+# a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1. In integers it is exact, as long as those sums fit 16 bits.
+_WINOGRAD = _LANES == 16 and _HAS_VNNI and "+sse4a" in _FEATURES
+_LENGTH, _LARGEST = 46_300, 16_383 if _WINOGRAD else 32_767
 _AHEAD_BYTES = 2048
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _SUMS, _FLOATS = ir.VectorType(_I32, _LANES), ir.VectorType(ir.FloatType(), _LANES)
+_HALVES = ir.VectorType(ir.IntType(16), 2 * _LANES)
 
 
-@njit(**OPTIONS)
-def quantise(source: Any, count: int, target: Any, like: Any) -> float:
-    """One block, from address to address, padded to whole pairs. Returns its scale."""
-    wide_vectors()
-    values, whole, squares, peak = pointer(source, like), pointer(target, np.int16(0)), f32(1e-30), np.int32(0)
+@njit(inline="always")
+def quads_in(count: int) -> int:
+    return (count + 3) // 4
+
+
+@njit(inline="always")
+def round_block(source: Any, count: int, target: Any, notes: Any, squares: Any, peak: Any, like: Any) -> None:
+    """`quantise`, given upper bounds on the sum of the block's squares and on the largest of them."""
+    values, whole, half, product = pointer(source, like), pointer(target, np.int16(0)), 2 * quads_in(count), np.int32(0)
+    inverse = f32(_LENGTH) / np.sqrt(squares + max(peak * f32((_LENGTH / _LARGEST) ** 2) - squares, f32(1e-30)))
+    for i in range(count):
+        whole[i] = np.int16(np.rint(widen(values[i]) * inverse))
+    for i in range(count, 2 * half):
+        whole[i] = 0
+    for i in range(half if _WINOGRAD else 0):
+        product = np.int32(product + np.int32(whole[i]) * np.int32(whole[half + i]))
+    pointer(notes, f32(0))[0], pointer(notes, np.int32(0))[1] = f32(1) / inverse, product
+
+
+@njit(inline="always")
+def _quantise(source: Any, count: int, target: Any, notes: Any, like: Any) -> None:
+    values, squares, peak = pointer(source, like), f32(0), np.int32(0)
     for i in range(count):
         square = widen(values[i]) * widen(values[i])
         # Positive floats sort as their bits do, and only a maximum of integers vectorises.
         squares, peak = squares + square, max(peak, f32(square).view(np.int32))
-    inverse = min(f32(_LENGTH) / np.sqrt(squares), f32(_LARGEST) / np.sqrt(np.int32(peak).view(f32) + f32(1e-30)))
-    for i in range(count):
-        whole[i] = np.int16(np.rint(widen(values[i]) * inverse))
-    if count % 2:
-        whole[count] = 0
-    return f32(1) / inverse
+    round_block(source, count, target, notes, squares, np.int32(peak).view(f32), like)
 
 
 @njit(**OPTIONS)
-def pack_panel(source: Any, outputs: int, stride: int, inputs: int, panel: Any, scales: Any, like: Any) -> None:
+def quantise(source: Any, count: int, target: Any, notes: Any, like: Any) -> None:
+    """One block, from address to address, padded to whole quads."""
+    wide_vectors()
+    # Loops of a known length unroll.
+    if count == BLOCK:
+        _quantise(source, BLOCK, target, notes, like)
+    elif count == 64:
+        _quantise(source, 64, target, notes, like)
+    else:
+        _quantise(source, count, target, notes, like)
+
+
+@njit(**OPTIONS)
+def pack_panel(source: Any, outputs: int, stride: int, inputs: int, panel: Any, notes: Any, like: Any) -> None:
     """From `outputs` rows, `stride` bytes apart. Further columns of the panel become zero."""
-    block, size = np.zeros(BLOCK // 2, np.int32), np.array([like]).itemsize
-    pairs, factors = pointer(panel, np.int32(0)), pointer(scales, f32(0))
+    block, size = np.zeros(BLOCK // 2 + 2, np.int32), np.array([like]).itemsize
+    pairs, words = pointer(panel, np.int32(0)), pointer(notes, np.int32(0))
     for column in range(COLUMNS):
         for first in range(0, inputs, BLOCK):
             count, at = min(inputs - first, BLOCK), source + min(column, outputs - 1) * stride + first * size
-            scale = quantise(at, count, address(block, 0), like)
-            factors[first // BLOCK * COLUMNS + column] = scale if column < outputs else 0
-            for pair in range((count + 1) // 2):
-                pairs[(first // 2 + pair) * COLUMNS + column] = block[pair]
+            quantise(at, count, address(block, 0), address(block, BLOCK // 2), like)
+            note, quads = first // BLOCK * 2 * COLUMNS + column, quads_in(count)
+            words[note], words[note + COLUMNS] = block[-2] if column < outputs else 0, block[-1]
+            for quad in range(quads):
+                place = (first // 2 + 2 * quad) * COLUMNS + column
+                pairs[place], pairs[place + COLUMNS] = block[quad], block[quads + quad]
+
+
+@njit(**OPTIONS)
+def multiply(target: Any, addend: Any, rows: int, left: Any, right: Any, quads: int) -> None:
+    """Up to ROWS rows of COLUMNS floats become one block's product plus `addend`, which may be they themselves.
+
+    `target` and `addend` are an address and the bytes between rows. A factor is its address and that of its notes.
+    """
+    wide_vectors()
+    _multiply(rows, quads, *target, *addend, *left, *right)
 
 
 @intrinsic
-def multiply(
-    typing: Any,
-    tile: Any,
-    stride: Any,
-    rows: Any,
-    left: Any,
-    left_scales: Any,
-    right: Any,
-    right_scales: Any,
-    pairs: Any,
-) -> Any:
-    """Adds one block's product to up to ROWS rows of COLUMNS floats, which lie `stride` bytes apart."""
-
+def _multiply(typing: Any, *given: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        rows, *rest = cgutils.unpack_tuple(builder, args[0])
         end = builder.append_basic_block()
-        switch = builder.switch(args[2], end)
+        switch = builder.switch(rows, end)
         for count in range(1, ROWS + 1):
             switch.add_case(_I64(count), case := builder.append_basic_block())
             builder.position_at_end(case)
-            _emit_tile(builder, count, *args[:2], *args[3:])
+            _emit_tile(builder, count, *rest)
             builder.branch(end)
         builder.position_at_end(end)
 
-    return types.void(*[types.int64] * 8), emit
+    return types.void(types.StarArgTuple.from_types(given)), emit
 
 
 def _emit_tile(
-    builder: Any, rows: int, tile: Any, stride: Any, left: Any, left_scales: Any, right: Any, scales: Any, pairs: Any
-) -> None:
+    builder: Any, rows: int, quads: Any, target: Any, target_stride: Any, addend: Any, addend_stride: Any,
+    left: Any, left_notes: Any, right: Any, right_notes: Any,
+) -> None:  # fmt: skip
+    def moved(address: Any, count: Any, size: int) -> Any:
+        return builder.gep(address, [builder.mul(count, _I64(size))])
+
     def place(address: Any, offset: int, kind: Any) -> Any:
         return builder.bitcast(builder.gep(address, [_I64(offset)]), kind.as_pointer())
 
@@ -102,36 +139,48 @@ def _emit_tile(
         blank = ir.Constant(ir.VectorType(value.type, _LANES), ir.Undefined)
         return builder.shuffle_vector(builder.insert_element(blank, value, _I32(0)), blank, _SUMS(None))
 
-    tile, left, left_scales, right, scales = (
-        builder.inttoptr(each, cgutils.voidptr_t) for each in (tile, left, left_scales, right, scales)
+    def plus(a: Any, b: Any) -> Any:
+        return builder.bitcast(builder.add(builder.bitcast(a, _HALVES), builder.bitcast(b, _HALVES)), _SUMS)
+
+    target, addend, left, left_notes, right, right_notes = (
+        builder.inttoptr(each, cgutils.voidptr_t) for each in (target, addend, left, left_notes, right, right_notes)
     )
-    halves = range(0, 4 * COLUMNS, 4 * _LANES)
+    width, halves = 4 * COLUMNS, range(0, 4 * COLUMNS, 4 * _LANES)
+    # With two rows of three, the units that multiply and those that add have as much to do.
+    crossed = [_WINOGRAD and row % 3 < 2 for row in range(rows)]
     sums = [[cgutils.alloca_once_value(builder, _SUMS(None)) for _ in halves] for _ in range(rows)]
-    with cgutils.for_range(builder, pairs) as loop:
-        weights_at = builder.gep(right, [builder.mul(loop.index, _I64(4 * COLUMNS))])
-        inputs_at = builder.gep(left, [builder.mul(loop.index, _I64(4))])
+    with cgutils.for_range(builder, quads) as loop:
+        weights_at, first = moved(right, loop.index, 2 * width), moved(left, loop.index, 4)
         # The hardware's own prefetching stops at each page's end.
-        for line in range(0, 4 * COLUMNS, 64):
+        for line in range(0, 2 * width, 64):
             emit_prefetch(builder, place(weights_at, _AHEAD_BYTES + line, ir.IntType(8)))
-        weights = [load(weights_at, half, _SUMS) for half in halves]
-        for row in range(rows):
-            pair = spread(load(inputs_at, 2 * BLOCK * row, _I32))
-            for total, weight in zip(sums[row], weights, strict=True):
-                builder.store(_add_products(builder, builder.load(total), pair, weight), total)
+        steps = [(first, 0), (moved(first, quads, 4), width)]
+        for taken in [steps] if _WINOGRAD else [steps[:1], steps[1:]]:
+            weights = [[load(weights_at, offset + half, _SUMS) for _, offset in taken] for half in halves]
+            for row in range(rows):
+                a = [spread(load(inputs_at, 2 * BLOCK * row, _I32)) for inputs_at, _ in taken]
+                for total, b in zip(sums[row], weights, strict=True):
+                    for pair in [(plus(a[0], b[1]), plus(a[1], b[0]))] if crossed[row] else zip(a, b, strict=True):
+                        builder.store(_add_products(builder, builder.load(total), *pair), total)
     for row in range(rows):
-        row_at = builder.gep(tile, [builder.mul(stride, _I64(row))])
-        factor = load(left_scales, 4 * row, ir.FloatType())
+        factor = spread(load(left_notes, 8 * row, ir.FloatType()))
         for total, half in zip(sums[row], halves, strict=True):
-            scaled = builder.fmul(builder.sitofp(builder.load(total), _FLOATS), load(scales, half, _FLOATS))
-            product = builder.fmul(scaled, spread(factor), flags=["contract"])
-            added = builder.fadd(load(row_at, half, _FLOATS), product, flags=["contract"])
-            builder.store(added, place(row_at, half, _FLOATS), align=4)
+            whole = builder.load(total)
+            if crossed[row]:
+                excess = builder.add(
+                    spread(load(left_notes, 8 * row + 4, _I32)), load(right_notes, width + half, _SUMS)
+                )
+                whole = builder.sub(whole, excess)
+            scaled = builder.fmul(builder.sitofp(whole, _FLOATS), load(right_notes, half, _FLOATS))
+            # As one operation, which LLVM cannot regroup in another way for each height of tile.
+            before = load(moved(addend, addend_stride, row), half, _FLOATS)
+            added = emit_call(builder, f"llvm.fma.v{_LANES}f32", _FLOATS, scaled, factor, before)
+            builder.store(added, place(moved(target, target_stride, row), half, _FLOATS), align=4)
 
 
 def _add_products(builder: Any, total: Any, a: Any, b: Any) -> Any:
     """Each lane of `a` and `b` holds two integers."""
-    if ("+avx512vnni" if _LANES == 16 else "+avxvnni") in _FEATURES:
+    if _HAS_VNNI:
         return emit_call(builder, f"llvm.x86.avx512.vpdpwssd.{32 * _LANES}", _SUMS, total, a, b)
     name = "llvm.x86.avx512.pmaddw.d.512" if _LANES == 16 else "llvm.x86.avx2.pmadd.wd"
-    halves = ir.VectorType(ir.IntType(16), 2 * _LANES)
-    return builder.add(total, emit_call(builder, name, _SUMS, builder.bitcast(a, halves), builder.bitcast(b, halves)))
+    return builder.add(total, emit_call(builder, name, _SUMS, builder.bitcast(a, _HALVES), builder.bitcast(b, _HALVES)))

@@ -92,15 +92,31 @@ def sigmoid(x: Any) -> Any:
     return (f32(1) if x > 0 else small) / (f32(1) + small)
 
 
+@intrinsic
+def _larger(typing: Any, a: Any, b: Any) -> Any:
+    """Numba's `max` minds NaN, and so does not vectorise."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = emit_call(builder, "llvm.maxnum.f32", ir.FloatType(), *args)
+        result.fastmath.update({"nnan", "nsz"})
+        return result
+
+    return types.float32(types.float32, types.float32), emit
+
+
+@njit(inline="always")
+def greatest(at: int, count: int) -> Any:
+    values, peak = pointer(at, f32(0)), f32(-1e30)
+    for i in range(count):
+        peak = _larger(peak, values[i])
+    return peak
+
+
 @njit(**OPTIONS)
 def soften(at: int, count: int) -> Any:
     """The scores at an address become unnormalised weights. Returns their sum."""
     wide_vectors()
-    scores, bits, highest, total = pointer(at, f32(0)), pointer(at, np.int32(0)), np.int32(-(2**31)), f32(0)
-    # With all but the sign flipped where that is set, floats sort as integers, whose maximum vectorises.
-    for i in range(count):
-        highest = max(highest, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
-    peak = np.int32(highest ^ (highest >> 31 & 0x7FFFFFFF)).view(f32)
+    scores, peak, total = pointer(at, f32(0)), greatest(at, count), f32(0)
     for i in range(count):
         scores[i] = exp_below_zero(scores[i] - peak)
         total += scores[i]
