@@ -1,7 +1,8 @@
-"""The KV cache's pages in place, for a CPU: storing to them, and attention for single tokens and for longer spans.
+"""The KV cache's pages in place, for a CPU: storing to them, and causal attention in float32.
 
-A span is its first row, its tokens, its `start`, and where its pages begin. Each kernel skips the other's spans, and
-those with no tokens.
+A span is its first row, its tokens, its `start`, and where its pages begin. It may have no tokens. A task is some of a
+span's queries that share a KV head, and a stretch of its keys. Its result for a query is a part: the weighted values,
+the highest score, and the sum of the weights. A query's parts are merged at the end.
 """
 
 from functools import cache
@@ -12,26 +13,29 @@ import torch
 from numba import cfunc, njit
 from torch import Tensor
 
-from triptych.kernels.calls import THREAD, Call, call, run, share, thread_count, thread_number
+from triptych.kernels.calls import THREAD, Call, barrier, call, common, run, share, take
+from triptych.kernels.float_tiles import COLUMNS, LANES, ROWS, multiply, transpose
 from triptych.kernels.intrinsics import (
-    LANES,
     LIKE,
     OPTIONS,
-    TILE_ROWS,
-    accumulate,
     address,
     aligned,
     exp_below_zero,
     f32,
     fill,
+    greatest,
     keep,
     narrow,
     pointer,
     prefetch,
-    soften,
     wide_vectors,
     widen,
 )
+
+# A task's most queries, and the keys that are widened at a time.
+_QUERIES, _KEYS = 96, 64
+# A span of few tokens would be too few tasks, so its keys are split.
+_FEW, _SPLITS = 16, 4
 
 
 @cache
@@ -53,163 +57,159 @@ def store_call(kv: Tensor, cache: Tensor, slots: Tensor) -> Call:
 
 
 @cache
-def _single_kernel(heads: int, kv_heads: int, dim: int, page: int, dtype: torch.dtype) -> Any:
-    """A thread takes all of its heads in one pass over the keys. With constant sizes, inner loops unroll."""
-    group, width, scale, like, size = heads // kv_heads, 2 * kv_heads * dim, dim**-0.5, LIKE[dtype], dtype.itemsize
+def _kernel(heads: int, kv_heads: int, dim: int, page: int, dtype: torch.dtype) -> Any:
+    """With constant sizes, inner loops unroll."""
+    group, like, size, scale = heads // kv_heads, LIKE[dtype], dtype.itemsize, f32(dim**-0.5)
+    slot, wide = 2 * kv_heads * dim * size, -(-dim // COLUMNS) * COLUMNS
 
     @cfunc(THREAD, **OPTIONS)
     def kernel(args: Any) -> None:
         wide_vectors()
-        queries, stored, out = pointer(args[1], like), pointer(args[2], like), pointer(args[3], like)
-        spans, pages, stride, task = pointer(args[4], args[4]), pointer(args[5], args[5]), args[6], 0
-        own = share(heads * sum([spans[4 * span + 1] == 1 for span in range(args[0])]))
-        for span in range(0, 4 * args[0], 4):
-            if spans[span + 1] != 1:
-                continue
-            first, last, task = max(own.start - task, 0), min(own.stop - task, heads), task + heads
-            if first >= last:
-                continue
-            row, length, table = spans[span], spans[span + 2] + 1, spans[span + 3]
-            memory = aligned(heads * (2 * dim + length + 1), f32)
-            query, result = pointer(address(memory, 0), f32(0)), pointer(address(memory, heads * dim), f32(0))
-            totals, scores_at = (
-                pointer(address(memory, 2 * heads * dim), f32(0)),
-                address(memory, heads * (2 * dim + 1)),
+        spans, count = pointer(args[4], args[4]), args[0]
+        # For each span, its first task and its first part.
+        tasks, places = np.zeros(count + 1, np.int64), np.zeros(count + 1, np.int64)
+        for span in range(count):
+            tokens = spans[4 * span + 1]
+            tasks[span + 1] = tasks[span] + -(-tokens * group // _QUERIES) * kv_heads * _splits(tokens)
+            places[span + 1] = places[span] + tokens * heads * _splits(tokens)
+        parts, memory = common(args, 4 * places[count] * (dim + 2))
+        q, result, scores = aligned(_QUERIES * dim, f32), aligned(_QUERIES * wide, f32), aligned(ROWS * _KEYS, f32)
+        keys, values, peaks, totals = (
+            aligned(dim * _KEYS, f32),
+            aligned(_KEYS * wide, f32),
+            aligned(_QUERIES, f32),
+            aligned(_QUERIES, f32),
+        )
+        fill(address(values, 0), len(values), 0)
+        span, task = 0, take(args)
+        while task < tasks[count]:
+            while task >= tasks[span + 1]:
+                span += 1
+            row, tokens, start, table = spans[4 * span], spans[4 * span + 1], spans[4 * span + 2], spans[4 * span + 3]
+            # Backwards, because later queries have more keys. Query n is token n // group's, for a head of the group.
+            number, splits = tasks[span + 1] - 1 - task, _splits(tokens)
+            kv_head, split, first = (
+                number % kv_heads,
+                number // kv_heads % splits,
+                number // kv_heads // splits * _QUERIES,
             )
-            scores, lines = pointer(scores_at, f32(0)), (first // group * dim, ((last - 1) // group + 1) * dim)
-            for i in range(first * dim, last * dim):
-                query[i], result[i] = widen(queries[row * stride + i]) * f32(scale), 0
-            for key in range(length):
-                at, later = _slot(pages, table, key, page), _slot(pages, table, min(key + page, length - 1), page)
-                _fetch(args[2] + size * (later * width + lines[0]), size * (lines[1] - lines[0]))
-                for head in range(first, last):
-                    score = f32(0)
-                    for i in range(dim):
-                        score += query[head * dim + i] * widen(stored[at * width + head // group * dim + i])
-                    scores[head * length + key] = score
-            for head in range(first, last):
-                totals[head] = soften(scores_at + 4 * head * length, length)
-            for key in range(length):
-                at, later = _slot(pages, table, key, page), _slot(pages, table, min(key + page, length - 1), page)
-                _fetch(args[2] + size * (later * width + width // 2 + lines[0]), size * (lines[1] - lines[0]))
-                for head in range(first, last):
-                    weight, value = scores[head * length + key], at * width + (kv_heads + head // group) * dim
-                    for i in range(dim):
-                        result[head * dim + i] += weight * widen(stored[value + i])
-            for i in range(first * dim, last * dim):
-                out[row * heads * dim + i] = narrow(result[i] / totals[i // dim], like)
-            keep(memory)
+            used = min(tokens * group - first, _QUERIES)
+            last_key = start + (first + used - 1) // group
+            for n in range(used):
+                at = (row + (first + n) // group) * args[6] + (kv_head * group + (first + n) % group) * dim
+                source, target = pointer(args[1] + size * at, like), pointer(address(q, n * dim), f32(0))
+                for i in range(dim):
+                    target[i] = widen(source[i]) * scale
+                peaks[n], totals[n] = -1e30, 0
+            fill(address(result, 0), used * wide, 0)
+            pages, head, blocks = (
+                pointer(args[5] + 8 * table, table),
+                args[2] + size * kv_head * dim,
+                last_key // _KEYS + 1,
+            )
+            for key in range(blocks * split // splits * _KEYS, blocks * (split + 1) // splits * _KEYS, _KEYS):
+                for lane in range(0, _KEYS, LANES):
+                    here = head + slot * _slot(pages, key + lane, last_key, page)
+                    later = head + slot * _slot(pages, key + lane + _KEYS, last_key, page)
+                    transpose(here, slot, dim, address(keys, lane), 4 * _KEYS, like, size)
+                    for n in range(LANES):
+                        _fetch(later + n * slot, size * dim)
+                        _fetch(later + n * slot + slot // 2, size * dim)
+                        source = pointer(here + n * slot + slot // 2, like)
+                        target = pointer(address(values, (lane + n) * wide), f32(0))
+                        for i in range(dim):
+                            target[i] = widen(source[i])
+                for top in range(max((key - start) * group - first, 0), used, ROWS):
+                    rows, weights = min(used - top, ROWS), (address(scores, 0), 4 * _KEYS)
+                    for i in range(0, _KEYS, COLUMNS):
+                        left, right = (address(q, top * dim), 4 * dim), (address(keys, i), 4 * _KEYS)
+                        multiply((address(scores, i), 4 * _KEYS), left, right, rows, dim, False)
+                    for n in range(top, top + rows):
+                        seen, own = start + (first + n) // group + 1 - key, address(scores, (n - top) * _KEYS)
+                        if seen < _KEYS:
+                            fill(own + 4 * seen, _KEYS - seen, -1e30)
+                        peaks[n], totals[n] = _weigh(own, peaks[n], totals[n], address(result, n * wide), wide)
+                    for i in range(0, wide, COLUMNS):
+                        tile, right = (address(result, top * wide + i), 4 * wide), (address(values, i), 4 * wide)
+                        multiply(tile, weights, right, rows, _KEYS, True)
+            for n in range(used):
+                query = (first + n) // group * heads + kv_head * group + (first + n) % group
+                part = pointer(parts + 4 * (places[span] + query * splits + split) * (dim + 2), f32(0))
+                sums = pointer(address(result, n * wide), f32(0))
+                for i in range(dim):
+                    part[i] = sums[i]
+                part[dim], part[dim + 1] = peaks[n], totals[n]
+            task = take(args)
+        barrier()
+        for span in range(count):
+            row, tokens = spans[4 * span], spans[4 * span + 1]
+            for query in share(tokens * heads):
+                own = parts + 4 * (places[span] + query * _splits(tokens)) * (dim + 2)
+                _merge(own, _splits(tokens), pointer(args[3] + size * (row * heads + query) * dim, like), dim, like)
+        barrier()
+        keep((memory, q, result, scores, keys, values))
 
     return kernel
 
 
 @njit(inline="always")
-def _slot(pages: Any, table: int, key: int, page: int) -> Any:
-    return pages[table + key // page] * page + key % page
+def _splits(tokens: int) -> int:
+    return _SPLITS if tokens <= _FEW else 1
+
+
+@njit(inline="always")
+def _slot(pages: Any, key: int, last_key: int, page: int) -> Any:
+    """Past the last page, that page again. Its values are finite, and get no weight."""
+    return pages[min(key, last_key) // page] * page + key % page
 
 
 @njit(inline="always")
 def _fetch(at: int, size: int) -> None:
     """Pages lie anywhere, so the hardware cannot guess what is read next."""
-    for line in range(at, at + size, 64):
-        prefetch(line)
-
-
-@cache
-def _many_kernel(heads: int, kv_heads: int, dim: int, page: int, dtype: torch.dtype) -> Any:
-    """The queries that share a KV head lie side by side in a vector's lanes, so each key is read once for all."""
-    group, width, scale, tile = heads // kv_heads, 2 * kv_heads * dim, dim**-0.5, page * LANES
-    like, size = LIKE[dtype], dtype.itemsize
-
-    @cfunc(THREAD, **OPTIONS)
-    def kernel(args: Any) -> None:
-        wide_vectors()
-        queries, out = pointer(args[1], like), pointer(args[3], like)
-        spans, pages, stride, task = pointer(args[4], args[4]), pointer(args[5], args[5]), args[6], 0
-        lanes, result, wide = aligned(dim * LANES, f32), aligned(dim * LANES, f32), aligned(page * dim, f32)
-        peaks, totals = aligned(tile, f32), aligned(tile, f32)
-        lanes_at, result_at, wide_at = address(lanes, 0), address(result, 0), address(wide, 0)
-        for span in range(0, args[0] * 4, 4):
-            row, count, start, table = spans[span], spans[span + 1], spans[span + 2], spans[span + 3]
-            for part in range(kv_heads * ((count * group + LANES - 1) // LANES) if count > 1 else 0):
-                task += 1
-                if task % thread_count() != thread_number():
-                    continue
-                # Lane l holds query number first + l: token (first + l) // group, and a head of its group.
-                kv_head, first = part % kv_heads, part // kv_heads * LANES
-                used = min(count * group - first, LANES)
-                length = (start + (first + used - 1) // group) // page + 1
-                scores = aligned(length * tile, f32)
-                for array in (lanes, result, totals, scores):
-                    fill(address(array, 0), len(array), 0)
-                fill(address(peaks, 0), tile, -1e30)
-                for lane in range(used):
-                    at = (row + (first + lane) // group) * stride + (kv_head * group + (first + lane) % group) * dim
-                    for i in range(dim):
-                        lanes[i * LANES + lane] = widen(queries[at + i]) * f32(scale)
-                scores_at = address(scores, 0)
-                for number in range(length):
-                    at, later = pages[table + number], pages[table + min(number + 1, length - 1)]
-                    _widen_page(args[2] + size * kv_head * dim, at, later, wide_at, page, width, dim, size, like)
-                    for key in range(0, page, TILE_ROWS):
-                        target = scores_at + 4 * (number * tile + key * LANES)
-                        accumulate(target, wide_at + 4 * key * dim, dim, 1, lanes_at, dim)
-                for lane in range(LANES):
-                    for key in range(start + (first + min(lane, used - 1)) // group + 1, length * page):
-                        scores[key * LANES + lane] = -1e30
-                _soften_lanes(scores_at, length, peaks, totals)
-                for number in range(length):
-                    at, later = pages[table + number], pages[table + min(number + 1, length - 1)]
-                    values = args[2] + size * (kv_heads + kv_head) * dim
-                    _widen_page(values, at, later, wide_at, page, width, dim, size, like)
-                    for i in range(0, dim, TILE_ROWS):
-                        accumulate(
-                            result_at + 4 * i * LANES, wide_at + 4 * i, 1, dim, scores_at + 4 * number * tile, page
-                        )
-                for lane in range(used):
-                    total = totals[lane::LANES].sum()
-                    at = ((row + (first + lane) // group) * heads + kv_head * group + (first + lane) % group) * dim
-                    for i in range(dim):
-                        out[at + i] = narrow(result[i * LANES + lane] / total, like)
-                keep((scores, wide))
-
-    return kernel
+    for line in range(0, size, 64):
+        prefetch(at + line)
 
 
 @njit(inline="always")
-def _widen_page(
-    head: int, number: int, later: int, target: int, page: int, width: int, dim: int, size: int, like: Any
-) -> None:
-    """One head's part of a page, while that of the page `later` is fetched."""
-    stored, wide = pointer(head + size * number * page * width, like), pointer(target, f32(0))
-    for key in range(page):
-        _fetch(head + size * (later * page + key) * width, size * dim)
+def _weigh(scores_at: int, peak: Any, total: Any, result_at: int, width: int) -> tuple[Any, Any]:
+    """A query's scores become weights. Returns its highest score and the sum of its weights, with those before."""
+    scores, result, highest, mass = (
+        pointer(scores_at, f32(0)),
+        pointer(result_at, f32(0)),
+        greatest(scores_at, _KEYS),
+        f32(0),
+    )
+    if highest > peak:
+        decay = exp_below_zero(peak - highest)
+        peak, total = highest, total * decay
+        for i in range(width):
+            result[i] *= decay
+    for i in range(_KEYS):
+        scores[i] = exp_below_zero(scores[i] - peak)
+        mass += scores[i]
+    return peak, total + mass
+
+
+@njit(inline="always")
+def _merge(parts_at: int, count: int, out: Any, dim: int, like: Any) -> None:
+    parts, peak, total = pointer(parts_at, f32(0)), f32(-1e30), f32(0)
+    for at in range(0, count * (dim + 2), dim + 2):
+        peak = max(peak, parts[at + dim])
+    for at in range(0, count * (dim + 2), dim + 2):
+        weight = exp_below_zero(parts[at + dim] - peak)
+        total += weight * parts[at + dim + 1]
         for i in range(dim):
-            wide[key * dim + i] = widen(stored[key * width + i])
+            parts[i] = weight * parts[at + i] + (parts[i] if at else f32(0))
+    for i in range(dim):
+        out[i] = narrow(parts[i] / total, like)
 
 
-@njit(**OPTIONS)
-def _soften_lanes(scores_at: int, length: int, peaks: np.ndarray, totals: np.ndarray) -> None:
-    """Scores [length, page, LANES] become unnormalised weights. `peaks` and `totals` are [page, LANES]."""
-    wide_vectors()
-    scores, tile = pointer(scores_at, f32(0)), len(peaks)
-    for at in range(0, length * tile, tile):
-        for j in range(tile):
-            peaks[j] = scores[at + j] if scores[at + j] > peaks[j] else peaks[j]
-    for lane in range(LANES):
-        peaks[lane::LANES] = peaks[lane::LANES].max()
-    for at in range(0, length * tile, tile):
-        for j in range(tile):
-            scores[at + j] = exp_below_zero(scores[at + j] - peaks[j])
-            totals[j] += scores[at + j]
-
-
-def attend_call(queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, out: Tensor, many: bool) -> Call:
-    """As `paged.attend`, for the spans of one token, or of `many`. For those, `dim` must be a multiple of 8."""
-    build, (_, heads, dim) = _many_kernel if many else _single_kernel, queries.shape
-    kernel = build(heads, cache.shape[2] // 2, dim, cache.shape[1], out.dtype)
+def attend_call(queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, out: Tensor) -> Call:
+    """As `paged.attend`, for spans of any length."""
+    _, heads, dim = queries.shape
+    kernel = _kernel(heads, cache.shape[2] // 2, dim, cache.shape[1], out.dtype)
     return call(kernel, len(spans), queries, cache, out, spans, pages, queries.stride(0))
 
 
-def attend(queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, out: Tensor, many: bool) -> None:
-    run(attend_call(queries, cache, spans, pages, out, many))
+def attend(queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, out: Tensor) -> None:
+    run(attend_call(queries, cache, spans, pages, out))

@@ -4,7 +4,6 @@ import sys
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from numba import cfunc, njit
 from torch import Tensor, nn

@@ -19,7 +19,18 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from triptych.kernels.intrinsics import OPTIONS, address, emit_call, emit_prefetch, f32, pointer, wide_vectors, widen
+from triptych.kernels.intrinsics import (
+    OPTIONS,
+    address,
+    each_case,
+    emit_call,
+    emit_prefetch,
+    emit_spread,
+    f32,
+    pointer,
+    wide_vectors,
+    widen,
+)
 
 # Numba's view, not the CPU's: on some virtual machines it leaves AVX out, and LLVM would then abort on `multiply`.
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
@@ -110,14 +121,8 @@ def multiply(target: Any, addend: Any, rows: int, left: Any, right: Any, quads: 
 def _multiply(typing: Any, *given: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         rows, *rest = cgutils.unpack_tuple(builder, args[0])
-        end = builder.append_basic_block()
-        switch = builder.switch(rows, end)
-        for count in range(1, ROWS + 1):
-            switch.add_case(_I64(count), case := builder.append_basic_block())
-            builder.position_at_end(case)
+        for count in each_case(builder, rows, ROWS):
             _emit_tile(builder, count, *rest)
-            builder.branch(end)
-        builder.position_at_end(end)
 
     return types.void(types.StarArgTuple.from_types(given)), emit
 
@@ -136,8 +141,7 @@ def _emit_tile(
         return builder.load(place(address, offset, kind), align=2)
 
     def spread(value: Any) -> Any:
-        blank = ir.Constant(ir.VectorType(value.type, _LANES), ir.Undefined)
-        return builder.shuffle_vector(builder.insert_element(blank, value, _I32(0)), blank, _SUMS(None))
+        return emit_spread(builder, value, _LANES)
 
     def plus(a: Any, b: Any) -> Any:
         return builder.bitcast(builder.add(builder.bitcast(a, _HALVES), builder.bitcast(b, _HALVES)), _SUMS)

@@ -1,5 +1,6 @@
-"""What the compiled kernels are built from: raw memory, bfloat16, and one small matrix product."""
+"""What the compiled kernels are built from: raw memory, bfloat16, and pieces of vector code."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,6 @@ LIKE = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
 OPTIONS: dict[str, Any] = {"cache": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 _I32 = ir.IntType(32)
 f32 = np.float32
-# The tile of `accumulate`, which fits the vector registers.
-LANES, TILE_ROWS = 16, 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 4
 
 
 @njit(inline="always")
@@ -113,17 +112,6 @@ def greatest(at: int, count: int) -> Any:
 
 
 @njit(**OPTIONS)
-def soften(at: int, count: int) -> Any:
-    """The scores at an address become unnormalised weights. Returns their sum."""
-    wide_vectors()
-    scores, peak, total = pointer(at, f32(0)), greatest(at, count), f32(0)
-    for i in range(count):
-        scores[i] = exp_below_zero(scores[i] - peak)
-        total += scores[i]
-    return total
-
-
-@njit(**OPTIONS)
 def fill(at: int, count: int, value: float) -> None:
     """Numba's own assignment to a slice does not vectorise."""
     values = pointer(at, f32(0))
@@ -148,28 +136,19 @@ def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
-@intrinsic
-def accumulate(typing: Any, c: Any, a: Any, a_row: Any, a_step: Any, b: Any, steps: Any) -> Any:
-    """c[r, :] += a[r * a_row + i * a_step] * b[i, :] for each i below `steps`, on addresses of float32.
+def emit_spread(builder: Any, value: Any, lanes: int) -> Any:
+    blank = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+    first = ir.Constant(ir.VectorType(_I32, lanes), None)
+    return builder.shuffle_vector(builder.insert_element(blank, value, _I32(0)), blank, first)
 
-    `c` has TILE_ROWS rows, and both it and `b` have LANES columns.
-    """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        vector, whole = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
-        c, b = (builder.inttoptr(args[i], vector.as_pointer()) for i in (0, 4))
-        a, (a_row, a_step) = builder.inttoptr(args[1], ir.FloatType().as_pointer()), args[2:4]
-        places = [builder.gep(c, [whole(row)]) for row in range(TILE_ROWS)]
-        sums = [cgutils.alloca_once_value(builder, builder.load(place, align=4)) for place in places]
-        blank, first = ir.Constant(vector, ir.Undefined), ir.Constant(ir.VectorType(_I32, LANES), None)
-        with cgutils.for_range(builder, args[5]) as loop:
-            lanes = builder.load(builder.gep(b, [loop.index]), align=4)
-            for row, total in enumerate(sums):
-                at = builder.add(builder.mul(whole(row), a_row), builder.mul(loop.index, a_step))
-                one = builder.insert_element(blank, builder.load(builder.gep(a, [at])), _I32(0))
-                product = builder.fmul(builder.shuffle_vector(one, blank, first), lanes, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
-        for place, total in zip(places, sums, strict=True):
-            builder.store(builder.load(total), place, align=4)
-
-    return types.void(*[types.int64] * 6), emit
+def each_case(builder: Any, value: Any, most: int) -> Iterator[int]:
+    """What is emitted for each number from 1 to `most` runs when `value` is that number."""
+    end = builder.append_basic_block()
+    switch = builder.switch(value, end)
+    for number in range(1, most + 1):
+        switch.add_case(value.type(number), case := builder.append_basic_block())
+        builder.position_at_end(case)
+        yield number
+        builder.branch(end)
+    builder.position_at_end(end)

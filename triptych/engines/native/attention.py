@@ -17,23 +17,18 @@ from triptych.engines.native.batch import Batch, upload
 from triptych.engines.native.pages import pages_for
 from triptych.models.network import Attend, attend_to_all
 
-_PREFILL_ROWS, _FEW = 128, 16
+_PREFILL_ROWS = 128
 
 
 class CpuAttention:
-    """Also for Apple's GPUs. A few tokens read their pages in place, if a kernel can. The rest gather them for SDPA."""
+    """Also for Apple's GPUs. Where no kernel reads the pages in place, they are gathered for SDPA."""
 
     def __init__(self, layers: Sequence[Tensor], batch: Batch) -> None:
         device = layers[0].device
         self._layers, self._slots, self._pages = layers, upload(batch.slots, device), upload(batch.pages, device)
         self._kernels: Any = kernels.on(layers[0])
-        most = _FEW if hasattr(self._kernels, "attend") else 0
-        counts, most = batch.spans[:, 1], min(most, 1) if layers[0].shape[-1] % 8 else most
-        in_place = counts <= most
-        self._singles = torch.from_numpy(batch.spans[in_place & (counts == 1)])
-        self._few = torch.from_numpy(batch.spans[in_place & (counts > 1)])
-        self._gathered = []
-        for row, count, start, table in batch.spans[~in_place].tolist():
+        self._spans, self._gathered = torch.from_numpy(batch.spans), []
+        for row, count, start, table in () if hasattr(self._kernels, "attend") else batch.spans.tolist():
             mask = torch.full((count, start + count), -torch.inf, device=device).triu_(start + 1)
             wanted = self._pages[table : table + pages_for(start + count)]
             self._gathered.append((slice(row, row + count), wanted, mask))
@@ -41,10 +36,8 @@ class CpuAttention:
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
         pages, out = self._layers[layer], queries.new_empty(queries.shape)
         pages.flatten(0, 1).index_copy_(0, self._slots, kv)
-        if len(self._singles):
-            self._kernels.attend(queries, pages, self._singles, self._pages, out, many=False)
-        if len(self._few):
-            self._kernels.attend(queries, pages, self._few, self._pages, out, many=True)
+        if not self._gathered:
+            self._kernels.attend(queries, pages, self._spans, self._pages, out)
         for rows, wanted, mask in self._gathered:
             # On a CPU, SDPA is no faster in bfloat16.
             stored = pages.index_select(0, wanted).flatten(0, 1)[None, : mask.shape[1]].float()

@@ -17,7 +17,7 @@ from triptych.models.rotary import Angles, Rotary
 
 def program_rows(network: Network) -> int:
     """The most rows that a program could run for this network, once its linear layers have been swapped."""
-    if type(network) is not Llama or network.traits.output_norms or network.head_dim % 8:
+    if type(network) is not Llama or network.traits.output_norms:
         return 0
     first: Any = network.layers[0]
     return int(getattr(first.self_attn.qkv, "kernel_rows", 0))
@@ -59,8 +59,7 @@ class DecodeProgram:
             yield attention.qkv.call(normed, qkv)
             yield rotate_call(qkv[:, : heads + network.kv_heads], self._angles, heads, norms, eps)
             yield store_call(qkv[:, heads:], cache, self._slots)
-            for many in (False, True):
-                yield attend_call(qkv[:, :heads], cache, self._spans, self._pages, self._attended, many)
+            yield attend_call(qkv[:, :heads], cache, self._spans, self._pages, self._attended)
             yield attention.o_proj.call(self._attended, x)
             yield norm_call(residual, x, layer.post_attention_layernorm.weight, eps, normed)
             yield mlp.gate_up.call(normed, self._gate_up)
