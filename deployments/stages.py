@@ -41,7 +41,7 @@ def load_stages(
 ) -> tuple[dict[StageName, Any], dict[str, str]]:
     """The stages, and the facts for their report."""
     with loading(model, names, gpu_memory) as (gpu_memory, lock_folder):
-        from triptych.devices.device import claim
+        from triptych.devices.device import claim, loading_threads
         from triptych.families import open_family
 
         family: Any = open_family(model)
@@ -50,7 +50,8 @@ def load_stages(
             from triptych.stages.encoder import Encoder
 
             device = claim("encoder", model.settings.dtype_of("encoder"), gpu_memory, lock_folder)
-            stages["encoder"], facts = Encoder(family, device), device.facts
+            with loading_threads():
+                stages["encoder"], facts = Encoder(family, device), device.facts
         if "decoder" in names:
             from triptych.engines.choice import open_engine
             from triptych.stages.decoder import Decoder

@@ -2,8 +2,8 @@
 
 import ctypes
 import platform
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from torch import device as TorchDevice
 from torch import dtype as TorchDType
 
 from triptych import kernels
-from triptych.devices.cores import Turns, must_take_turns, stage_threads
+from triptych.devices.cores import Turns, must_take_turns, stage_threads, usable_cores
 from triptych.devices.ranks import Ranks
 from triptych.settings import MIB, DType, StageName
 
@@ -77,6 +77,17 @@ def claim_rank(ranks: Ranks, stage: StageName, dtype: DType, gpu_memory: float, 
     device = replace(claim(stage, dtype, gpu_memory, lock_folder), ranks=ranks)
     torch.set_num_threads(max(stage_threads() // ranks.size, 1))
     return device
+
+
+@contextmanager
+def loading_threads() -> Iterator[None]:
+    """Stages load at the same time, without turns. On very few cores, a second thread would mostly spin."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if usable_cores() > 4 else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _choose(dtype: DType, has_bfloat16: bool, otherwise: torch.dtype) -> torch.dtype:

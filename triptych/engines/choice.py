@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
-from triptych.devices.device import claim
+from triptych.devices.device import claim, loading_threads
 from triptych.engines.native.engine import NativeEngine
 from triptych.engines.protocol import Engine
 from triptych.errors import LoadError
@@ -36,7 +36,8 @@ def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Calla
     device = claim("decoder", settings.dtype_of("decoder"), gpu_memory, lock_folder)
     # Only pages have anything to draft from.
     decoder = settings.decoder if family.dialect else settings.decoder.model_copy(update={"drafters": ()})
-    return NativeEngine(family.load_decoder(device), family.vocabulary, device, decoder, family.context)
+    with loading_threads():
+        return NativeEngine(family.load_decoder(device), family.vocabulary, device, decoder, family.context)
 
 
 def _open_vllm(family: Family, gpu_memory: float) -> Engine:

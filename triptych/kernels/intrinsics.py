@@ -121,14 +121,14 @@ def fill(at: int, count: int, value: float) -> None:
 
 @intrinsic
 def prefetch(typing: Any, at: Any) -> Any:
-    """Starts to load a cache line. The address need not be valid."""
+    """Starts to load a line into the second cache. The address need not be valid."""
     return types.void(types.int64), lambda _, builder, __, args: emit_prefetch(
-        builder, builder.inttoptr(args[0], cgutils.voidptr_t)
+        builder, builder.inttoptr(args[0], cgutils.voidptr_t), 2
     )
 
 
-def emit_prefetch(builder: Any, place: Any) -> None:
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(3), _I32(1))
+def emit_prefetch(builder: Any, place: Any, locality: int = 3) -> None:
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(locality), _I32(1))
 
 
 def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
