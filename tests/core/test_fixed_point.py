@@ -59,6 +59,12 @@ def test_no_sum_overflows_and_zeros_stay_zero():
     torch.testing.assert_close(FixedLinear(linear)(x).double(), exact(linear, x), rtol=1e-3, atol=1e-3)
 
 
+def test_the_largest_input_and_weight_can_meet_in_any_two_places():
+    linear = layer(16, 32)
+    linear.weight[:] = x = torch.cat((torch.eye(16), -torch.eye(16)))
+    torch.testing.assert_close(FixedLinear(linear)(x).double(), exact(linear, x), rtol=0, atol=1e-3)
+
+
 def test_a_row_that_is_not_finite_spoils_only_itself():
     fixed, x = FixedLinear(layer(70, 9)), torch.randn(3, 70)
     x[0, 5], x[1, 5] = torch.nan, torch.inf

@@ -111,7 +111,7 @@ def _attend(queries: int, stored: int, out: int, rows: int, tokens: int, width: 
             for key in range(0, count, COLUMNS):
                 panel, target = block + key // COLUMNS * key_bytes, (address(scores, key), 4 * _STRIDE)
                 right = panel, panel + key_bytes - 8 * COLUMNS
-                multiply(target, (address(zeros, 0), 0), height, left, right, quads_in(dim))
+                multiply(target, (address(zeros, 0), 0), height, left, right, quads_in(dim), (0, 0))
             for row in range(height if count < BLOCK else 0):
                 fill(address(scores, row * _STRIDE + count), BLOCK - count, -1e30)
             _soften(address(scores, 0), height, highest, masses)
@@ -133,7 +133,7 @@ def _attend(queries: int, stored: int, out: int, rows: int, tokens: int, width: 
             for i in range(0, dim, COLUMNS):
                 panel = block + BLOCK // COLUMNS * key_bytes + i // COLUMNS * value_bytes
                 tile, right = (address(result, top * wide + i), 4 * wide), (panel, panel + value_bytes - 8 * COLUMNS)
-                multiply(tile, tile, height, (address(weights, 0), address(notes, 0)), right, BLOCK // 4)
+                multiply(tile, tile, height, (address(weights, 0), address(notes, 0)), right, BLOCK // 4, (0, 0))
     for row in range(rows):
         source_row, target_row = pointer(address(result, row * wide), f32(0)), pointer(out + 4 * row * width, f32(0))
         for i in range(dim):

@@ -98,6 +98,8 @@ def _linear_kernel(dtype: torch.dtype) -> Any:
         task = own.start if streams else take(args)
         while task < (own.stop if streams else panels * chunks):
             top, first = task // panels * chunk, task % panels * COLUMNS
+            # Its few tiles then share the fetching of the next block, so that the memory is busy during all of them.
+            step = -(-8 * COLUMNS // max(-(-min(rows - top, chunk) // ROWS), 1))
             for block in range(blocks):
                 right = args[4] + 8 * first * quads + 2 * BLOCK * COLUMNS * block
                 right_notes = args[5] + 8 * (first * blocks + block * COLUMNS)
@@ -106,9 +108,11 @@ def _linear_kernel(dtype: torch.dtype) -> Any:
                 for row in range(top, min(top + chunk, rows), ROWS):
                     tile, at = (address(sums, (row - top) * COLUMNS), 4 * COLUMNS), block * rows + row
                     out, height = args[7] + size * (row * outputs + first), min(rows - row, ROWS)
+                    later = right + 2 * BLOCK * COLUMNS + (row - top) // ROWS * depth * step
                     multiply(
                         (out, 4 * outputs) if direct else tile, tile if block else (args[6] + 4 * first, 0), height,
                         (left + 2 * BLOCK * at, notes + 8 * at), (right, right_notes), depth,
+                        (later, step) if streams else (0, 0),
                     )  # fmt: skip
                     if last and not direct:
                         values = pointer(tile[0], f32(0))

@@ -43,7 +43,7 @@ _HAS_VNNI = ("+avx512vnni" if _LANES == 16 else "+avxvnni") in _FEATURES
 # a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1. In integers it is exact, as long as those sums fit 16 bits.
 _WINOGRAD = _LANES == 16 and _HAS_VNNI and "+sse4a" in _FEATURES
 _LENGTH, _LARGEST = 46_300, 16_383 if _WINOGRAD else 32_767
-_AHEAD_BYTES = 2048
+_NEAR_BYTES = 2048
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _SUMS, _FLOATS = ir.VectorType(_I32, _LANES), ir.VectorType(ir.FloatType(), _LANES)
 _HALVES = ir.VectorType(ir.IntType(16), 2 * _LANES)
@@ -108,13 +108,14 @@ def pack_panel(source: Any, outputs: int, stride: int, inputs: int, panel: Any, 
 
 
 @njit(**OPTIONS)
-def multiply(target: Any, addend: Any, rows: int, left: Any, right: Any, quads: int) -> None:
+def multiply(target: Any, addend: Any, rows: int, left: Any, right: Any, quads: int, ahead: Any) -> None:
     """Up to ROWS rows of COLUMNS floats become one block's product plus `addend`, which may be they themselves.
 
     `target` and `addend` are an address and the bytes between rows. A factor is its address and that of its notes.
+    Meanwhile it can fetch from memory: `ahead` is (0, 0), or an address and the bytes for a quad, up to 8 * COLUMNS.
     """
     wide_vectors()
-    _multiply(rows, quads, *target, *addend, *left, *right)
+    _multiply(rows, quads, *target, *addend, *left, *right, *ahead)
 
 
 @intrinsic
@@ -129,7 +130,7 @@ def _multiply(typing: Any, *given: Any) -> Any:
 
 def _emit_tile(
     builder: Any, rows: int, quads: Any, target: Any, target_stride: Any, addend: Any, addend_stride: Any,
-    left: Any, left_notes: Any, right: Any, right_notes: Any,
+    left: Any, left_notes: Any, right: Any, right_notes: Any, ahead: Any, ahead_step: Any,
 ) -> None:  # fmt: skip
     def moved(address: Any, count: Any, size: int) -> Any:
         return builder.gep(address, [builder.mul(count, _I64(size))])
@@ -146,18 +147,27 @@ def _emit_tile(
     def plus(a: Any, b: Any) -> Any:
         return builder.bitcast(builder.add(builder.bitcast(a, _HALVES), builder.bitcast(b, _HALVES)), _SUMS)
 
-    target, addend, left, left_notes, right, right_notes = (
-        builder.inttoptr(each, cgutils.voidptr_t) for each in (target, addend, left, left_notes, right, right_notes)
+    target, addend, left, left_notes, right, right_notes, ahead = (
+        builder.inttoptr(each, cgutils.voidptr_t)
+        for each in (target, addend, left, left_notes, right, right_notes, ahead)
     )
-    width, halves = 4 * COLUMNS, range(0, 4 * COLUMNS, 4 * _LANES)
+    width, halves, lines = 4 * COLUMNS, range(0, 4 * COLUMNS, 4 * _LANES), range(0, 8 * COLUMNS, 64)
     # With two rows of three, the units that multiply and those that add have as much to do.
     crossed = [_WINOGRAD and row % 3 < 2 for row in range(rows)]
     sums = [[cgutils.alloca_once_value(builder, _SUMS(None)) for _ in halves] for _ in range(rows)]
     with cgutils.for_range(builder, quads) as loop:
         weights_at, first = moved(right, loop.index, 2 * width), moved(left, loop.index, 4)
-        # The hardware's own prefetching stops at each page's end.
-        for line in range(0, 2 * width, 64):
-            emit_prefetch(builder, place(weights_at, _AHEAD_BYTES + line, ir.IntType(8)))
+        with builder.if_else(cgutils.is_true(builder, ahead_step)) as (from_memory, from_cache):
+            with from_memory:
+                for line in lines:
+                    offset = builder.udiv(builder.mul(ahead_step, _I64(line)), _I64(2 * width))
+                    emit_prefetch(
+                        builder, builder.gep(builder.gep(ahead, [builder.mul(loop.index, ahead_step)]), [offset]), 2
+                    )
+            with from_cache:
+                # The hardware's own prefetching stops at each page's end.
+                for line in lines:
+                    emit_prefetch(builder, builder.gep(weights_at, [_I64(_NEAR_BYTES + line)]), 3)
         steps = [(first, 0), (moved(first, quads, 4), width)]
         for taken in [steps] if _WINOGRAD else [steps[:1], steps[1:]]:
             weights = [[load(weights_at, offset + half, _SUMS) for _, offset in taken] for half in halves]

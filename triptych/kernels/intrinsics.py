@@ -127,7 +127,8 @@ def prefetch(typing: Any, at: Any) -> Any:
     )
 
 
-def emit_prefetch(builder: Any, place: Any, locality: int = 3) -> None:
+def emit_prefetch(builder: Any, place: Any, locality: int) -> None:
+    """A `locality` of 3 is the nearest cache, and 2 the second."""
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(locality), _I32(1))
 
 

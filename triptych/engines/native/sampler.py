@@ -109,7 +109,8 @@ def _penalise(logits: Tensor, rows: list[Row], chosen: Tensor | None) -> None:
 
 
 def _scale_repeats(logits: Tensor, rows: list[Row], chosen: Tensor | None) -> None:
-    places, seen = [], []
+    places: list[int] = []
+    seen: list[np.ndarray | list[int]] = []
     for i, (request, ahead) in enumerate(rows):
         if request.sampling.repetition_penalty != 1:
             places.append(i)
