@@ -1,4 +1,4 @@
-"""A seeded decoder of Keye-VL's shape (8B) on one GPU: the graph over HTTP, against transformers or the bare engine."""
+"""A seeded decoder of Keye-VL's shape (8B) on one GPU: over HTTP, against transformers and the bare engine."""
 
 import asyncio
 import json
@@ -92,20 +92,19 @@ def on_transformers(folder: str) -> dict[int, float]:
 def main(
     rounds: int = 3,
     config: Annotated[str, typer.Option(help="JSON that overrides parts of the decoder's config.")] = "{}",
-    bare: Annotated[bool, typer.Option(help="Compare with our engine in process, not with transformers.")] = False,
+    transformers: Annotated[bool, typer.Option(help="Compare with transformers too.")] = True,
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(KEYE_DECODER | json.loads(config)))
         ours = through_http(folder, rounds)
         print(torch.cuda.get_device_name() if ON_GPU else "CPU", ours, flush=True)
-        if bare:
-            for streams, engine in on_the_bare_engine(folder, rounds).items():
-                share = ours[streams].tokens_a_second / engine.tokens_a_second
-                later = ours[streams].first_token_ms - engine.first_token_ms
-                print(f"{streams} streams: {share:.0%} of the throughput and {later:+.0f} ms, against {engine}")
-        else:
-            for streams, theirs in on_transformers(folder).items():
-                print(f"{streams} streams: {theirs / ours[streams].ms_a_token:.1f}x, against {theirs:.1f} ms a token")
+        for streams, theirs in on_transformers(folder).items() if transformers else ():
+            print(f"{streams} streams: {theirs / ours[streams].ms_a_token:.1f}x, against {theirs:.1f} ms a token")
+        torch.cuda.empty_cache()
+        for streams, engine in on_the_bare_engine(folder, rounds).items():
+            share = ours[streams].tokens_a_second / engine.tokens_a_second
+            later = ours[streams].first_token_ms - engine.first_token_ms
+            print(f"{streams} streams: {share:.0%} of the throughput and {later:+.0f} ms, against {engine}")
 
 
 if __name__ == "__main__":
