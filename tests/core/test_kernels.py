@@ -146,6 +146,8 @@ def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans):
     works = [Work(Request(Prompt([0] * end), (), Sampling(1)), start, end) for start, end in spans]
     for work in works:
         work.request.pages = [free.pop() for _ in range(pages_for(work.end))]
+        # Another request has left something in the rest of the last page.
+        cache[work.request.pages[-1], work.end % PAGE or PAGE :] = torch.nan
     batch = Batch.of(works, axes=1)
     qkv = random(len(batch.token_ids), heads + 2 * kv_heads, dim)
     before, rows = exact(cache, qkv)

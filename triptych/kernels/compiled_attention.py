@@ -74,12 +74,8 @@ def _kernel(heads: int, kv_heads: int, dim: int, page: int, dtype: torch.dtype) 
             places[span + 1] = places[span] + tokens * heads * _splits(tokens)
         parts, memory = common(args, 4 * places[count] * (dim + 2))
         q, result, scores = aligned(_QUERIES * dim, f32), aligned(_QUERIES * wide, f32), aligned(ROWS * _KEYS, f32)
-        keys, values, peaks, totals = (
-            aligned(dim * _KEYS, f32),
-            aligned(_KEYS * wide, f32),
-            aligned(_QUERIES, f32),
-            aligned(_QUERIES, f32),
-        )
+        keys, values = aligned(dim * _KEYS, f32), aligned(_KEYS * wide, f32)
+        peaks, totals = np.empty(_QUERIES, f32), np.empty(_QUERIES, f32)
         fill(address(values, 0), len(values), 0)
         span, task = 0, take(args)
         while task < tasks[count]:
@@ -88,11 +84,8 @@ def _kernel(heads: int, kv_heads: int, dim: int, page: int, dtype: torch.dtype) 
             row, tokens, start, table = spans[4 * span], spans[4 * span + 1], spans[4 * span + 2], spans[4 * span + 3]
             # Backwards, because later queries have more keys. Query n is token n // group's, for a head of the group.
             number, splits = tasks[span + 1] - 1 - task, _splits(tokens)
-            kv_head, split, first = (
-                number % kv_heads,
-                number // kv_heads % splits,
-                number // kv_heads // splits * _QUERIES,
-            )
+            kv_head, split = number % kv_heads, number // kv_heads % splits
+            first = number // kv_heads // splits * _QUERIES
             used = min(tokens * group - first, _QUERIES)
             last_key = start + (first + used - 1) // group
             for n in range(used):
@@ -102,11 +95,8 @@ def _kernel(heads: int, kv_heads: int, dim: int, page: int, dtype: torch.dtype) 
                     target[i] = widen(source[i]) * scale
                 peaks[n], totals[n] = -1e30, 0
             fill(address(result, 0), used * wide, 0)
-            pages, head, blocks = (
-                pointer(args[5] + 8 * table, table),
-                args[2] + size * kv_head * dim,
-                last_key // _KEYS + 1,
-            )
+            pages, head = pointer(args[5] + 8 * table, table), args[2] + size * kv_head * dim
+            blocks = last_key // _KEYS + 1
             for key in range(blocks * split // splits * _KEYS, blocks * (split + 1) // splits * _KEYS, _KEYS):
                 for lane in range(0, _KEYS, LANES):
                     here = head + slot * _slot(pages, key + lane, last_key, page)
@@ -119,6 +109,9 @@ def _kernel(heads: int, kv_heads: int, dim: int, page: int, dtype: torch.dtype) 
                         target = pointer(address(values, (lane + n) * wide), f32(0))
                         for i in range(dim):
                             target[i] = widen(source[i])
+                # What another request left there gets no weight, but it need not be finite.
+                for n in range(last_key + 1 - key, _KEYS):
+                    fill(address(values, n * wide), dim, 0)
                 for top in range(max((key - start) * group - first, 0), used, ROWS):
                     rows, weights = min(used - top, ROWS), (address(scores, 0), 4 * _KEYS)
                     for i in range(0, _KEYS, COLUMNS):
@@ -159,7 +152,7 @@ def _splits(tokens: int) -> int:
 
 @njit(inline="always")
 def _slot(pages: Any, key: int, last_key: int, page: int) -> Any:
-    """Past the last page, that page again. Its values are finite, and get no weight."""
+    """Past the last page, that page again."""
     return pages[min(key, last_key) // page] * page + key % page
 
 
@@ -173,12 +166,8 @@ def _fetch(at: int, size: int) -> None:
 @njit(inline="always")
 def _weigh(scores_at: int, peak: Any, total: Any, result_at: int, width: int) -> tuple[Any, Any]:
     """A query's scores become weights. Returns its highest score and the sum of its weights, with those before."""
-    scores, result, highest, mass = (
-        pointer(scores_at, f32(0)),
-        pointer(result_at, f32(0)),
-        greatest(scores_at, _KEYS),
-        f32(0),
-    )
+    scores, result = pointer(scores_at, f32(0)), pointer(result_at, f32(0))
+    highest, mass = greatest(scores_at, _KEYS), f32(0)
     if highest > peak:
         decay = exp_below_zero(peak - highest)
         peak, total = highest, total * decay

@@ -45,10 +45,8 @@ def _kernel() -> Any:
         task = take(args)
         while task < count * groups:
             head, top = task // groups, task % groups * _TASK_ROWS
-            at, stored = (
-                4 * ((head // heads * tokens + top) * width + head % heads * dim),
-                packed + head * blocks * size,
-            )
+            at = 4 * ((head // heads * tokens + top) * width + head % heads * dim)
+            stored = packed + head * blocks * size
             _attend(args[4] + at, stored, args[7] + at, min(tokens - top, _TASK_ROWS), tokens, width, dim, scale)
             task = take(args)
         barrier()
@@ -73,10 +71,8 @@ def _pack(keys: int, values: int, count: int, width: int, dim: int, target: int)
         pack_panel(source, min(count - key, COLUMNS), 4 * width, dim, panel, panel + key_bytes - 8 * COLUMNS, f32(0))
     rows, turned = pointer(values, f32(0)), aligned(COLUMNS * _STRIDE, f32)
     for first in range(0, dim, COLUMNS):
-        panel, columns = (
-            target + BLOCK // COLUMNS * key_bytes + first // COLUMNS * value_bytes,
-            min(dim - first, COLUMNS),
-        )
+        panel = target + BLOCK // COLUMNS * key_bytes + first // COLUMNS * value_bytes
+        columns = min(dim - first, COLUMNS)
         for key in range(BLOCK):
             for i in range(columns):
                 turned[i * _STRIDE + key] = rows[key * width + first + i] if key < count else 0
@@ -93,12 +89,8 @@ def _attend(queries: int, stored: int, out: int, rows: int, tokens: int, width: 
     weights, notes = aligned(ROWS * BLOCK, np.int16), aligned(2 * ROWS, f32)
     scores, zeros, result = aligned(ROWS * _STRIDE, f32), aligned(COLUMNS, f32), aligned(rows * wide, f32)
     # By row: the highest score so far, and the sum of the weights. Then the same for one block.
-    peaks, totals, highest, masses = (
-        np.full(rows, f32(-1e30)),
-        np.zeros(rows, f32),
-        np.empty(ROWS, f32),
-        np.empty(ROWS, f32),
-    )
+    peaks, totals = np.full(rows, f32(-1e30)), np.zeros(rows, f32)
+    highest, masses = np.empty(ROWS, f32), np.empty(ROWS, f32)
     fill(address(zeros, 0), COLUMNS, 0)
     fill(address(result, 0), rows * wide, 0)
     for row in range(rows):

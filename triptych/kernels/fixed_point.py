@@ -159,11 +159,10 @@ def _emit_tile(
         weights_at, first = moved(right, loop.index, 2 * width), moved(left, loop.index, 4)
         with builder.if_else(cgutils.is_true(builder, ahead_step)) as (from_memory, from_cache):
             with from_memory:
+                wanted = builder.gep(ahead, [builder.mul(loop.index, ahead_step)])
                 for line in lines:
                     offset = builder.udiv(builder.mul(ahead_step, _I64(line)), _I64(2 * width))
-                    emit_prefetch(
-                        builder, builder.gep(builder.gep(ahead, [builder.mul(loop.index, ahead_step)]), [offset]), 2
-                    )
+                    emit_prefetch(builder, builder.gep(wanted, [offset]), 2)
             with from_cache:
                 # The hardware's own prefetching stops at each page's end.
                 for line in lines:
@@ -181,10 +180,8 @@ def _emit_tile(
         for total, half in zip(sums[row], halves, strict=True):
             whole = builder.load(total)
             if crossed[row]:
-                excess = builder.add(
-                    spread(load(left_notes, 8 * row + 4, _I32)), load(right_notes, width + half, _SUMS)
-                )
-                whole = builder.sub(whole, excess)
+                excess = spread(load(left_notes, 8 * row + 4, _I32)), load(right_notes, width + half, _SUMS)
+                whole = builder.sub(whole, builder.add(*excess))
             scaled = builder.fmul(builder.sitofp(whole, _FLOATS), load(right_notes, half, _FLOATS))
             # As one operation, which LLVM cannot regroup in another way for each height of tile.
             before = load(moved(addend, addend_stride, row), half, _FLOATS)
