@@ -92,13 +92,13 @@ def on_transformers(folder: str) -> dict[int, float]:
 def main(
     rounds: int = 3,
     config: Annotated[str, typer.Option(help="JSON that overrides parts of the decoder's config.")] = "{}",
-    transformers: Annotated[bool, typer.Option(help="Compare with transformers too.")] = True,
+    bare: Annotated[bool, typer.Option(help="Compare only with our engine in process.")] = False,
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(KEYE_DECODER | json.loads(config)))
         ours = through_http(folder, rounds)
         print(torch.cuda.get_device_name() if ON_GPU else "CPU", ours, flush=True)
-        for streams, theirs in on_transformers(folder).items() if transformers else ():
+        for streams, theirs in () if bare else on_transformers(folder).items():
             print(f"{streams} streams: {theirs / ours[streams].ms_a_token:.1f}x, against {theirs:.1f} ms a token")
         torch.cuda.empty_cache()
         for streams, engine in on_the_bare_engine(folder, rounds).items():

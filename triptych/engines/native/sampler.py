@@ -71,7 +71,7 @@ def _constrain(logits: Tensor, requests: list[Request]) -> None:
 
 def _choose(logits: Tensor, rows: list[Row], chosen: Tensor | None) -> Tensor:
     _penalise(logits, rows, chosen)
-    # On a CPU, NumPy's is ten times as fast.
+    # On a CPU, NumPy's is faster.
     tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
     # Only rows with top_k or top_p pay for a sort.
     for truncated in (False, True):
