@@ -1,3 +1,4 @@
+import io
 import struct
 
 import numpy as np
@@ -9,7 +10,7 @@ from pillow_heif import register_heif_opener
 
 from tests.pictures import noise, raw_png, saved
 from triptych.errors import BadRequest
-from triptych.media.images import FORMATS, decode_image
+from triptych.media.images import FORMATS, decode_image, upright_size
 
 register_heif_opener()
 QUARTERS = np.array([[(255, 0, 0), (0, 255, 0)], [(0, 0, 255), (0, 0, 0)]], np.uint8).repeat(32, 0).repeat(48, 1)
@@ -147,3 +148,21 @@ def test_a_damaged_file_is_read_or_refused(format, where, junk):
         assert shown(data[:at] + (junk + data[at + len(junk) :] if junk else b"")).ndim == 3
     except BadRequest as error:
         assert error.code in ("invalid_image", "image_too_large")
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
+def test_upright_size_follows_the_orientation_without_decoding(kind, monkeypatch):
+    files = {}
+    for orientation in (None, *range(1, 9)):
+        exif = Image.Exif()
+        if orientation:
+            exif[0x0112] = orientation
+        file = io.BytesIO()
+        Image.new("RGB", (48, 32)).save(file, kind, exif=exif.tobytes())
+        files[file.getvalue()] = (32, 48) if orientation in (5, 6, 7, 8) else (48, 32)
+    assert {data: decode_image(data, 10_000).size for data in files} == files
+    reader = type(Image.open(file))
+    monkeypatch.setattr(reader, "load", lambda image: pytest.fail("The pixels were decoded."))
+    assert {data: upright_size(data, 10_000) for data in files} == files
+    with pytest.raises(BadRequest, match="over the limit"):
+        upright_size(file.getvalue(), 1_000)

@@ -27,6 +27,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SWAPS_SIDES = {_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)}
 
 
 def open_image(data: bytes, max_pixels: int) -> Image.Image:
@@ -38,6 +39,16 @@ def open_image(data: bytes, max_pixels: int) -> Image.Image:
         image = Image.open(io.BytesIO(_without_avif_exif(data)), formats=FORMATS)
     check_size(*image.size, max_pixels)
     return image
+
+
+def upright_size(data: bytes, max_pixels: int) -> tuple[int, int]:
+    """Returns the width and height after EXIF rotation. It reads only the header."""
+    image = open_image(data, max_pixels)
+    width, height = image.size
+    # The TIFF reader reports the rotated size already, although it keeps the tag until the pixels are loaded.
+    if image.format != "TIFF" and _orientation(image) in _SWAPS_SIDES:
+        return height, width
+    return width, height
 
 
 def count_pages(data: bytes, max_pixels: int, most: int) -> int:
@@ -114,9 +125,10 @@ def _without_avif_exif(data: bytes) -> bytes:
 
 
 def _orientation(image: Image.Image) -> Image.Transpose | None:
-    """Call it after loading: the TIFF and HEIF readers turn the pixels themselves, and clear the tag."""
+    """The TIFF and HEIF readers rotate the pixels themselves, and have cleared the tag once the image is loaded."""
     with suppress(OSError, SyntaxError, ValueError, TypeError, struct.error):
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        # This calls the base class, because the PNG reader's own method decodes the pixels.
+        return _UPRIGHT.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
     return None
 
 
