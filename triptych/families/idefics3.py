@@ -58,17 +58,34 @@ class Idefics3(VisionFamily):
         _ = self.template, self.processor
 
     def prepare(self, key: str, image: Image, detail: Detail) -> Prepared:
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"size": {"longest_edge": self._longest_edge(image.width, image.height, detail)}}
         if detail == "low":
             options["do_image_splitting"] = False
-        elif detail == "auto":
-            options["size"] = {"longest_edge": min(self.processor.size["longest_edge"], max(image.size))}
         out = self.processor(
             [[image]], do_rescale=False, do_normalize=False, do_pad=False, return_row_col_info=True, **options
         )
         tiles = [np.ascontiguousarray(tile) for tile in out["pixel_values"][0]]
         grid = int(out["rows"][0][0]), int(out["cols"][0][0])
         return Medium(key, grid, len(tiles) * self.tile_tokens), tiles
+
+    def image_tokens(self, width: int, height: int, detail: Detail) -> int:
+        """The processor's own `get_number_of_image_patches` rounds otherwise than its resizing does."""
+        from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
+
+        if detail == "low" or not self.processor.do_image_splitting:
+            return self.tile_tokens
+        no_pixels = torch.empty(0, height, width)
+        short, long = sorted(get_resize_output_image_size(no_pixels, self._longest_edge(width, height, detail)))
+        side = self.processor.max_image_size["longest_edge"]
+        along = math.ceil(long / side)
+        across = math.ceil(int(along * side / (long / short)) / side)
+        tiles = along * across
+        return (1 if tiles == 1 else tiles + 1) * self.tile_tokens
+
+    def _longest_edge(self, width: int, height: int, detail: Detail) -> int:
+        """The checkpoint has no minimum size, so `auto` does not enlarge a small image."""
+        longest: int = self.processor.size["longest_edge"]
+        return min(longest, max(width, height)) if detail == "auto" else longest
 
     @property
     def markers(self) -> list[str]:

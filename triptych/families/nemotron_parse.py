@@ -109,7 +109,13 @@ class NemotronParse(VisionFamily):
         size = content_size(image.height, image.width, *self.model.checkpoint.config["image_size"])
         pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
         rows, columns = self.tower_config.grid(*size)
-        return Medium(key, (rows, columns // MERGE), rows * columns // MERGE + 1), [pixels.transpose(2, 0, 1).copy()]
+        tokens = self.image_tokens(image.width, image.height, detail)
+        return Medium(key, (rows, columns // MERGE), tokens), [pixels.transpose(2, 0, 1).copy()]
+
+    def image_tokens(self, width: int, height: int, detail: Detail) -> int:
+        size = content_size(height, width, *self.model.checkpoint.config["image_size"])
+        rows, columns = self.tower_config.grid(*size)
+        return rows * columns // MERGE + 1
 
     def page_prompt(self, medium: Medium) -> Prompt:
         task = self.vocabulary.backend.encode(TASK, add_special_tokens=False).ids

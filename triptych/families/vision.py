@@ -34,6 +34,13 @@ class VisionFamily(Family, ABC):
     def prepare(self, key: str, image: Image, detail: Detail) -> Prepared: ...
 
     @abstractmethod
+    def image_tokens(self, width: int, height: int, detail: Detail) -> int:
+        """The `Medium.tokens` that `prepare` gives an upright image of this size, found without its pixels.
+
+        The prompt may add text around those tokens. A size that `prepare` refuses raises the same `BadRequest`.
+        """
+
+    @abstractmethod
     def build_tower(self) -> nn.Module:
         """A module that maps a list of pieces to a list of [tokens, width] rows."""
 

@@ -116,7 +116,12 @@ class HunyuanImage3(VisionFamily):
         patches = small.reshape(height // side, side, width // side, side, 3).swapaxes(1, 2)
         grid = (size[1] // self.scale, size[0] // self.scale, *patches.shape[:2])
         pieces = [np.asarray(ImageOps.fit(image, size, Image.Resampling.LANCZOS)), np.ascontiguousarray(patches)]
-        return Medium(key, grid, 1 + grid[0] * grid[1] + self.slots), pieces
+        return Medium(key, grid, self.image_tokens(image.width, image.height, detail)), pieces
+
+    def image_tokens(self, width: int, height: int, detail: Detail) -> int:
+        """A timestep, the VAE's latents, and the vision encoder's slots."""
+        width, height = nearest(list(self.sizes), (width, height))
+        return 1 + (height // self.scale) * (width // self.scale) + self.slots
 
     def count_rows(self, medium: Medium) -> int:
         raise BadRequest("this model takes images only as pictures.", "unsupported_content")

@@ -1,5 +1,6 @@
 """GLM-4V, with a dense decoder."""
 
+from transformers.models.glm4v.image_processing_glm4v import smart_resize
 from transformers.models.glm4v.modeling_glm4v import Glm4vVisionModel
 
 from triptych.families.mrope.library import LibraryFamily
@@ -16,6 +17,11 @@ class Glm4v(LibraryFamily):
     sections = 8, 12, 12
     on_vllm = "glm4", "Glm4ForCausalLM"
     rule = Rule(block_a_step=True)
+
+    def resized_image(self, height: int, width: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
+        """GLM's bounds count an image once for each frame of a time step."""
+        frames = self.processor.image_processor.temporal_patch_size
+        return smart_resize(frames, height, width, frames, self.token_side, min_pixels, max_pixels)
 
     def clip_placeholder(self, clip: ClipFacts) -> str:
         """Each step is written as an image and its time, which versions spell in their own ways."""

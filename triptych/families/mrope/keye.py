@@ -83,10 +83,18 @@ class Keye(MRopeFamily):
         _ = self.template, self.tower_config
 
     def prepare(self, key: str, image: Image.Image, detail: Detail) -> Prepared:
-        bounds = pixel_bounds(self.pixels["min_pixels"], self.pixels["max_pixels"], detail, AREA)
-        height, width = fit((image.height, image.width), *bounds)
+        height, width = self._resized(image.width, image.height, detail)
         piece = np.asarray(image.resize((width, height), self.pixels["resample"])).transpose(2, 0, 1)[None].copy()
         return Medium(key, (height // SIDE, width // SIDE), height * width // AREA), [piece]
+
+    def image_tokens(self, width: int, height: int, detail: Detail) -> int:
+        height, width = self._resized(width, height, detail)
+        return height * width // AREA
+
+    def _resized(self, width: int, height: int, detail: Detail) -> tuple[int, int]:
+        """The height and width at which the vision encoder sees an image."""
+        bounds = pixel_bounds(self.pixels["min_pixels"], self.pixels["max_pixels"], detail, AREA)
+        return fit((height, width), *bounds)
 
     def build_tower(self) -> nn.Module:
         return KeyeTower(self.tower_config)

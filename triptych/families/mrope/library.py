@@ -11,7 +11,8 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import resize
 from transformers import AutoProcessor
-from transformers.models.glm4v.video_processing_glm4v import smart_resize
+from transformers.models.glm4v.video_processing_glm4v import smart_resize as smart_resize_video
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.video_utils import VideoMetadata
 
 from triptych.errors import BadRequest
@@ -76,14 +77,24 @@ class LibraryFamily(MRopeFamily):
 
     def prepare(self, key: str, image: Image, detail: Detail) -> Prepared:
         check_aspect(image.height, image.width)
-        images = self.processor.image_processor
-        least, most = pixel_bounds(
-            images.size["shortest_edge"], images.size["longest_edge"], detail, self.token_side**2
-        )
-        out = images([image], size={"shortest_edge": least, "longest_edge": most}, **_RAW)
+        least, most = self._image_bounds(detail)
+        out = self.processor.image_processor([image], size={"shortest_edge": least, "longest_edge": most}, **_RAW)
         piece = np.ascontiguousarray(self._piece(out["pixel_values"], out["image_grid_thw"])[..., :1, :])
         rows, columns = self._grid(piece)
         return Medium(key, (rows, columns), rows * columns), [piece]
+
+    def image_tokens(self, width: int, height: int, detail: Detail) -> int:
+        check_aspect(height, width)
+        height, width = self.resized_image(height, width, *self._image_bounds(detail))
+        return height * width // self.token_side**2
+
+    def resized_image(self, height: int, width: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
+        """The height and width that the image processor gives an image."""
+        return smart_resize(height, width, self.token_side, min_pixels, max_pixels)
+
+    def _image_bounds(self, detail: Detail) -> tuple[int, int]:
+        size = self.processor.image_processor.size
+        return pixel_bounds(size["shortest_edge"], size["longest_edge"], detail, self.token_side**2)
 
     def prepare_video(
         self, key: str, video: Video, options: ClipOptions, detail: Detail, sound_tokens: int = 0
@@ -119,7 +130,7 @@ class LibraryFamily(MRopeFamily):
         most = min(most, most_pixels * bounded)
         options: dict[str, Any] = {"size": {"shortest_edge": min(least, most), "longest_edge": most}}
         if self.bounds_whole_video:
-            size = smart_resize(count, height, width, len(frames), self.token_side, min(least, most), most)
+            size = smart_resize_video(count, height, width, len(frames), self.token_side, min(least, most), most)
             pixels, options = resize(pixels, list(size), int(videos.resample)), {"do_resize": False}
         # ERNIE's processor draws each frame's time on it.
         times = VideoMetadata(len(frames), fps=1e6, frames_indices=[round(frame.seconds * 1e6) for frame in frames])
