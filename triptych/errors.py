@@ -69,6 +69,10 @@ class LoadError(Exception):
     """A checkpoint that cannot be served, with the reason."""
 
 
+class HubUnavailable(LoadError):
+    """The Hugging Face Hub is down, unreachable or rate limiting. The checkpoint may well load later."""
+
+
 class JobError(Exception):
     """A job that cannot start or go on, with the reason. It is no fault of one row."""
 
