@@ -1,10 +1,12 @@
 """Which engine runs a model's decoder."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+from triptych.checkpoints.source import is_hub_outage
 from triptych.devices.device import claim, loading_threads
 from triptych.engines.native.engine import NativeEngine
 from triptych.engines.protocol import Engine
@@ -13,25 +15,26 @@ from triptych.families.base import Family
 
 
 def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Callable[[str], None]) -> Engine:
-    """`auto` is vLLM where that is installed and can run the model, except for parsers, which `native` drafts for.
+    """`auto` is vLLM, except for parsers, which `native` drafts for, and where vLLM is known not to run the model.
 
-    The arguments are those of `claim`.
+    A vLLM that should run the model and fails to start is an error. The arguments are those of `claim`.
     """
     model, settings = family.model, family.model.settings
-    reason = "the config says so"
-    if settings.engine == "auto" and family.dialect and not model.needs_vllm:
+    reason: str | None
+    if settings.engine == "native":
+        reason = "the config says so"
+    elif settings.engine == "auto" and family.dialect and not model.needs_vllm:
         reason = "it is a parser"
-    elif settings.engine != "native":
-        try:
-            engine = _open_vllm(family, gpu_memory)
-            log(f"'{model.name}' runs on vLLM")
-            return engine
-        except Exception as error:
-            if settings.engine == "auto" and model.needs_vllm and isinstance(error, LoadError):
-                raise LoadError(f"only vLLM can run {model.needs_vllm}, but {error}") from error
-            if settings.engine == "vllm" or model.needs_vllm:
-                raise
-            reason = str(error)
+    else:
+        reason = _why_not_vllm(family, gpu_memory)
+        if reason and settings.engine == "vllm":
+            raise LoadError(reason)
+        if reason and model.needs_vllm:
+            raise LoadError(f"only vLLM can run {model.needs_vllm}, but {reason}")
+    if not reason:
+        engine = _open_vllm(family, gpu_memory)
+        log(f"'{model.name}' runs on vLLM")
+        return engine
     log(f"'{model.name}' runs on the native engine, because {reason}")
     device = claim("decoder", settings.dtype_of("decoder"), gpu_memory, lock_folder)
     # Only pages have anything to draft from.
@@ -40,10 +43,37 @@ def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Calla
         return NativeEngine(family.load_decoder(device), family.vocabulary, device, decoder, family.context)
 
 
-def _open_vllm(family: Family, gpu_memory: float) -> Engine:
+def _why_not_vllm(family: Family, gpu_memory: float) -> str | None:
     if not find_spec("vllm"):
-        raise LoadError("vLLM is not installed; install Triptych with its [vllm] extra")
+        return "vLLM is not installed; install Triptych with its [vllm] extra"
+    try:
+        _ = family.vllm_config
+    except LoadError as error:
+        return str(error)
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    from triptych.engines.vllm.engine import VllmEngine
+    with _starting_vllm(family):
+        from vllm.platforms import current_platform
 
-    return VllmEngine(family, gpu_memory)
+    device = "cuda" if gpu_memory else "cpu"
+    if current_platform.device_type != device:
+        return f"this build of vLLM does not run on the decoder's device, {device}"
+    return None
+
+
+def _open_vllm(family: Family, gpu_memory: float) -> Engine:
+    with _starting_vllm(family):
+        from triptych.engines.vllm.engine import VllmEngine
+
+        return VllmEngine(family, gpu_memory)
+
+
+@contextmanager
+def _starting_vllm(family: Family) -> Iterator[None]:
+    """Where `auto` chose vLLM, its errors say how to do without it. They stay final or transient, as they were."""
+    try:
+        yield
+    except Exception as error:
+        if family.model.settings.engine == "vllm" or family.model.needs_vllm or is_hub_outage(error):
+            raise
+        message = f"vLLM failed to start ({type(error).__name__}: {error}). To run without it, set engine: native"
+        raise (LoadError if isinstance(error, LoadError) else RuntimeError)(message) from error

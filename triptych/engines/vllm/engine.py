@@ -50,8 +50,6 @@ _AS_A_SERVER = UsageContext.OPENAI_API_SERVER
 class VllmEngine:
     def __init__(self, family: Family, gpu_memory: float) -> None:
         self._on_gpu, device = bool(gpu_memory), "cuda" if gpu_memory else "cpu"
-        if current_platform.device_type != device:
-            raise LoadError(f"this build of vLLM does not run on the decoder's device, {device}")
         _set_environment(self._on_gpu, family.model.settings.decoder.ranks)
         self._folder = tempfile.TemporaryDirectory(prefix="triptych-vllm-")
         arguments = engine_arguments(family, gpu_memory, Path(self._folder.name))
