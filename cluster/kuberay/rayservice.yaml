@@ -24,6 +24,8 @@ spec:
         deployments:
           # GPU pods offer Ray fewer CPUs than this, so media runs in its own group, and adds to it.
           - {name: media, ray_actor_options: {num_cpus: 4}}
+          # Only the head mounts TRIPTYCH_HOME, so every ingress replica runs there.
+          - {name: ingress, ray_actor_options: {num_cpus: 0, resources: {"node:__internal_head__": 0.001}}}
         args:
           pools:
             small: {accelerator: L4, gpus: 4}
@@ -82,11 +84,13 @@ spec:
           volumes:
             - name: home
               persistentVolumeClaim: {claimName: triptych-home}
+    # KubeRay ignores a changed maxReplicas on a running RayService. So these are only ceilings, far above the need:
+    # Ray adds a pod only for a replica, and the pools and max_replicas in serveConfigV2 limit those.
     workerGroupSpecs:
       - groupName: media
         replicas: 1
         minReplicas: 1
-        maxReplicas: 4
+        maxReplicas: 64
         rayStartParams: {num-cpus: "4", num-gpus: "0"}
         template:
           metadata: *metadata
@@ -102,7 +106,7 @@ spec:
       - groupName: small
         replicas: 1
         minReplicas: 1
-        maxReplicas: 4
+        maxReplicas: 64
         # The autoscaler cannot see the GPU of a pod that has not started, so its type is declared.
         rayStartParams:
           num-cpus: "2"
@@ -124,7 +128,7 @@ spec:
       - groupName: large
         replicas: 1
         minReplicas: 1
-        maxReplicas: 4
+        maxReplicas: 64
         rayStartParams:
           num-cpus: "2"
           resources: '"{\"accelerator_type:H100\": 1}"'

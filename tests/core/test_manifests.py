@@ -16,6 +16,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.serve.schema import ServeDeploySchema
 from ray.util import accelerators
 
+from cluster.placement import on_head
 from graphs.cli import cli
 from graphs.config import GraphConfig
 from graphs.layout import plan
@@ -113,7 +114,7 @@ def test_each_pool_and_media_have_workers(cluster, name, tmp_path):
         assert resources["GPU"] * types[key]["max_workers"] >= pool.gpus
         assert all(node.gpus <= resources["GPU"] for node in nodes if node.pool == key)
 
-    [media] = CONFIGS[name]["applications"][0]["deployments"]
+    [media] = [each for each in CONFIGS[name]["applications"][0]["deployments"] if each["name"] == "media"]
     cpus = media["ray_actor_options"]["num_cpus"]
     assert [key for key, each in types.items() if each["resources"]["CPU"] >= cpus] == [media["name"]] == ["media"]
     assert types["media"]["resources"]["CPU"] // cpus * types["media"]["max_workers"] >= graph.media.most
@@ -134,6 +135,18 @@ def test_pods_match_the_image_their_gpus_and_the_monitor(cluster):
             product = template["spec"]["nodeSelector"]["nvidia.com/gpu.product"].replace("-", " ")
             detected = NvidiaGPUAcceleratorManager._gpu_name_to_accelerator_type(product)
             assert f"accelerator_type:{detected}" in node_type["resources"]
+
+
+@pytest.mark.parametrize("name", ["service"])
+def test_every_ingress_replica_runs_beside_the_heads_volume(name):
+    assert {"name": "ingress", **on_head()} in CONFIGS[name]["applications"][0]["deployments"]
+
+
+def test_the_services_pools_can_grow_with_no_change_to_its_worker_groups():
+    """KubeRay would ignore that change."""
+    graph = graph_of("service")
+    needs = {name: pool.gpus for name, pool in graph.pools.items()} | {"media": graph.media.most}
+    assert all(node_types("service")[name]["max_workers"] >= 8 * count for name, count in needs.items())
 
 
 def test_the_service_has_its_key_its_home_and_time_to_drain():
