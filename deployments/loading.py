@@ -8,12 +8,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
+from triptych.checkpoints.source import is_hub_outage
 from triptych.errors import LoadError, Unavailable, load_failure
 
 logger = logging.getLogger("ray.serve")
 
 T = TypeVar("T")
 RETRY_SECONDS = 60
+# A failure's message ends with one of these unless it is final. Only the message reaches /health and the callers.
+WILL_RETRY = "Triptych will try again"
+WAITS_FOR_HUB = f"{WILL_RETRY} until the hub is back"
+
+
+def failure_message(model: str, error: Exception) -> str:
+    message = load_failure(model, error).message
+    if is_hub_outage(error):
+        return f"{message.rstrip('.')}. {WAITS_FOR_HUB}."
+    return message if isinstance(error, LoadError) else f"{message.rstrip('.')}. {WILL_RETRY}."
+
+
+def retry_pauses() -> Iterator[float]:
+    pause = 5
+    while True:
+        yield min(pause, RETRY_SECONDS)
+        pause = min(2 * pause, RETRY_SECONDS)
 
 
 @contextmanager
@@ -27,7 +45,7 @@ def importing() -> Iterator[None]:
 
 
 class Loaded(Generic[T]):
-    """A fault in the checkpoint is final. Other causes, such as a lost network or full memory, are tried again."""
+    """A fault in the checkpoint is final. Other causes, such as a hub outage or full memory, are tried again."""
 
     def __init__(self, model: str, load: Callable[[], T]) -> None:
         self.value: T | None = None
@@ -44,15 +62,15 @@ class Loaded(Generic[T]):
         return self.value
 
     def _keep_trying(self, model: str, load: Callable[[], T], tried: threading.Event) -> None:
-        while True:
+        for pause in retry_pauses():
             try:
                 self.value, self.failure = load(), ""
                 return
             except Exception as error:
-                self.failure = load_failure(model, error).message
+                self.failure = failure_message(model, error)
                 logger.error(self.failure, exc_info=not isinstance(error, LoadError))
-                if isinstance(error, LoadError):
+                if WILL_RETRY not in self.failure:
                     return
             finally:
                 tried.set()
-            time.sleep(RETRY_SECONDS)
+            time.sleep(pause)

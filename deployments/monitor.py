@@ -11,6 +11,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from deployments import wire
+from deployments.loading import WILL_RETRY
 from deployments.report import Report
 from deployments.status import application_status
 from deployments.topology import CACHE, INGRESS, Node, Topology
@@ -86,7 +87,7 @@ class Monitor:
             if not running[node.name]:
                 self._reports.pop(node.name, None)
             # Being asked counts as traffic, so health checks ask only once where that could delay scaling to zero.
-            elif ask_all or node.min_replicas or node.name not in self._reports:
+            elif ask_all or node.min_replicas or not self._is_settled(node):
                 # A broadcast goes to running replicas only. If one is slow or gone, its last report stands.
                 with suppress(TimeoutError, RayError, RayServeException):
                     response = self._handles[node.name].broadcast("report")
@@ -94,6 +95,11 @@ class Monitor:
 
         await asyncio.gather(*(ask(node) for node in self._topology.nodes if _reports(node)))
         return running, broken
+
+    def _is_settled(self, node: Node) -> bool:
+        """Whether its replicas have reported, and none of them is still trying to load."""
+        failures = (cause for report in self._reports.get(node.name, ()) for cause in report.failures.values())
+        return node.name in self._reports and not any(WILL_RETRY in cause for cause in failures)
 
 
 def _reports(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from deployments.loading import WAITS_FOR_HUB
 from triptych.model import Model
 from triptych.settings import StageName
 
@@ -29,13 +30,18 @@ class Node:
 class Topology:
     """`failures` has the cause for each model that could not even be planned. Those have no deployments.
 
-    `parents` has each adapter's model.
+    `parents` has each adapter's model. `build_id` is set if the ingress may have several replicas.
     """
 
     models: dict[str, Model]
     failures: dict[str, str]
     nodes: list[Node]
     parents: dict[str, str]
+    build_id: str | None = None
+
+    @property
+    def waiting_for_hub(self) -> set[str]:
+        return {name for name, failure in self.failures.items() if WAITS_FOR_HUB in failure}
 
     def host(self, model: str, stage: StageName) -> str:
         return next(node.name for node in self.nodes if node.model == model and stage in node.stages)

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -21,6 +22,7 @@ from deployments.media import MediaReplica
 from deployments.model import ModelReplica
 from deployments.topology import CACHE, INGRESS, MEDIA, Node
 from graphs.config import GraphConfig
+from graphs.hub_watcher import HUB_WATCHER, HubWatcher
 from graphs.layout import plan
 from triptych.model import Model
 from triptych.settings import ParallelSettings
@@ -61,6 +63,11 @@ def build(args: dict[str, Any]) -> Application:
     }
     cache = make.deployment(CacheReplica, nodes[CACHE], 1, **on_head())
     apps[CACHE] = cache.bind(config.cache.max_bytes, apps[MEDIA], encoders)
+    if topology.waiting_for_hub:
+        watcher = make.deployment(HubWatcher, Node(HUB_WATCHER, 1, 1), 1, **on_head())
+        apps[HUB_WATCHER] = watcher.bind(config, topology.waiting_for_hub)
+    if config.ingress.most > 1 or INGRESS in overrides:
+        topology = replace(topology, build_id=uuid.uuid4().hex)
     ingress = make.deployment(Ingress, nodes[INGRESS], 64, **(on_head() if config.ingress.most == 1 else {}))
     return ingress.bind(topology, apps, config.limits, key_digest, os.environ.get("TRIPTYCH_HOME") or "~/.triptych")
 

@@ -1,8 +1,10 @@
 """From a config to the graph's deployments and their share of the GPUs."""
 
 from cluster.pools import Demand, Share, divide
+from deployments.loading import failure_message
 from deployments.topology import CACHE, INGRESS, MEDIA, Node, Topology
 from graphs.config import GraphConfig
+from triptych.checkpoints.source import is_hub_outage
 from triptych.errors import load_failure
 from triptych.model import Model
 from triptych.settings import StageName
@@ -14,7 +16,8 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
         try:
             models[name] = Model.resolve(name, settings)
         except Exception as error:
-            failures[name] = load_failure(name, error).message
+            # Of the failures here, only an outage is tried again: see `HubWatcher`.
+            failures[name] = failure_message(name, error) if is_hub_outage(error) else load_failure(name, error).message
 
     hosts = [(model, stages, _demand(model, stages)) for model in models.values() for stages in model.stage_groups]
     shares = divide([demand for _, _, demand in hosts], config.pools, cluster_gpus)

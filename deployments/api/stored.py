@@ -3,13 +3,14 @@
 import asyncio
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Depends, Query, Request
 from fastapi.responses import FileResponse
 from pydantic import Field
 from starlette.datastructures import UploadFile
 
 from deployments.api.body import Body, read_body, read_form
 from deployments.api.spec import FILE, takes
+from deployments.shared_home import SharedHome
 from triptych.batches.batches import Batches
 from triptych.batches.files import Files
 from triptych.errors import invalid, unsupported
@@ -25,6 +26,15 @@ class BatchRequest(Body):
     metadata: Annotated[
         dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None, Field(max_length=16)
     ] = None
+
+
+def stored_routes(batches: Batches, limits: Limits, build_id: str | None) -> APIRouter:
+    """With a `build_id`, they refuse every request unless all the ingress replicas of that build share this home."""
+    checks = [Depends(SharedHome(batches.database.home, build_id).check)] if build_id else []
+    router = APIRouter(dependencies=checks)
+    router.include_router(file_routes(batches.files, limits))
+    router.include_router(batch_routes(batches))
+    return router
 
 
 def file_routes(files: Files, limits: Limits) -> APIRouter:

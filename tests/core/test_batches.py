@@ -8,11 +8,11 @@ from collections import Counter
 
 import pytest
 
-from deployments import batch_runner
+from deployments import batch_runner, loading
 from triptych.batches.batches import Batches
 from triptych.batches.database import Database
 from triptych.batches.files import Files
-from triptych.errors import BadRequest, Unavailable
+from triptych.errors import BadRequest, HubUnavailable, LoadError, Unavailable
 
 URL = "/v1/ocr"
 
@@ -116,6 +116,80 @@ async def test_a_batch_whose_file_has_gone_holds_up_no_other(home):
     lost, other = home.create(lines(1)[0]), home.create(lines(1)[0])
     home.files.path(home.batches.cancel(lost)["input_file_id"]).unlink()
     assert [(await home.finished(name))[0]["status"] for name in (lost, other)] == ["failed", "completed"]
+
+
+def with_a_broken_model(home, monkeypatch, error):
+    """Odd requests name a model whose load raises `error`. The result counts their calls, and mends the model."""
+    monkeypatch.setattr(loading, "retry_pauses", lambda: [0], raising=False)
+
+    def load():
+        raise error
+
+    loaded, calls = loading.Loaded("broken", load), Counter()
+
+    async def answer(endpoint, body, pages, save):
+        calls[body["model"]] += 1
+        return {"said": loaded.get() if body["model"] == "broken" else "hello"}
+
+    home.answer = answer
+    requests = [{"custom_id": str(n), "body": {"model": "broken" if n % 2 else "sound"}} for n in range(20)]
+    return "\n".join(map(json.dumps, requests)), loaded, calls
+
+
+@pytest.mark.parametrize(("error", "passes"), [(LoadError("a tensor is missing"), 1), (MemoryError("no room"), 3)])
+async def test_a_model_that_cannot_load_fails_the_batch_and_no_request(home, monkeypatch, error, passes):
+    text, _, calls = with_a_broken_model(home, monkeypatch, error)
+    batch, output, errors = await home.finished(home.create(text))
+    assert (batch["status"], batch["request_counts"]) == ("failed", {"total": 20, "completed": 10, "failed": 0})
+    [cause] = batch["errors"]["data"]
+    assert cause["code"] == "model_load_failed" and str(error) in cause["message"]
+    assert [line["custom_id"] for line in output + errors] == [str(n) for n in (*range(0, 20, 2), *range(1, 20, 2))]
+    assert all(line["error"]["code"] == "batch_failed" and str(error) in line["error"]["message"] for line in errors)
+    # In a pass, each of the two workers finds the model down once at most.
+    assert calls["broken"] <= 2 * passes
+
+
+async def test_batches_wait_out_a_hub_outage_and_hold_up_no_other(home, monkeypatch):
+    text, loaded, calls = with_a_broken_model(home, monkeypatch, HubUnavailable("the hub is down"))
+    names = [home.create(text) for _ in range(5)]
+
+    def all_say_why():
+        return calls["sound"] == 50 and all("the hub is down" in str(home.batches.get(n)["errors"]) for n in names)
+
+    await home.run(lambda: calls["broken"] > 60 and all_say_why())
+    assert [batch["status"] for batch in home.batches.active()] == ["in_progress"] * 5
+    loaded.value = "back"
+    batch, output, errors = await home.finished(names[0])
+    assert (batch["status"], batch["errors"], len(output), errors) == ("completed", None, 20, [])
+
+
+async def test_a_runner_that_fails_says_so_and_starts_again(home):
+    name, lock = home.create(lines(1)[0]), home.batches.database.home / "runner.lock"
+    lock.mkdir()
+    seen = []
+
+    def mend_once_reported():
+        if lock.is_dir() and (errors := home.batches.get(name)["errors"]):
+            seen.extend(errors["data"])
+            lock.rmdir()
+        return not home.batches.active()
+
+    await home.run(mend_once_reported)
+    assert seen[0]["code"] == "runner_failed" and "IsADirectoryError" in seen[0]["message"]
+    assert (home.batches.get(name)["status"], home.batches.get(name)["errors"]) == ("completed", None)
+
+
+async def test_a_call_that_serve_cancels_is_made_again(home):
+    outcomes = [None, asyncio.CancelledError()]
+
+    async def answer(*_):
+        if error := outcomes.pop():
+            raise error
+        return {}
+
+    home.answer = answer
+    batch, output, _ = await home.finished(home.create(lines(1)[0]))
+    assert (batch["status"], len(output)) == ("completed", 1)
 
 
 def test_the_quota_and_a_newer_format(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 from triptych.batches.database import Database, facts_of, listing, new_id
 from triptych.batches.files import Files
-from triptych.batches.input import Span, check_input, read_request
+from triptych.batches.input import Span, check_input, fault, read_request
 from triptych.errors import BadRequest, NotFound, invalid
 
 _ACTIVE = "validating", "in_progress", "finalizing", "cancelling"
@@ -69,8 +69,8 @@ class Batches:
             if facts["status"] != "validating":
                 return
             _move(facts, "failed" if faults else "in_progress")
+            facts["errors"] = {"object": "list", "data": faults} if faults else None
             if faults:
-                facts["errors"] = {"object": "list", "data": faults}
                 return
             facts["request_counts"]["total"] = len(spans)
             rows = ((batch["id"], *span) for span in spans)
@@ -79,13 +79,13 @@ class Batches:
     def abandon(self, batch: Facts) -> None:
         with self._changing(batch["id"]) as (_, facts):
             _move(facts, "failed")
-            fault = {
-                "code": "file_lost",
-                "message": "The input file has gone from the disk.",
-                "param": None,
-                "line": None,
-            }
-            facts["errors"] = {"object": "list", "data": [fault]}
+            facts["errors"] = {"object": "list", "data": [fault("file_lost", "The input file has gone from the disk.")]}
+
+    def set_errors(self, batch: Facts, faults: list[Facts]) -> None:
+        """Shows what holds up a batch that has not ended. With no faults, nothing does any more."""
+        with self._changing(batch["id"]) as (_, facts):
+            if facts["status"] in _ACTIVE:
+                facts["errors"] = {"object": "list", "data": faults} if faults else None
 
     def pending(self, batch: Facts) -> list[Span]:
         with self.database.transaction(writes=False) as connection:
@@ -126,7 +126,13 @@ class Batches:
                 _move(facts, "finalizing")
             unfinished = "SELECT 1 FROM requests WHERE batch = ? AND result IS NULL"
             cut_short = connection.execute(unfinished, [name]).fetchone()
-            end = "cancelled" if facts["status"] == "cancelling" else "expired" if cut_short else "completed"
+            if facts["status"] == "cancelling":
+                end = "cancelled"
+            elif cut_short:
+                end = "expired" if time.time() > facts["expires_at"] else "failed"
+            else:
+                end = "completed"
+                facts["errors"] = None
             # From here on, no late result can slip in between the two files.
             connection.execute("UPDATE requests SET ok = 0 WHERE batch = ? AND ok IS NULL", [name])
         written = {}
@@ -148,7 +154,11 @@ class Batches:
     def _lines(self, batch: Facts, ok: bool, end: str) -> Iterator[bytes]:
         """In short reads, which do not hold up other batches."""
         query = "SELECT line, start, size, result FROM requests WHERE batch = ? AND line > ? AND ok = ? ORDER BY line"
-        last, error = 0, {"code": f"batch_{end}", "message": f"The batch was {end} before this request had run."}
+        happened = "was cancelled" if end == "cancelled" else end
+        causes = [each["message"] for each in batch["errors"]["data"]] if batch["errors"] else []
+        message = " ".join([f"The batch {happened} before this request had run.", *causes])
+        error = {"code": f"batch_{end}", "message": message}
+        last = 0
         while True:
             with self.database.transaction(writes=False) as connection:
                 rows = connection.execute(f"{query} LIMIT 64", [batch["id"], last, ok]).fetchall()

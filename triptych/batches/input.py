@@ -21,17 +21,17 @@ def check_input(path: Path, endpoint: str, most_bytes: int) -> tuple[list[Span],
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(most_bytes + 1), b""), start=1):
             if len(line) > most_bytes:
-                return [], [*faults, _fault("body_too_large", f"A line may have {most_bytes:,} bytes.", number)]
+                return [], [*faults, fault("body_too_large", f"A line may have {most_bytes:,} bytes.", number)]
             if line.removeprefix(b"\xef\xbb\xbf").strip():
                 spans.append(Span(number, start, len(line)))
-                if fault := _check_line(line, endpoint, seen):
-                    faults.append(_fault(*fault, number))
+                if found := _check_line(line, endpoint, seen):
+                    faults.append(fault(*found, number))
             start += len(line)
             if len(spans) > MOST_REQUESTS:
-                faults.append(_fault("too_many_requests", f"A batch may have {MOST_REQUESTS:,} requests.", number))
+                faults.append(fault("too_many_requests", f"A batch may have {MOST_REQUESTS:,} requests.", number))
             if len(faults) >= _MOST_FAULTS or len(spans) > MOST_REQUESTS:
                 break
-    return spans, faults if spans else [_fault("empty_file", "The input file has no requests.", None)]
+    return spans, faults if spans else [fault("empty_file", "The input file has no requests.")]
 
 
 def read_request(path: Path, span: Span) -> dict[str, Any]:
@@ -60,5 +60,5 @@ def _check_line(line: bytes, endpoint: str, seen: set[str]) -> tuple[str, str] |
     return None
 
 
-def _fault(code: str, message: str, line: int | None) -> dict[str, Any]:
+def fault(code: str, message: str, line: int | None = None) -> dict[str, Any]:
     return {"code": code, "message": message, "param": None, "line": line}

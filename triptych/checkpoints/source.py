@@ -2,17 +2,40 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub import (
+    HfApi,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    is_offline_mode,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    FileMetadataError,
+    HfHubHTTPError,
+    HFValidationError,
+    HTTPError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RemoteEntryNotFoundError,
+    RevisionNotFoundError,
+)
 
-from triptych.errors import LoadError
+from triptych.errors import HubUnavailable, LoadError
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "*.ttf"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "adapter_model.safetensors"]
+_UNREACHABLE = "cannot be reached. Check the network and HF_HUB_OFFLINE, or copy the model here and give its folder"
 
 
 @dataclass(frozen=True)
@@ -29,15 +52,57 @@ class Checkpoint:
         if not self.on_hub:
             return Path(self.source)
         patterns = SMALL_FILES + (WEIGHT_FILES if weights else [])
-        return Path(
-            snapshot_download(self.source, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*")
+        download = partial(
+            snapshot_download, self.source, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
         )
+        return self.snapshot(download, partial(self._looks_complete, weights=weights))
+
+    def snapshot(self, download: Callable[[], Any], looks_complete: Callable[[Path], bool]) -> Path:
+        """The folder that `download` returns, unless the hub has left it incomplete.
+
+        When the hub fails to list a repository, its client checks the cached snapshot against a cached listing. If it
+        has no listing, it returns the snapshot unchecked. That may hold only the config, or it may be a whole model
+        that transformers fetched file by file, which `looks_complete` tells apart.
+        """
+        with _detecting_outage(self.source):
+            folder = Path(download())
+            if is_offline_mode() or self._cached_listing() is not None or looks_complete(folder):
+                return folder
+            # This raises the error that the client hid, unless the hub has come back.
+            HfApi().list_repo_files(self.source, revision=self.revision)
+            folder = Path(download())
+        if self._cached_listing() is None and not looks_complete(folder):
+            raise HubUnavailable(f"the Hugging Face Hub has supplied only a part of '{self.source}'")
+        return folder
 
     def file(self, name: str) -> Path:
         """One file, which may be in a subfolder."""
         if not self.on_hub:
             return Path(self.source, name)
-        return Path(hf_hub_download(self.source, name, revision=self.revision))
+        listing = self._cached_listing()
+        if listing is not None and name not in listing:
+            raise FileNotFoundError(f"'{self.source}' has no {name}")
+        with _detecting_outage(self.source):
+            return Path(hf_hub_download(self.source, name, revision=self.revision))
+
+    def _cached_listing(self) -> set[str] | None:
+        try:
+            return {file.path for file in get_cached_repo_tree(self.source, revision=self.revision)}
+        except CachedRepoTreeNotFoundError:
+            return None
+
+    def _looks_complete(self, folder: Path, weights: bool) -> bool:
+        names = {file.name for file in folder.iterdir()}
+        if "peft_type" in self.config:
+            return "adapter_model.safetensors" in names
+        if "tokenizer_config.json" not in names or not names & {"tokenizer.json", "tokenizer.model", "merges.txt"}:
+            return False
+        if "vision_config" in self.config and not names & {"preprocessor_config.json", "processor_config.json"}:
+            return False
+        if not weights or "model.safetensors" in names:
+            return True
+        index = folder / "model.safetensors.index.json"
+        return index.exists() and names.issuperset(read_json(index)["weight_map"].values())
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -61,12 +126,54 @@ def resolve(
         listing = sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in folder.iterdir() if f.is_file())
         digest = hashlib.sha256(repr(listing).encode()).hexdigest()
         return Checkpoint(str(folder.resolve()), False, digest, read_json(folder / config_file))
-    offline = not (patient or _hub_answers(source, config_file, revision))
     try:
-        config = Path(hf_hub_download(source, config_file, revision=revision, local_files_only=offline))
+        with _detecting_outage(source):
+            config = _download_config(source, config_file, revision, patient)
     except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
         raise LoadError(f"'{source}' is not a folder, and the Hugging Face Hub {_why_not(error)}") from error
     return Checkpoint(source, True, config.parent.name, read_json(config))
+
+
+def is_hub_outage(error: BaseException) -> bool:
+    """Whether the hub is behind this error, which callers may have wrapped in errors of their own."""
+    return any(isinstance(cause, HubUnavailable) for cause in _causes(error))
+
+
+def _download_config(source: str, name: str, revision: str | None, patient: bool) -> Path:
+    try:
+        if not patient:
+            get_hf_file_metadata(hf_hub_url(source, name, revision=revision))
+    except (RemoteEntryNotFoundError, RevisionNotFoundError):
+        raise
+    except (HTTPError, OfflineModeIsEnabled) as error:
+        if isinstance(cached := try_to_load_from_cache(source, name, revision=revision), str):
+            return Path(cached)
+        raise LocalEntryNotFoundError(f"{name} is not in the cache") from error
+    return Path(hf_hub_download(source, name, revision=revision))
+
+
+@contextmanager
+def _detecting_outage(source: str) -> Iterator[None]:
+    """Turns the errors that waiting can cure into `HubUnavailable`. With HF_HUB_OFFLINE there are none."""
+    try:
+        yield
+    except (HTTPError, OSError) as error:
+        cause = next((cause for cause in _causes(error) if isinstance(cause, HTTPError | FileMetadataError)), None)
+        if cause is None:
+            raise
+        if not isinstance(cause, HfHubHTTPError):
+            raise HubUnavailable(f"'{source}' is not fully cached, and the Hugging Face Hub {_UNREACHABLE}") from error
+        status = cause.response.status_code
+        if status not in (408, 429) and status < 500:
+            raise
+        reason = "is rate limiting this client (429)" if status == 429 else f"is unavailable ({status})"
+        raise HubUnavailable(f"'{source}' is not fully cached, and the Hugging Face Hub {reason}") from error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
 
 
 def _why_not(error: Exception) -> str:
@@ -78,12 +185,4 @@ def _why_not(error: Exception) -> str:
             f"did not supply it ({refusal.response.status_code}, {type(refusal).__name__}). Check the name and the "
             "revision. For a private or gated model, accept its terms and set HF_TOKEN"
         )
-    return "cannot be reached. Check the network and HF_HUB_OFFLINE, or copy the model here and give its folder"
-
-
-def _hub_answers(source: str, name: str, revision: str | None) -> bool:
-    try:
-        get_hf_file_metadata(hf_hub_url(source, name, revision=revision))
-    except Exception as error:  # The kinds for a lost connection are those of the client's HTTP library.
-        return isinstance(error, HFValidationError | HfHubHTTPError)
-    return True
+    return _UNREACHABLE
