@@ -6,9 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from triptych.errors import BadRequest, JobError, TriptychError
+from triptych.media.fetch import Unreachable
 
 logger = logging.getLogger(__name__)
 
+# The stage in the `error` of a row whose URL may work later.
+NETWORK = "network"
 _MAYBE_THE_ROW = "encoder_failed", "engine_failed"
 
 
@@ -33,6 +36,8 @@ async def attempt(stage: str, work: Work, step: Callable[[Work], Awaitable[Work]
         return work
     try:
         return await step(work)
+    except Unreachable as error:
+        return work.failed(NETWORK, error.message)
     except BadRequest as error:
         return work.failed(stage, error.message)
     except TriptychError as error:

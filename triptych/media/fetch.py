@@ -3,18 +3,32 @@
 import asyncio
 import base64
 import errno
+import random
 import re
 import socket
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 import aiohttp
+from aiohttp.http_exceptions import ContentEncodingError
+from yarl import URL
 
 from triptych.errors import BadRequest
 from triptych.media.addresses import is_allowed
 from triptych.settings import Limits
 
-_MOST_REDIRECTS = 5
+_MAX_REDIRECTS = 5
+_MAX_HEADER_BYTES = 65_536
+_REDIRECT_STATUSES = {301, 302, 303, 307, 308}
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
+# The pause before each retry, as a share of `limits.fetch_seconds`.
+_BACKOFF = (0.01, 0.03, 0.1)
+
+
+class Unreachable(BadRequest):
+    """The URL's server is down or busy, or the network is, so the same URL may work later."""
+
+    retry_after = 0
 
 
 class Fetcher:
@@ -45,6 +59,17 @@ class Fetcher:
             )
 
     async def _download(self, url: str) -> bytes:
+        for share in _BACKOFF:
+            try:
+                return await self._try_download(url)
+            except Unreachable as error:
+                pause = max(share * self._limits.fetch_seconds * random.uniform(1, 1.5), error.retry_after)
+                if pause >= self._deadline - asyncio.get_running_loop().time():
+                    raise
+            await asyncio.sleep(pause)
+        return await self._try_download(url)
+
+    async def _try_download(self, url: str) -> bytes:
         blocked = []
 
         def open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -55,29 +80,53 @@ class Fetcher:
                 raise OSError(errno.EACCES, "not a public address")
             return socket.socket(family, kind, protocol)
 
+        response = None
         try:
             async with (
                 asyncio.timeout_at(self._deadline),
-                aiohttp.ClientSession(connector=aiohttp.TCPConnector(socket_factory=open_socket)) as session,
-                session.get(url, max_redirects=_MOST_REDIRECTS + 1, headers={"User-Agent": "Triptych"}) as response,
+                aiohttp.ClientSession(
+                    connector=aiohttp.TCPConnector(socket_factory=open_socket),
+                    headers={"User-Agent": "Triptych"},
+                    max_field_size=_MAX_HEADER_BYTES,
+                    max_line_size=_MAX_HEADER_BYTES,
+                ) as session,
+                await _get(session, url) as response,
             ):
-                if response.status != 200:
-                    raise _refused(f"the URL answered with HTTP {response.status}.")
-                self._check_room(response.content_length or 0)
-                data = b"".join([self._counted(chunk) async for chunk in response.content.iter_chunked(2**20)])
+                data = await self._read_body(response)
         except TimeoutError:
-            raise _refused(f"the URL did not deliver within {self._limits.fetch_seconds:g} seconds.") from None
-        except aiohttp.TooManyRedirects:
-            raise _refused(f"the URL redirects more than {_MOST_REDIRECTS} times.") from None
+            # A server that never answered may be down. One that answered has a file that is too slow to fetch.
+            kind = Unreachable if response is None else BadRequest
+            raise _refused(f"the URL did not deliver within {self._limits.fetch_seconds:g} seconds.", kind) from None
         except (aiohttp.ClientError, ValueError) as error:
             if blocked and isinstance(error, aiohttp.ClientConnectorError):
                 raise BadRequest(
                     "the URL leads to an address that is not public, nor in limits.allowed_networks.", "url_not_allowed"
                 ) from None
-            raise _refused(f"the URL could not be fetched: {type(error).__name__}: {error}") from None
+            kind = Unreachable if _is_transient(error) else BadRequest
+            raise _refused(f"the URL could not be fetched: {type(error).__name__}: {error}", kind) from None
         if data[:256].lstrip().lower().startswith((b"<!doctype html", b"<html")):
             raise _refused("the URL leads to an HTML page. Link to the file itself.")
         return data
+
+    async def _read_body(self, response: aiohttp.ClientResponse) -> bytes:
+        if response.status != 200:
+            reason = f"the URL answered with HTTP {response.status}."
+            if response.status not in _TRANSIENT_STATUSES:
+                raise _refused(reason)
+            error = Unreachable(reason, "invalid_url")
+            if re.fullmatch("[0-9]{1,9}", seconds := response.headers.get("Retry-After", "")):
+                error.retry_after = int(seconds)
+            raise error
+        self._check_room(response.content_length or 0)
+        chunks = []
+        try:
+            async for chunk in response.content.iter_chunked(2**20):
+                chunks.append(self._counted(chunk))
+        except aiohttp.ClientError:
+            # A download that broke off must not count against its own retry.
+            self._room += sum(map(len, chunks))
+            raise
+        return b"".join(chunks)
 
     def _read_file(self, url: str) -> bytes:
         try:
@@ -92,6 +141,47 @@ class Fetcher:
             return path.read_bytes()
         except (OSError, ValueError) as error:
             raise _refused(f"the file cannot be read: {error}") from None
+
+
+async def _get(session: aiohttp.ClientSession, url: str) -> aiohttp.ClientResponse:
+    """aiohttp's own redirects either rewrite a target's escapes or leave its spaces bare, so they are followed here."""
+    target = _resolve(url, URL())
+    for _ in range(_MAX_REDIRECTS + 1):
+        response = await session.get(target, allow_redirects=False)
+        if response.status not in _REDIRECT_STATUSES or "Location" not in response.headers:
+            return response
+        response.close()
+        target = _resolve(response.headers["Location"], target)
+    raise _refused(f"the URL redirects more than {_MAX_REDIRECTS} times.")
+
+
+def _resolve(reference: str, base: URL) -> URL:
+    """The URL to request. Its escapes stay as given, because a signature may cover them."""
+    parts = urlsplit(reference)
+    scheme = parts.scheme or base.scheme
+    if scheme not in ("http", "https"):
+        raise ValueError(f"a redirect leads to a {scheme}: URL")
+    if parts.netloc:
+        server = URL(f"{scheme}://{parts.netloc}")
+        # A user name and password follow a redirect only within their own origin.
+        if base.user and not server.user and server.origin() == base.origin():
+            server = base.with_path("")
+        base = server
+    return base.join(URL.build(path=_escape(parts.path), query_string=_escape(parts.query), encoded=True))
+
+
+def _escape(text: str) -> str:
+    """Escapes only what a URL cannot hold, such as a space, an accent, or a % that starts no escape."""
+    text = re.sub("%(?![0-9A-Fa-f]{2})", "%25", text)
+    return quote(text, safe="%/?:@!$&'()*+,;=[]", errors="surrogateescape")
+
+
+def _is_transient(error: Exception) -> bool:
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return error.os_error.errno not in (socket.EAI_NONAME, socket.EAI_NODATA)
+    if isinstance(error, aiohttp.ClientSSLError) or isinstance(error.__cause__, ContentEncodingError):
+        return False
+    return isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError)
 
 
 def decode_data_url(url: str) -> bytes:
@@ -110,5 +200,5 @@ def decode_data_url(url: str) -> bytes:
         raise _refused(f"the data: URL is not valid base64: {error}.") from None
 
 
-def _refused(reason: str) -> BadRequest:
-    return BadRequest(reason, "invalid_url")
+def _refused(reason: str, kind: type[BadRequest] = BadRequest) -> BadRequest:
+    return kind(reason, "invalid_url")
