@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from triptych.jobs import storage
 from triptych.jobs.folder import JobFolder, Row
@@ -35,12 +35,15 @@ class Documents:
 
     def add(self, rows: Iterable[Row]) -> None:
         """Only rows that are committed. A file that could not be opened has no pages, and gets no Markdown."""
+        self._folder.write_many(self._completed(rows))
+
+    def _completed(self, rows: Iterable[Row]) -> Iterator[tuple[str, bytes]]:
         for row in (row for row in rows if row["page"] is not None):
             pages = self._open[row["name"]]
             pages[row["page"]] = row["markdown"] if row["status"] == "ok" else f"<!-- page {row['page']} failed -->"
             if len(self._open[row["name"]]) == row["pages"]:
                 text = "\n\n".join(text for _, text in sorted(self._open.pop(row["name"]).items()) if text)
-                self._folder.write(own_file("parse", row["name"]), f"{text}\n".encode())
+                yield own_file("parse", row["name"]), f"{text}\n".encode()
 
 
 def export(folder: JobFolder, kind: str) -> None:
@@ -48,9 +51,8 @@ def export(folder: JobFolder, kind: str) -> None:
     rows = (row for row in folder.rows(["source", "name", "status", "caption"]) if row["status"] == "ok")
     if kind == "txt":
         written = own_files(folder)
-        for row in rows:
-            if (file := own_file("caption", row["name"])) not in written:
-                folder.write(file, f"{row['caption']}\n".encode(), durable=False)
+        files = ((own_file("caption", row["name"]), f"{row['caption']}\n".encode()) for row in rows)
+        folder.write_many(((name, data) for name, data in files if name not in written), durable=False)
         return
     # A name that had to be changed leads to no image.
     pairs = sorted((r["name"] if r["source"].endswith(r["name"]) else r["source"], r["caption"]) for r in rows)

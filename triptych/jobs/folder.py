@@ -4,8 +4,9 @@ import json
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -58,6 +59,19 @@ class JobFolder:
         self.hold()
         storage.write(f"{self.uri}/{name}", data, f"{self.uri}/{_SCRATCH}", durable)
 
+    def write_many(self, files: Iterable[tuple[str, bytes]], durable: bool = True) -> None:
+        """Writes pairs of a name and its content concurrently, with a bounded number in memory."""
+
+        def write(file: tuple[str, bytes]) -> None:
+            name, data = file
+            storage.write(f"{self.uri}/{name}", data, f"{self.uri}/{_SCRATCH}", durable)
+
+        remaining = iter(files)
+        with ThreadPoolExecutor(storage.MAX_CONCURRENT_REQUESTS) as pool:
+            while chunk := list(islice(remaining, 4 * storage.MAX_CONCURRENT_REQUESTS)):
+                self.hold()
+                list(pool.map(write, chunk))
+
     def delete(self, name: str) -> None:
         self.hold()
         storage.delete(f"{self.uri}/{name}")
@@ -75,7 +89,8 @@ class JobFolder:
     def _read(self, name: str, columns: list[str] | None) -> pa.Table:
         try:
             with storage.open_file(f"{self.uri}/{name}") as file:
-                return pq.ParquetFile(file).read(columns).select(columns or STORED[self.task].names)
+                table = pq.ParquetFile(file, pre_buffer=False).read(columns, use_threads=False)
+            return table.select(columns or STORED[self.task].names)
         except (pa.ArrowException, KeyError) as error:
             raise JobError(f"{self.uri}/{name} is damaged ({error}). Delete it to have its rows redone") from None
 

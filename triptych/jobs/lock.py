@@ -7,7 +7,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -27,7 +27,9 @@ def locked(folder: str) -> Iterator[Callable[[], None]]:
         try:
             yield lease.renew
         finally:
-            lease.release()
+            # The lease runs out by itself, and an error here would hide the one that stopped the job.
+            with suppress(JobError):
+                lease.release()
         return
     Path(folder).mkdir(parents=True, exist_ok=True)
     with Path(folder, LOCK).open("a") as file:

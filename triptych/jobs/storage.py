@@ -1,19 +1,40 @@
-"""Files by their URI, which is an absolute path or starts with s3://."""
+"""Files by their URI, which is an absolute path or starts with s3://.
 
+A fault of one file is an `OSError` or a `ValueError`. A fault of the disk, of S3 or of the credentials is a `JobError`.
+"""
+
+import errno
+import io
 import os
+import re
 import secrets
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from stat import S_ISDIR, S_ISREG
+from typing import Any, BinaryIO, TypeVar
 
-from pyarrow import NativeFile
+import pyarrow
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSystem
+
+from triptych.errors import JobError
+
+T = TypeVar("T")
 
 S3 = "s3://"
 # In place of a version: for a file that is not there, and for a folder that may not be read.
 MISSING, CLOSED = "missing", "closed"
+MAX_CONCURRENT_REQUESTS = 32
+
+# The pauses between attempts on S3. Within one attempt, pyarrow itself retries most errors for six seconds.
+_BACKOFF_SECONDS = (1, 4, 15)
+_MAX_KEY_BYTES = 1024
+# pyarrow gives S3's error codes only as text. It has no name for that of an archived object.
+_OBJECT_FAULT = re.compile("NO_SUCH_KEY|NO_SUCH_BUCKET|Bucket '.*' not found|is not valid for the object's")
+_DENIED = re.compile("ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|HTTP status 40[13]")
+_MACHINE_FAULTS = {errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.ENOMEM, errno.EMFILE, errno.ENFILE}
 
 
 def to_uri(place: str) -> str:
@@ -21,22 +42,49 @@ def to_uri(place: str) -> str:
     return place.rstrip("/") if place.startswith(S3) else os.path.abspath(os.path.expanduser(place))  # noqa: PTH100, PTH111
 
 
-def locate(uri: str) -> tuple[FileSystem, str]:
+def _call(verb: str, uri: str, operation: Callable[[FileSystem, str], T]) -> T:
+    """Runs `operation` with the URI's file system and path, and on S3 retries it."""
+    pauses = list(_BACKOFF_SECONDS)
+    while True:
+        try:
+            return operation(*_locate(uri))
+        except OSError as error:
+            cause = " ".join(str(error).split()).rstrip(".")
+            if not uri.startswith(S3):
+                if error.errno not in _MACHINE_FAULTS:
+                    raise
+            elif isinstance(error, FileNotFoundError) or _OBJECT_FAULT.search(cause):
+                raise
+            elif _DENIED.search(cause):
+                cause += ". Check the AWS credentials and their permissions"
+            elif pauses:
+                time.sleep(pauses.pop(0))
+                continue
+            raise JobError(f"cannot {verb} {uri}: {cause}") from None
+
+
+def _locate(uri: str) -> tuple[FileSystem, str]:
     if not uri.startswith(S3):
         return LocalFileSystem(), uri
     path = uri.removeprefix(S3)
-    return _bucket(path.partition("/")[0]), path
+    bucket, _, key = path.partition("/")
+    # S3 would answer with a bare 400, as it does for expired credentials.
+    if len(key.encode()) > _MAX_KEY_BYTES or not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
+        raise ValueError("it is not a valid S3 bucket and key")
+    return _bucket(bucket), path
 
 
 @cache
 def _bucket(name: str) -> FileSystem:
     """Only `from_uri` finds a bucket's region, and reads AWS_ENDPOINT_URL."""
-    return FileSystem.from_uri(S3 + name)[0]
+    # Uploads run on pyarrow's I/O threads, of which it has eight by default.
+    pyarrow.set_io_thread_count(max(pyarrow.io_thread_count(), MAX_CONCURRENT_REQUESTS))
+    # With a delayed open, a small file is one PUT. Otherwise it is a multipart upload of three requests.
+    return FileSystem.from_uri(f"{S3}{name}?allow_delayed_open=true")[0]
 
 
 def stat(uri: str) -> FileInfo:
-    system, path = locate(uri)
-    return system.get_file_info(path)
+    return _call("read", uri, lambda system, path: system.get_file_info(path))
 
 
 def version(info: FileInfo) -> str:
@@ -47,8 +95,9 @@ def files_under(uri: str, recursive: bool = True) -> dict[str, str]:
     """Each file's version, by its path below `uri`, in order. A folder that is missing has none."""
     if not uri.startswith(S3):
         return dict(sorted(_walk(uri, "", recursive, set())))
-    system, path = locate(uri)
-    found = system.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
+    path = uri.removeprefix(S3)
+    selector = FileSelector(path, allow_not_found=True, recursive=recursive)
+    found = _call("list", uri, lambda system, _: system.get_file_info(selector))
     return dict(sorted((i.path[len(path) :].lstrip("/"), version(i)) for i in found if i.type == FileType.File))
 
 
@@ -75,22 +124,50 @@ def _walk(folder: str, prefix: str, recursive: bool, above: set[tuple[int, int]]
             yield from _walk(entry.path, f"{prefix}{entry.name}/", True, above | {(own.st_dev, own.st_ino)})
 
 
-def open_file(uri: str) -> NativeFile:
-    system, path = locate(uri)
-    return system.open_input_file(path)
+class _RetryingFile(io.RawIOBase):
+    """Retries each read. tarfile would also take an `OSError` from the storage for a damaged archive."""
+
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
+        self._file = _call("read", uri, lambda system, path: system.open_input_file(path))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        # pyarrow refuses to seek past the end of an S3 object, where a tar file that is cut off points.
+        start = (0, self._file.tell(), self._file.size())[whence]
+        return self._file.seek(min(start + offset, self._file.size()))
+
+    def readinto(self, buffer: Any) -> int:
+        return _call("read", self._uri, lambda *_: self._file.readinto(buffer))
+
+
+def open_file(uri: str) -> BinaryIO:
+    # On S3, each read that the buffer cannot serve is a request.
+    return io.BufferedReader(_RetryingFile(uri), 2**20 if uri.startswith(S3) else io.DEFAULT_BUFFER_SIZE)
 
 
 def read(uri: str) -> bytes:
-    with open_file(uri) as file:
-        return bytes(file.read())
+    def download(system: FileSystem, path: str) -> bytes:
+        with system.open_input_file(path) as file:
+            return file.read()
+
+    return _call("read", uri, download)
 
 
 def write(uri: str, data: bytes, scratch: str, durable: bool = True) -> None:
     """A reader sees the old file or the whole new one. `scratch` is a folder on the same disk."""
-    if uri.startswith(S3):
-        system, path = locate(uri)
+
+    def upload(system: FileSystem, path: str) -> None:
         with system.open_output_stream(path, compression=None) as stream:
             stream.write(data)
+
+    if uri.startswith(S3):
+        _call("write", uri, upload)
         return
     draft, target = Path(scratch, secrets.token_hex(8)), Path(uri)
     for folder in (draft.parent, target.parent):
@@ -104,6 +181,5 @@ def write(uri: str, data: bytes, scratch: str, durable: bool = True) -> None:
 
 
 def delete(uri: str) -> None:
-    system, path = locate(uri)
     with suppress(FileNotFoundError):
-        system.delete_file(path)
+        _call("delete", uri, lambda system, path: system.delete_file(path))
