@@ -69,7 +69,7 @@ def test_a_manifest_saved_another_way_gives_the_same_items(folder, name, text):
     [
         ("m.csv", CLEAN.encode("cp1252"), "not UTF-8"),
         ("m.csv", CLEAN.encode("utf-16"), "not UTF-8"),
-        ("m.csv", b"My photos\n" + CLEAN.encode(), "first row .* needs a column named .* has: my_photos"),
+        ("m.csv", b"My photos\n" + CLEAN.encode(), "title above its header: .My photos."),
         ("m.csv", b"path,Path\na,b", "two columns named path"),
         ("m.csv", b'path\n"a.jpg\nb.jpg\n', "unclosed quote"),
         ("m.csv", b"path\n", "has nothing to caption"),

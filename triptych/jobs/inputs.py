@@ -71,10 +71,10 @@ class Inputs:
                     self.skipped += 1
 
     def _file(self, uri: str, name: str, version: str) -> Iterator[Item]:
-        if suffix(uri) in tables.SUFFIXES:
-            yield from manifest_items(uri)
-        elif uri.lower().endswith(shards.SUFFIXES):
+        if uri.lower().endswith(shards.SUFFIXES):
             yield from shards.shard_items(uri, version, SUFFIXES[self.task], self.most_bytes)
+        elif tables.is_manifest(uri):
+            yield from manifest_items(uri)
         else:
             yield Item(uri, version, name)
 
@@ -93,7 +93,7 @@ def with_contents(items: Sequence[Item]) -> Iterator[Item]:
         yield from items
         return
     waiting = {item.source: item for item in items}
-    is_manifest = suffix(container) in tables.SUFFIXES
+    is_manifest = not container.lower().endswith(shards.SUFFIXES)
     for source, data in manifest_contents(container) if is_manifest else shards.shard_contents(container, waiting):
         if item := waiting.pop(source, None):
             yield replace(item, data=data)

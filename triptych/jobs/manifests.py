@@ -54,8 +54,10 @@ def _item(uri: str, number: int, row: tables.Row) -> Item:
 
 
 def _media(row: dict[str, Any]) -> bytes | str:
-    # Hugging Face's datasets store an image as its bytes and its path.
     cells = [(name, row.get(name)) for name in tables.MEDIA_COLUMNS]
+    if any(name in row for name in tables.TYPED_COLUMNS):
+        cells = [(name, value) for name, value in cells if name != "source"]
+    # Hugging Face's datasets store an image as its bytes and its path.
     cells = [(name, v.get("bytes") or v.get("path") if isinstance(v, dict) else v) for name, v in cells]
     for column, value in sorted(cells, key=lambda cell: not isinstance(cell[1], bytes)):
         if isinstance(value, bytes) and value:

@@ -21,11 +21,19 @@ def missing(folder: JobFolder, found: Iterable[Item], retry_failed: bool) -> dic
         items.setdefault((item.source, item.version), item)
     listing, names = _Listing(items), Names()
     named, whole, pages = set[Key](), set[Key](), defaultdict[Key, set[int]](set)
+    written = own_files(folder)
+
+    def delete_own_file(name: str) -> None:
+        if (file := own_file(folder.task, name)) in written:
+            folder.delete(file)
+            written.remove(file)
 
     def keep(row: Row) -> bool:
         key = row["source"], row["version"]
-        if listing.outdates(row) or (retry_failed and row["status"] == "failed" and key in items):
-            folder.delete(own_file(folder.task, row["name"]))
+        # A retry also drops the failed rows that their manifest no longer lists, such as a corrected path's.
+        is_input = key in items or row["origin"] in listing.origins
+        if listing.outdates(row) or (retry_failed and row["status"] == "failed" and is_input):
+            delete_own_file(row["name"])
             return False
         names.reserve(row["name"])
         if row["status"] == "ok" and (gone := (key[0], MISSING + "".join(key[1].partition("+")[1:]))) in items:
@@ -41,18 +49,18 @@ def missing(folder: JobFolder, found: Iterable[Item], retry_failed: bool) -> dic
         return True
 
     folder.prune(["source", "version", "name", "origin", *["page", "pages"] * (folder.task == "parse")], keep)
-    todo, written = {key: item for key, item in items.items() if key not in whole}, own_files(folder)
+    todo = {key: item for key, item in items.items() if key not in whole}
     for key, item in todo.items():
         item.name = item.name if key in named else names.give(item)
         item.done = frozenset(pages[key]) if key in pages else item.done
-        if (stale := own_file(folder.task, item.name)) in written:
-            folder.delete(stale)
+        delete_own_file(item.name)
     return todo
 
 
 class _Listing:
     def __init__(self, items: dict[Key, Item]) -> None:
-        self._items, self._origins = items, {item.origin for item in items.values()} - {""}
+        self._items = items
+        self.origins = {item.origin for item in items.values()} - {""}
         self._bytes = {source: version.partition("+")[0] for source, version in items}
         self._listed = {(item.origin, item.source) for item in items.values() if item.origin}
 
@@ -64,5 +72,5 @@ class _Listing:
         if now is not None and now != row["version"].partition("+")[0]:
             return True
         # Its prompt has changed in its own manifest, or it was a part of a file that no longer has it.
-        is_part = origin in self._origins and (source == origin or source.startswith(f"{origin}#"))
+        is_part = origin in self.origins and (source == origin or source.startswith(f"{origin}#"))
         return is_part or (origin, source) in self._listed

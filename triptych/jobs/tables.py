@@ -1,48 +1,106 @@
-"""A manifest's rows, from CSV, JSONL or Parquet as people save them."""
+"""A manifest's rows, from CSV, TSV, JSONL, Parquet or a plain list, as people save them."""
 
 import csv
+import gzip
 import io
 import json
+import zlib
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, TextIO
 
 import pyarrow
 import pyarrow.parquet
 
 from triptych.errors import JobError
 from triptych.jobs import storage
-from triptych.jobs.items import suffix
+from triptych.jobs.items import SUFFIXES, is_url, suffix
 
-SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}
-# In the order in which they are tried.
-MEDIA_COLUMNS = ("bytes", "path", "file", "file_name", "filename", "image", "video", "document", "url", "source")
+# Beside one of these, `source` says where the file came from, and not where it is.
+TYPED_COLUMNS = (
+    *("image_path", "video_path", "document_path", "pdf_path", "file_path"),
+    *("image_url", "video_url", "document_url", "pdf_url", "file_url"),
+)
+# In the order in which they are tried. A change of order would give a resumed job other items.
+MEDIA_COLUMNS = (
+    *("bytes", "path", "file", "file_name", "filename", "image", "video", "document", "url"),
+    *TYPED_COLUMNS,
+    "source",
+)
 PROMPT = "prompt"
+
+_TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson"}
+_LIST_SUFFIXES = {".txt", ".list", ".lst", ".urls"}
+_GZIP_DAMAGE = gzip.BadGzipFile, EOFError, zlib.error
+# How many lines are searched for a header below a title, or for a list's first entry.
+_HEAD_LINES = 20
 
 # A row's values by column, or why it has none.
 Row = dict[str, Any] | str
 
 
+def is_manifest(uri: str) -> bool:
+    """A table is known by its suffix. A text file is a list if a URL or a media file's path is near its top."""
+    if _format(uri) in _TABLE_SUFFIXES or suffix(uri) == ".parquet":
+        return True
+    if suffix(uri) not in (*_LIST_SUFFIXES, ".gz"):
+        return False
+    try:
+        # Latin-1 decodes any bytes, so that a list in the wrong encoding is found, and then refused for that.
+        with _open_text(uri, "latin-1") as text:
+            head = text.read(2**16).replace("\0", "").lstrip("\xef\xbb\xbf\xff\xfe")
+    except _GZIP_DAMAGE as error:
+        raise JobError(f"cannot read {uri}: {error}") from None
+    media = SUFFIXES["caption"] | SUFFIXES["parse"]
+    lines = list(islice(_entries(io.StringIO(head, newline="")), _HEAD_LINES))
+    return not lines or any(is_url(line) or line.startswith(storage.S3) or suffix(line) in media for line in lines)
+
+
 def rows(uri: str) -> Iterator[Row]:
     """Blank rows are left out."""
     try:
-        with storage.open_file(uri) as file:
-            if suffix(uri) == ".parquet":
-                yield from _parquet(uri, file)
+        if suffix(uri) == ".parquet":
+            yield from _parquet(uri)
+            return
+        with _open_text(uri) as text:
+            if _format(uri) in (".csv", ".tsv"):
+                yield from _csv(uri, text)
+            elif _format(uri) in (".jsonl", ".ndjson"):
+                yield from _jsonl(uri, text)
             else:
-                text = io.TextIOWrapper(io.BufferedReader(file), "utf-8-sig", newline="")
-                yield from (_csv if suffix(uri) in (".csv", ".tsv") else _jsonl)(uri, text)
+                yield from ({"url": line} for line in _entries(text) if _column(line) not in MEDIA_COLUMNS)
     except UnicodeDecodeError:
         raise JobError(f"{uri} is not UTF-8. Save it as UTF-8, which Excel calls 'CSV UTF-8'") from None
-    except (OSError, csv.Error, pyarrow.ArrowException) as error:
+    except (OSError, csv.Error, pyarrow.ArrowException, *_GZIP_DAMAGE) as error:
         raise JobError(f"cannot read {uri}: {error}") from None
+
+
+def _format(uri: str) -> str:
+    return suffix(uri.lower().removesuffix(".gz"))
+
+
+@contextmanager
+def _open_text(uri: str, encoding: str = "utf-8-sig") -> Iterator[TextIO]:
+    with storage.open_file(uri) as file:
+        yield io.TextIOWrapper(gzip.GzipFile(fileobj=file) if suffix(uri) == ".gz" else file, encoding, newline="")
+
+
+def _entries(text: TextIO) -> Iterator[str]:
+    """A list's lines, without blank ones and comments."""
+    return (line for line in map(str.strip, text) if line and not line.startswith("#"))
 
 
 def _column(name: str) -> str:
     return "_".join(name.lower().split())
 
 
+def _has_media(columns: list[str]) -> bool:
+    return any(name in MEDIA_COLUMNS for name in columns)
+
+
 def _check(where: str, columns: list[str]) -> None:
-    if not set(columns) & set(MEDIA_COLUMNS):
+    if not _has_media(columns):
         found = ", ".join(columns)[:200] or "none"
         raise JobError(f"{where} needs a column named one of {', '.join(MEDIA_COLUMNS)}, and has: {found}")
     for name in (*MEDIA_COLUMNS, PROMPT):
@@ -50,14 +108,53 @@ def _check(where: str, columns: list[str]) -> None:
             raise JobError(f"{where} has two columns named {name}")
 
 
-def _csv(uri: str, text: io.TextIOWrapper) -> Iterator[Row]:
-    csv.field_size_limit(2**31 - 1)  # A cell may hold a data: URL.
-    lines = enumerate(text, start=1)
-    skipped, header = next(((n, line) for n, line in lines if line.strip(",;\t \r\n") and line[:4] != "sep="), (0, ""))
-    delimiter = max(",;\t", key=lambda each: len(next(csv.reader([header], delimiter=each), [])))
-    columns = [_column(name) for name in next(csv.reader([header], delimiter=delimiter, skipinitialspace=True), [])]
+def _split_header(uri: str, line: str) -> tuple[str, list[str]]:
+    """The delimiter and the columns. A header of one column has the delimiter that the file's suffix implies."""
+    splits = []
+    for delimiter in "\t,;" if _format(uri) == ".tsv" else ",;\t":
+        names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        splits.append((delimiter, [_column(name) for name in names]))
+    return max(splits, key=lambda split: (_has_media(split[1]), len(split[1])))
+
+
+def _read_header(uri: str, text: TextIO) -> tuple[int, str, list[str]]:
+    """The header's line number, its delimiter and its columns. `text` is left at the line after it."""
+    lines = ((n, line) for n, line in enumerate(text, start=1) if line.strip(",;\t \r\n") and line[:4] != "sep=")
+    number, first = next(lines, (0, ""))
+    delimiter, columns = _split_header(uri, first)
+    if not _has_media(columns):
+        for later, line in islice(lines, _HEAD_LINES):
+            names = _split_header(uri, line)[1]
+            # A row of data may also have a cell such as "image", but then it has a path or a URL too.
+            if _has_media(names) and not any(is_url(name) or suffix(name) for name in names):
+                title = first.strip(",;\t \r\n")[:60]
+                raise JobError(f"{uri} has a title above its header: {title!r}. Delete the lines before line {later}")
     _check(f"the first row of {uri}", columns)
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+    return number, delimiter, columns
+
+
+def _is_quoted_tsv(uri: str, width: int) -> bool:
+    """TSV has no quoting, but spreadsheets and pandas write it with CSV's. This says whether all of the file fits that.
+
+    A bare quotation mark either breaks CSV's rules, or pairs with a later one and swallows the tabs between them.
+    """
+    with _open_text(uri) as text:
+        try:
+            for cells in csv.reader(text, delimiter="\t", skipinitialspace=True, strict=True):
+                if any("\t" in cell and ("\n" in cell or "\r" in cell or len(cells) < width) for cell in cells):
+                    return False
+        except csv.Error:
+            return False
+    return True
+
+
+def _csv(uri: str, text: TextIO) -> Iterator[Row]:
+    csv.field_size_limit(2**31 - 1)  # A cell may hold a data: URL.
+    skipped, delimiter, columns = _read_header(uri, text)
+    if delimiter == "\t" and not _is_quoted_tsv(uri, len(columns)):
+        reader = csv.reader(text, delimiter=delimiter, quoting=csv.QUOTE_NONE)
+    else:
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(columns) :]):
@@ -68,7 +165,7 @@ def _csv(uri: str, text: io.TextIOWrapper) -> Iterator[Row]:
         raise JobError(f"{uri} has a stray or unclosed quote by line {skipped + reader.line_num}: {error}") from None
 
 
-def _jsonl(uri: str, text: io.TextIOWrapper) -> Iterator[Row]:
+def _jsonl(uri: str, text: TextIO) -> Iterator[Row]:
     first = True
     for number, line in enumerate(text, start=1):
         if not line.strip():
@@ -86,11 +183,13 @@ def _jsonl(uri: str, text: io.TextIOWrapper) -> Iterator[Row]:
         yield row
 
 
-def _parquet(uri: str, file: pyarrow.NativeFile) -> Iterator[Row]:
-    table = pyarrow.parquet.ParquetFile(file)
-    names = table.schema_arrow.names
-    _check(uri, [_column(name) for name in names])
-    for batch in table.iter_batches(64, columns=[name for name in names if _column(name) in (*MEDIA_COLUMNS, PROMPT)]):
-        for row in batch.to_pylist():
-            if any(row.values()):
-                yield {_column(name): value for name, value in row.items()}
+def _parquet(uri: str) -> Iterator[Row]:
+    with storage.open_file(uri) as file:
+        table = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
+        names = table.schema_arrow.names
+        _check(uri, [_column(name) for name in names])
+        wanted = [name for name in names if _column(name) in (*MEDIA_COLUMNS, PROMPT)]
+        for batch in table.iter_batches(64, columns=wanted, use_threads=False):
+            for row in batch.to_pylist():
+                if any(row.values()):
+                    yield {_column(name): value for name, value in row.items()}
