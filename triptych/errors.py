@@ -77,6 +77,10 @@ class JobError(Exception):
     """A job that cannot start or go on, with the reason. It is no fault of one row."""
 
 
+class RayStartError(Exception):
+    """Ray did not start on this machine, or its cluster could not be joined."""
+
+
 def load_failure(model: str, error: Exception) -> Unavailable:
     cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
     advice = next((advice for sign, advice in _ADVICE.items() if re.search(sign, cause)), "")
