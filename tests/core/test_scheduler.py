@@ -1,6 +1,7 @@
 """The scheduler and its pages, with a stand-in for the network that checks what each page really holds."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -58,7 +59,7 @@ def finish(scheduler, memory):
         step(scheduler, memory)
 
 
-arrivals = st.tuples(st.integers(0, 1), st.integers(20, 60), st.integers(1, 36), st.sampled_from([None, "a", "b"]))
+arrivals = st.tuples(st.integers(0, 1), st.integers(5, 60), st.integers(1, 36), st.sampled_from([None, "a", "b"]))
 
 
 @given(
@@ -173,3 +174,71 @@ def test_at_a_gpus_step_size_a_background_image_is_one_step_beside_a_live_stream
     for n in range(2):
         scheduler.add(request([n] * 600, background=True))
     assert [work.end - work.start for work in step(scheduler, memory)] == [1, 600, 424]
+
+
+def chunks(works):
+    return {work.request: work.end - work.start for work in works}
+
+
+def advance(scheduler):
+    """A step without the check of the pages' contents, which is too slow for long prompts."""
+    works = scheduler.schedule()
+    scheduler.record(works, [0] * sum(work.samples for work in works))
+    return chunks(works)
+
+
+def test_a_short_prompt_joins_the_next_step_of_a_long_one():
+    scheduler = Scheduler(PagePool(3000), 8, 2048)
+    scheduler.add(long := request([1] * 40_000))
+    advance(scheduler)
+    scheduler.add(image := request([2] * 800))
+    scheduler.add(text := request([3] * 20))
+    assert advance(scheduler) == {long: 1228, image: 800, text: 20}
+    assert advance(scheduler) == {long: 2046, image: 1, text: 1}
+
+
+def test_short_prompts_overtake_one_that_waits_for_pages():
+    scheduler = Scheduler(PagePool(3000), 8, 2048)
+    scheduler.add(first := request([1] * 38_000, 500))
+    scheduler.add(second := request([2] * 38_000))
+    while not first.generated:
+        advance(scheduler)
+    short = [request([n] * 900) for n in (3, 4)]
+    for r in short:
+        scheduler.add(r)
+    assert advance(scheduler) == {first: 1, short[0]: 900, short[1]: 900}
+    assert list(scheduler.waiting) == [second]
+
+
+@pytest.mark.parametrize(("pages", "max_running"), [(20, 64), (22, 3), (200, 3), (200, 64)])
+def test_endless_short_requests_do_not_starve_a_long_one(pages, max_running):
+    scheduler, memory = Scheduler(PagePool(pages), max_running, 128), {}
+    scheduler.add(request([1] * 200, 5))
+    scheduler.add(long := request([2] * 300, 1))
+    for n in range(16):
+        for each in range(3):
+            scheduler.add(request([3 + n, each] * 10, 200))
+        step(scheduler, memory)
+    assert long.finish_reason == "length"
+
+
+def test_prompts_of_like_length_run_in_order_in_full_steps():
+    scheduler = Scheduler(PagePool(3000), 8, 2048)
+    requests = [request([n] * length, 1) for n, length in enumerate((3000, 2500, 2000))]
+    for r in requests:
+        scheduler.add(r)
+    a, b, c = requests
+    assert [advance(scheduler) for _ in range(4)] == [{a: 2048}, {a: 952, b: 1096}, {b: 1404, c: 644}, {c: 1356}]
+
+
+@pytest.mark.parametrize(("after_a_short_request", "last"), [(False, [1024] * 4), (True, [512] * 8)])
+def test_chunks_shrink_as_the_context_that_they_attend_to_grows(after_a_short_request, last):
+    scheduler = Scheduler(PagePool(3000), 8, 2048)
+    if after_a_short_request:
+        scheduler.add(request([2] * 20, 1))
+        advance(scheduler)
+    scheduler.add(long := request([1] * 36_864, 1))
+    sizes = []
+    while not long.finish_reason:
+        sizes.append(advance(scheduler)[long])
+    assert sizes == [2048] * 4 + [1024] * 24 + last

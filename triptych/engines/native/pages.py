@@ -1,6 +1,6 @@
 """Who holds which page of the KV cache, and which pages hold a known prefix. No tensors here."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 PAGE = 16
@@ -37,6 +37,11 @@ class PagePool:
                 break
             pages.append(page)
         return pages
+
+    def fits(self, shared: list[int], new: int, released: list[int]) -> bool:
+        """Whether `take` would succeed after `release(released)`."""
+        freed = {page for page, count in Counter(released).items() if count == self._holders[page]}
+        return new + sum(page in self._idle or page in freed for page in shared) <= self.available + len(freed)
 
     def take(self, shared: list[int], new: int) -> list[int] | None:
         """Hold the cached pages `shared` and `new` more, or nothing if there is no room."""

@@ -23,6 +23,7 @@ class Request:
     ) -> None:
         self.prompt, self.embeddings, self.sampling, self.matcher = prompt, embeddings, sampling, matcher
         self.background = sampling.background
+        self.arrival = 0  # its place in the order in which the scheduler got its requests
         self.prompt_length = len(prompt.token_ids)
         # The last may be negative: `~row` stands for what that row of a step is still choosing.
         self.tokens = list(prompt.token_ids)
