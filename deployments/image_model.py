@@ -28,6 +28,7 @@ class ImageReplica(ModelReplica):
         with loading(model, names, gpu_memory) as (gpu_memory, lock_folder):
             from deployments.ranks import RankGroup
             from triptych.drawing.opening import open_stages
+            from triptych.stages.encoder import Encoder
 
             self._room, place = 2 * model.settings.diffusion.max_running, model.settings.stage(names[-1])
             place = place if isinstance(place, ParallelSettings) else ParallelSettings()
@@ -36,6 +37,8 @@ class ImageReplica(ModelReplica):
             group = RankGroup(place.ranks, bool(gpu_memory), place.span_nodes)
             try:
                 loaded = open_stages(model, names, gpu_memory, lock_folder, group.ranks)
+                if isinstance(encoder := loaded[0].get("encoder"), Encoder):
+                    encoder.warm_up()
             except BaseException:
                 group.close()
                 raise

@@ -79,8 +79,10 @@ class ModelReplica:
     async def check_health(self) -> None:
         """Serve calls it every few seconds, which suits the metrics too."""
         self._meter.publish()
-        if engine := self._engine():
-            engine.check_health()
+        for stage in self._stages.values():
+            # A diffusers pipeline's text encoder, and a pipeline that runs whole, report a fault only to their callers.
+            if hasattr(stage, "check_health"):
+                stage.check_health()
 
     def __del__(self) -> None:
         if engine := self._engine():

@@ -52,6 +52,7 @@ def load_stages(
             device = claim("encoder", model.settings.dtype_of("encoder"), gpu_memory, lock_folder)
             with loading_threads():
                 stages["encoder"], facts = Encoder(family, device), device.facts
+            stages["encoder"].warm_up()
         if "decoder" in names:
             from triptych.engines.choice import open_engine
             from triptych.stages.decoder import Decoder

@@ -42,6 +42,9 @@ class Decoder:
             async for chunk in chunks:
                 yield chunk
 
+    def check_health(self) -> None:
+        self.engine.check_health()
+
     def stats(self) -> dict[str, int]:
         return self.engine.stats()
 
