@@ -15,12 +15,14 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2_vl
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl
 
+from tests.gpu_targets import TARGETS
 from triptych import kernels
 from triptych.engines.native.attention import CpuAttention, FusedAttention
 from triptych.engines.native.batch import Batch
 from triptych.engines.native.pages import PAGE, pages_for
 from triptych.engines.native.request import Request
 from triptych.engines.native.scheduler import Work
+from triptych.kernels import tiles
 from triptych.models.rotary import Angles, Rotary
 from triptych.types import Prompt, Sampling
 
@@ -164,3 +166,20 @@ def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans):
         scores[:, torch.arange(end) > torch.arange(start, end)[:, None]] = -torch.inf
         assert_near(out[row : row + end - start], torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
         assert_near(cache[request.pages].flatten(0, 1)[:end], stored)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case[0] == "fused"], indirect=True, ids=str)
+@pytest.mark.parametrize("target", [75, 86] if GPU else [75])
+def test_attention_with_a_smaller_gpus_tiles(case, monkeypatch, target):
+    """Any GPU that has as much shared memory can run them, and so can the interpreter."""
+    if GPU and tiles.gpu_limits(torch.device("cuda")).shared_memory < TARGETS[target].shared_memory:
+        pytest.skip("this GPU has less shared memory")
+    monkeypatch.setattr(tiles, "gpu_limits", lambda device: TARGETS[target])
+    # A group of seven heads lies across the border of two tiles, and a group of 32 fills two tiles when decoding.
+    test_paged_attention(case, monkeypatch, 14, 2, 128, [(30, 36)])
+    test_attention_stays_within_a_span(case, 128, (33,))
+    if GPU:
+        for heads, kv_heads, dim in [(14, 2, 128), (32, 1, 256), (8, 2, 64)]:
+            test_paged_attention(case, monkeypatch, heads, kv_heads, dim, [(140, 141)])
+            test_paged_attention(case, monkeypatch, heads, kv_heads, dim, [(0, 50), (70, 71), (35, 100)])
+        test_attention_stays_within_a_span(case, 72, (128, 1, 150))

@@ -13,7 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The queries of a program and the keys of a round, by the bytes of an element.
+from triptych.kernels.tiles import fit_tiles
+
+# The queries of a program and the keys of a round, by the bytes of an element, where shared memory allows.
 _TILES = {2: (128, 64), 4: (32, 32)}
 
 
@@ -65,11 +67,14 @@ def _starts(lengths: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...]) -> Tensor:
-    (tokens, heads, dim), (rows, keys) = q.shape, _TILES[q.itemsize]
-    main, out = max(triton.next_power_of_2(dim) // 2, 16), q.new_empty(tokens, heads * dim)
+    tokens, heads, dim = q.shape
+    main = max(triton.next_power_of_2(dim) // 2, 16)
+    rest = triton.next_power_of_2(max(dim - main, 16))
+    rows, keys = fit_tiles(q, *_TILES[q.itemsize], main + rest, kv_buffers=2)
+    out = q.new_empty(tokens, heads * dim)
     _attend[(triton.cdiv(max(lengths), rows), heads, len(lengths))](
         q, k, v, _starts(lengths, q.device), out, math.log2(math.e) / math.sqrt(dim),
-        q.stride(0), heads * dim, dim, main, triton.next_power_of_2(max(dim - main, 16)), rows, keys,
+        q.stride(0), heads * dim, dim, main, rest, rows, keys,
         num_warps=4, num_stages=3,
     )  # fmt: skip
     return out

@@ -3,7 +3,8 @@
 The unit of work is a block: a few consecutive queries of one sequence, as four integers: its first row in the batch,
 its number of rows, the first row's index in its sequence, and where the sequence's pages start in `pages`.
 One program takes a block with all the query heads that share a KV head. Few blocks would leave most of the GPU idle,
-so the keys can be split among several programs, whose results a second kernel merges.
+so the keys can be split among several programs, whose results a second kernel merges. On a GPU with little shared
+memory, a block's rows are also divided into tiles, with a program for each.
 """
 
 import math
@@ -12,6 +13,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from triptych.kernels.tiles import fit_tiles
 
 
 @triton.jit
@@ -35,12 +38,14 @@ def _attend(
     queries: tl.tensor, cache: tl.tensor, blocks: tl.tensor, pages: tl.tensor, out: tl.tensor, sums: tl.tensor,
     scale: float, STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     PAGE: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    kv_head, split, block = tl.program_id(0), tl.program_id(1), blocks + tl.program_id(2) * 4
+    kv_head, split, block = tl.program_id(0) // TILES, tl.program_id(1), blocks + tl.program_id(2) * 4
     first_row, count = tl.load(block), tl.load(block + 1).to(tl.int32)
     first_index, table = tl.load(block + 2).to(tl.int32), pages + tl.load(block + 3)
 
-    token, head = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+    block_row = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
+    token, head = block_row // GROUP, kv_head * GROUP + block_row % GROUP
     column = tl.arange(0, COLUMNS)[None, :]
     real = (token < count)[:, None] & (column < DIM)
     q = tl.load(queries + ((first_row + token) * STRIDE + head * DIM)[:, None] + column, real, 0.0)
@@ -101,9 +106,11 @@ def attend(queries: Tensor, cache: Tensor, blocks: Tensor, pages: Tensor, out: T
         sums = parts.new_empty(tokens, heads, splits)
     # Wider rows take fewer keys a round, to stay within shared memory.
     keys = 64 if columns * cache.element_size() <= 256 else 32
-    _attend[(kv_heads, splits, blocks.shape[0])](
+    tile_rows, keys = fit_tiles(queries, rows, keys, columns, kv_buffers=1)
+    tiles = rows // tile_rows
+    _attend[(kv_heads * tiles, splits, blocks.shape[0])](
         queries, cache, blocks, pages, parts, sums, math.log2(math.e) / math.sqrt(dim),
-        queries.stride(0), kv_heads, heads // kv_heads, dim, cache.shape[1], splits, rows, keys, columns,
+        queries.stride(0), kv_heads, heads // kv_heads, dim, cache.shape[1], splits, tile_rows, keys, columns, tiles,
         num_warps=4, num_stages=3,
     )  # fmt: skip
     if splits > 1:

@@ -1,0 +1,37 @@
+"""Triton's own compiler says how much shared memory the attention kernels need on each GPU."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.gpu_targets import TARGETS
+from tests.manual import ROOT
+
+# The measurements in docs/performance.md were made with these rows and keys.
+H100_TILES = {
+    "prefill 64 in 16 bits": [128, 64],
+    "prefill 128 in 16 bits": [128, 64],
+    "decode 128 in 16 bits": [16, 64],
+    "vision 80 in 16 bits": [128, 64],
+    "prefill 64 in 32 bits": [128, 64],
+    "prefill 128 in 32 bits": [128, 32],
+    "decode 128 in 32 bits": [16, 32],
+    "vision 80 in 32 bits": [32, 32],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton runs only on Linux")
+@pytest.mark.parametrize("capability", TARGETS, ids="sm{}".format)
+def test_the_attention_kernels_fit_in_shared_memory(capability):
+    command = [sys.executable, "-m", "tests.gpu_targets", str(capability)]
+    kernels = json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}))
+    assert kernels.keys() == H100_TILES.keys()
+    for name, kernel in kernels.items():
+        assert 0 < kernel["shared"] <= TARGETS[capability].shared_memory, name
+    if capability == 90:
+        assert {name: kernel["tiles"] for name, kernel in kernels.items()} == H100_TILES
