@@ -1,5 +1,6 @@
 import io
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -67,6 +68,70 @@ def test_an_avif_with_damaged_exif_is_still_turned():
     assert_looks_like(data.replace(b"MM\0*", b"junk"), QUARTERS)
 
 
+def png_chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def with_chunk(chunk, place, image=QUARTERS):
+    """A PNG's first chunk ends at byte 33, and its last one takes 12 bytes."""
+    data = saved(Image.fromarray(image.copy()))
+    at = 33 if place == "before the pixels" else len(data) - 12
+    return data[:at] + chunk + data[at:]
+
+
+LARGE = zlib.compress(bytes(3 * 2**20))
+SKIPPED_CHUNKS = {
+    "large profile": png_chunk(b"iCCP", b"display\0\0" + LARGE),
+    "large comment": png_chunk(b"zTXt", b"Comment\0\0" + LARGE),
+    "large XMP": png_chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + LARGE),
+    "unknown compression": png_chunk(b"zTXt", b"Raw profile type exif\0\7abc"),
+    "short resolution": png_chunk(b"pHYs", b"\0"),
+    "short gamma": png_chunk(b"gAMA", b"\0"),
+    "wrong checksum": png_chunk(b"pHYs", bytes(9))[:-4] + b"junk",
+    "stray frame": png_chunk(b"fcTL", b"\7" * 26),
+}
+
+
+@pytest.mark.parametrize("place", ["before the pixels", "after the pixels"])
+@pytest.mark.parametrize("name", SKIPPED_CHUNKS)
+def test_a_pngs_large_or_damaged_metadata_is_skipped(name, place):
+    assert np.array_equal(shown(with_chunk(SKIPPED_CHUNKS[name], place)), QUARTERS)
+
+
+@pytest.mark.parametrize("place", ["before the pixels", "after the pixels"])
+@pytest.mark.parametrize("kind", ["EXIF", "XMP"])
+def test_a_pngs_orientation_counts_wherever_it_is(kind, place):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    chunks = {
+        "EXIF": png_chunk(b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0")),
+        "XMP": png_chunk(b"iTXt", b'XML:com.adobe.xmp\0\0\0\0\0<x tiff:Orientation="6"/>'),
+    }
+    data = with_chunk(SKIPPED_CHUNKS["large profile"] + chunks[kind], place, STORED[6])
+    assert np.array_equal(shown(data), QUARTERS)
+    assert upright_size(data, 10**6) == (96, 64)
+
+
+def test_a_jpegs_damaged_photoshop_block_is_skipped():
+    data = saved(Image.fromarray(QUARTERS), "JPEG")
+    block = b"Photoshop 3.0\x008BIM\4\4"
+    assert_looks_like(data[:2] + b"\xff\xed" + struct.pack(">H", len(block) + 2) + block + data[2:], QUARTERS)
+
+
+@pytest.mark.parametrize(
+    ("mode", "format", "options"),
+    [
+        ("RGB", "JPEG2000", {}),
+        ("RGB", "JPEG2000", {"no_jp2": True}),
+        ("RGBA", "JPEG2000", {"irreversible": True, "tile_size": (32, 32)}),
+        ("CMYK", "JPEG2000", {}),
+        ("RGB", "PPM", {}),
+    ],
+)
+def test_the_formats_of_archives_and_scanners(mode, format, options):
+    assert_looks_like(saved(Image.fromarray(QUARTERS).convert(mode), format, **options), QUARTERS)
+
+
 def pair(mode, first, second):
     image = Image.new(mode, (2, 1), first)
     image.putpixel((1, 0), second)
@@ -125,6 +190,8 @@ def test_colours(data, colour):
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a readable image"),
         (saved(noise(0), "JPEG")[:-300], "cut off"),
         (saved(noise(0))[:-300], "cut off"),
+        (saved(noise(0), "JPEG2000")[:-300], "cut off"),
+        (saved(Image.new("L", (1001, 1000)), "JPEG2000"), "1001 x 1000"),
         (raw_png(60000, 60000, 8, 2, [b""]), "over the limit of 1,000,000 pixels"),
         (raw_png(1001, 1000, 8, 2, [b""]), "1001 x 1000"),
         (raw_png(70000, 1, 8, 2, [b""]), "65,535 a side"),

@@ -107,6 +107,32 @@ def test_what_downloads_add_or_drop_at_the_ends_changes_nothing(data):
     assert scan(data).tobytes() == scan(LETTER).tobytes()
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"x" * 1500 + LETTER,
+        b"BMX-Header: a value\r\n" * 40_000 + LETTER,
+        LETTER + b"<p>Notice: not an object</p>" * 900,
+        LETTER[: LETTER.rindex(b"startxref")] + b"%%EOF\n",
+    ],
+    ids=["junk", "junk that starts like a BMP", "a web page after it", "no startxref"],
+)
+def test_a_whole_pdf_is_read_whatever_surrounds_it(data):
+    assert PAGES.count(document(data)) == 1
+    assert scan(data).tobytes() == scan(LETTER).tobytes()
+
+
+def test_junk_before_a_pdf_does_not_hide_that_it_is_cut_off():
+    with pytest.raises(BadRequest, match="cut off"):
+        PAGES.count(document(b"x" * 1500 + numbered(9)[:-400]))
+
+
+@pytest.mark.parametrize("padding", [0, 2000])
+def test_an_image_that_holds_a_pdf_is_an_image(padding):
+    data = saved(noise(0), "JPEG", comment=b" " * padding + LETTER)
+    assert PAGES.render(PageOf(document(data), 0), 144)[0].size == (40, 30)
+
+
 def test_a_poster_is_drawn_smaller():
     _, facts = inspect(pdf([text(["Big"], size=900, top=7000)], (14400, 10000)))
     assert (facts.width, facts.dpi) == (2560, 13)

@@ -6,6 +6,7 @@ and is sent the file and its password.
 
 import ctypes
 import math
+import re
 import resource
 import sys
 from collections import Counter, OrderedDict
@@ -25,11 +26,15 @@ _LONGEST_SIDE = 2560
 _MOST_LETTERS, _MOST_FIELDS, _OPEN_DOCUMENTS, _MOST_MEMORY = 50_000, 1000, 4, 4 * 2**30
 # PDFium keeps the fonts and images of every page that it has drawn, until the document is closed.
 _PAGES_BEFORE_REOPENING = 32
+_OBJECT_START = re.compile(rb"\d\s+obj\b")
 
 
 class Pdf:
     def __init__(self, data: bytes, password: str | None) -> None:
-        self._data, self._password, self._drawn = data, password, 0
+        # PDFium looks for the header only in the first 1,024 bytes.
+        self._data = data[data.index(b"%PDF-") :]
+        self._password = password
+        self._drawn = 0
         self._document = self._open()
 
     def count(self) -> int:
@@ -63,7 +68,8 @@ class Pdf:
             page.close()
 
     def _open(self) -> Any:
-        ends_well = self._data.rfind(b"startxref") > self._data.rfind(b" obj")
+        end = max(self._data.rfind(b"startxref"), self._data.rfind(b"%%EOF"))
+        ends_well = end >= 0 and not _OBJECT_START.search(self._data, end)
         cut_off = BadRequest("the PDF is cut off: its end is missing.", "invalid_document")
         try:
             document = pdfium.PdfDocument(self._data, password=self._password)

@@ -8,9 +8,12 @@ from PIL import Image
 from triptych.documents.ink import find_ink, is_blank, likely_turns
 from triptych.documents.pdf_pool import PdfPool
 from triptych.errors import BadRequest
-from triptych.media.images import count_pages, decode_image
+from triptych.media.images import count_pages, decode_image, open_image
 from triptych.settings import Limits
 from triptych.types import Document, PageFacts, PageOf
+
+# Mail gateways, printers and download scripts put their own bytes before a PDF.
+_MAX_PDF_OFFSET = 2**20
 
 
 class PageSource:
@@ -21,7 +24,7 @@ class PageSource:
 
     def count(self, document: Document) -> int:
         most = self._limits.max_pages
-        if _is_pdf(document):
+        if self._is_pdf(document):
             count = self._pdfs.call(document, "count")
         else:
             try:
@@ -34,7 +37,7 @@ class PageSource:
 
     def render(self, page: PageOf, dpi: int) -> tuple[Image.Image, PageFacts]:
         """As it is displayed. `dpi` is for PDFs."""
-        if _is_pdf(page.document):
+        if self._is_pdf(page.document):
             pixels, facts = self._pdfs.call(page.document, "render", page.index, dpi)
             return Image.fromarray(pixels), facts
         image = decode_image(bytes(page.document.data), self._limits.max_pixels, page.index)
@@ -57,6 +60,13 @@ class PageSource:
         turn = turns[page.attempt or 0]
         return image.rotate(90 * turn, expand=True) if turn else image, replace(facts, turns=turns, turn=turn)
 
-
-def _is_pdf(document: Document) -> bool:
-    return b"%PDF-" in bytes(document.data[:1024])
+    def _is_pdf(self, document: Document) -> bool:
+        offset = bytes(document.data[:_MAX_PDF_OFFSET]).find(b"%PDF-")
+        if offset <= 0:
+            return offset == 0
+        # An image's metadata may hold a PDF or its signature.
+        try:
+            open_image(bytes(document.data), self._limits.max_pixels)
+        except BadRequest as error:
+            return error.code == "invalid_image"
+        return False

@@ -12,9 +12,10 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from triptych.errors import BadRequest
+from triptych.media import png
 
 # Pillow knows many more, and for some of them it starts other programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
 # Resizing costs time and memory by the side, however thin the image is.
 MAX_SIDE = 65_535
 
@@ -36,7 +37,7 @@ def open_image(data: bytes, max_pixels: int) -> Image.Image:
     if not data:
         raise BadRequest("the file is empty.", "invalid_image")
     with _refusing(max_pixels):
-        image = Image.open(io.BytesIO(_without_avif_exif(data)), formats=FORMATS)
+        image = Image.open(io.BytesIO(_without_unused_metadata(data)), formats=FORMATS)
     check_size(*image.size, max_pixels)
     return image
 
@@ -117,11 +118,17 @@ def _too_large(size: str, max_pixels: int, kind: str = "image") -> BadRequest:
     return BadRequest(f"the {kind} {size} over the limit of {limit}.", f"{kind}_too_large")
 
 
-def _without_avif_exif(data: bytes) -> bytes:
-    """libavif refuses a file whose EXIF is damaged. AVIF keeps its orientation elsewhere, so retype that item."""
-    if data[4:11] != b"ftypavi":
-        return data
-    return re.sub(rb"(?s)(infe(?:\x02.{7}|\x03.{9}))Exif", rb"\1skip", data, count=1)
+def _without_unused_metadata(data: bytes) -> bytes:
+    """Pillow refuses a whole file for metadata that is damaged or large, which a viewer would skip."""
+    if data.startswith(png.SIGNATURE):
+        return png.without_unused_chunks(data)
+    if data.startswith(b"\xff\xd8"):
+        # Under another name, a JPEG's Photoshop resources are not parsed.
+        return data.replace(b"Photoshop 3.0\0", b"Photoshop 3.0 ")
+    if data[4:11] == b"ftypavi":
+        # AVIF keeps its orientation outside its EXIF, so that item gets a type which libavif ignores.
+        return re.sub(rb"(?s)(infe(?:\x02.{7}|\x03.{9}))Exif", rb"\1skip", data, count=1)
+    return data
 
 
 def _orientation(image: Image.Image) -> Image.Transpose | None:
