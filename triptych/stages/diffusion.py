@@ -1,6 +1,7 @@
 """The diffusion stage: conditions in, latents out. Images join and leave its batch between any two steps."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from triptych.devices.device import Device
 from triptych.devices.transfer import to_embeddings
 from triptych.drawing.denoiser import Denoiser, Trajectory
 from triptych.drawing.types import Latents, Order, Tensors
-from triptych.errors import TriptychError
+from triptych.errors import Interrupted, TriptychError, Unavailable
 from triptych.stages.worker import Worker
 
 _POLL_SECONDS = 0.005
@@ -25,6 +26,7 @@ class _Image:
     trajectory: Any = None
     previews: int = 0
     last_batch: int = -1
+    max_batch: int | None = None  # set once a step that it shared has failed
 
 
 class Diffusion:
@@ -62,6 +64,9 @@ class Diffusion:
         finally:
             self._drop(image)
 
+    def check_health(self) -> None:
+        self._worker.health.check()
+
     def stats(self) -> dict[str, int]:
         """`queued` is in steps. An image that has not begun counts those that it asks for, or the last one's."""
         begun = [image.trajectory for image in self._images if image.trajectory]
@@ -86,6 +91,14 @@ class Diffusion:
                     self._last_steps = batch[0].trajectory.steps
                     continue
                 results = await self._worker.run(self._step, batch)
+                self._worker.remember(
+                    "step", math.prod(batch[0].order.size or ()), partial(self._probe, batch[0].begin)
+                )
+            except Unavailable as error:
+                if len(batch) > 1 and not isinstance(error, Interrupted):
+                    self._split(batch)
+                    continue
+                results = [await self._worker.diagnose("step", error)] * len(batch)
             except TriptychError as error:
                 results = [error] * len(batch)
             for image, result in zip(batch, results, strict=True):
@@ -93,6 +106,15 @@ class Diffusion:
                     image.results.put_nowait(result)
                     if isinstance(result, TriptychError) or result.preview is None:
                         self._drop(image)
+
+    def _split(self, batch: list[_Image]) -> None:
+        """A failed step may have advanced some of its images, so all start again from their seeds, in halves."""
+        for image in batch:
+            image.trajectory = None
+            image.max_batch = len(batch) // 2
+
+    def _probe(self, begin: Callable[[], Trajectory]) -> None:
+        self._denoiser.step([begin()])
 
     def _gives_way(self, background: bool) -> bool:
         """A step takes as long as dozens of tokens, so after each one the decoder gets as much time, not one token."""
@@ -102,8 +124,14 @@ class Diffusion:
 
     def _next_batch(self) -> list[_Image]:
         running = ([image for image in self._images if not image.order.background] or self._images)[: self._max_running]
-        longest = min(running, key=lambda image: image.last_batch, default=None)
-        return [image for image in running if longest and image.order.size == longest.order.size]
+        if not running:
+            return []
+        longest = min(running, key=lambda image: image.last_batch)
+        kind = (longest.order.size, longest.max_batch)
+        batch = [image for image in running if (image.order.size, image.max_batch) == kind]
+        if longest.max_batch:
+            batch = sorted(batch, key=lambda image: image.last_batch)[: longest.max_batch]
+        return batch
 
     def _step(self, batch: list[_Image]) -> list[Any]:
         start = time.monotonic()

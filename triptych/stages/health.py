@@ -42,16 +42,19 @@ class Health:
 
     def __init__(self, stage: StageName) -> None:
         self._stage = stage
-        self._failure: Failure | None = None
+        self._cause: str | None = None
 
     def check(self) -> None:
-        if self._failure:
-            raise Interrupted(f"The {self._stage} stage is broken: {self._failure.cause}", f"{self._stage}_failed")
+        if self._cause:
+            raise Interrupted(f"The {self._stage} stage is broken: {self._cause}", f"{self._stage}_failed")
+
+    def fail(self, cause: str) -> None:
+        self._cause = cause
 
     def probe(self, known_good: Callable[[], object]) -> None:
         """Raises `Interrupted` if that work fails."""
         try:
             known_good()
         except Exception as error:
-            self._failure = Failure.logged(error, f"The {self._stage} stage failed on a known-good input")
+            self.fail(Failure.logged(error, f"The {self._stage} stage failed on a known-good input").cause)
         self.check()

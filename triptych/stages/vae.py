@@ -27,14 +27,18 @@ class Vae:
         self._device, self._worker = device, Worker("vae", device)
 
     async def encode(self, sources: Sources) -> Tensors:
-        return await self._worker.run(self._codec.encode, sources)
+        size = sum(picture.size for picture in sources.pictures)
+        return await self._worker.run_checked("encode", size, self._codec.encode, sources)
 
     async def decode(self, order: Order, latents: Embeddings) -> bytes | None:
         def decode() -> Image | None:
             return self._codec.decode(to_tensor(latents).to(self._device.torch, self._device.dtype))
 
-        image = await self._worker.run(decode)
+        image = await self._worker.run_checked("decode", latents.data.size, decode)
         return None if image is None else await asyncio.to_thread(save, image, order)
+
+    def check_health(self) -> None:
+        self._worker.health.check()
 
     def stats(self) -> dict[str, int]:
         return self._worker.stats()
