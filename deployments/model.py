@@ -80,7 +80,6 @@ class ModelReplica:
         """Serve calls it every few seconds, which suits the metrics too."""
         self._meter.publish()
         for stage in self._stages.values():
-            # A diffusers pipeline's text encoder, and a pipeline that runs whole, report a fault only to their callers.
             if hasattr(stage, "check_health"):
                 stage.check_health()
 

@@ -12,12 +12,13 @@ from deployments.api.ocr_pages import PageWriter
 from deployments.api.ocr_schema import OcrRequest
 from tests import tiny
 from tests.documents import document, form, numbered
-from tests.pictures import data_url
+from tests.pictures import data_url, noise
 from tests.pipeline import PAGES
 from triptych.documents.doctags import DOCTAGS
 from triptych.documents.layout import lay_out
 from triptych.errors import BadRequest
 from triptych.settings import Limits
+from triptych.stages.encoder import Encoder
 from triptych.stages.reader import PageReader
 from triptych.tasks.parse import Parse
 from triptych.text.vocabulary import Vocabulary
@@ -212,3 +213,16 @@ async def test_mistrals_options():
     assert first["tables"] == [
         {"id": "tbl-0-0.html", "format": "html", "content": "<table>\n<tr><th>a</th></tr>\n</table>"}
     ]
+
+
+async def test_a_page_that_the_encoder_cannot_take_fails_alone(checkpoints):
+    family = tiny.family(checkpoints["smolvlm"])
+    encoder, (_, (tile,)) = Encoder(family, tiny.CPU), family.prepare("key", noise(0), "low")
+
+    async def embed(blob):
+        await encoder.encode([tile[:2] if blob.data.index == 1 else tile])
+        return blob.key
+
+    stages = Scripted(its_number)
+    stages.embed = embed
+    assert [page["markdown"] for page in await stages.pages(numbered(3))] == ["page 0", "", "page 2"]
