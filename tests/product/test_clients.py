@@ -3,9 +3,7 @@
 import base64
 import json
 
-import litellm
 import pytest
-from mistralai.client import Mistral
 
 from tests.client import eventually, messages
 from tests.documents import numbered
@@ -13,6 +11,9 @@ from tests.pictures import data_url, noise, saved
 from tests.product.conftest import KEY
 from tests.studio import distance, opened
 from tests.tools import ORDER
+
+litellm = pytest.importorskip("litellm", reason="`make test-product` installs the clients")
+Mistral = pytest.importorskip("mistralai.client", reason="`make test-product` installs the clients").Mistral
 
 CHAT = {"messages": messages([("user", [noise(1), "What is it?"])], "auto"), "max_tokens": 12}
 DOCUMENT = {"type": "document_url", "document_url": data_url(numbered(2), "application/pdf")}

@@ -9,7 +9,6 @@ import subprocess
 import sys
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from tests import tiny_parse
 from tests.clips import Clip, scenes
@@ -20,14 +19,17 @@ from tests.product.conftest import KEY
 from tests.studio import distance, opened
 
 HOSTILE = "<img src=x onerror=\"document.title='hit'\"> $(echo no) `echo no` \\ ' é"
+sync_api = pytest.importorskip("playwright.sync_api", reason="`make test-product` installs the clients")
+expect = sync_api.expect
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
 def browser():
     program = shutil.which("chromium") or shutil.which("google-chrome")
-    assert program, "these tests need Chromium on the PATH"
-    with sync_playwright() as playwright:
+    if not program:
+        pytest.skip("these tests need Chromium on the PATH")
+    with sync_api.sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
 
 

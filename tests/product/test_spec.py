@@ -3,7 +3,10 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 from tests.client import messages
 from tests.documents import numbered
@@ -16,6 +19,7 @@ KNOWN = {"model": {"enum": ["vision", "parse", "image", "none"]}, "num_inference
 KNOWN |= dict.fromkeys(("url", "document_url", "file_data", "data"), FILES)
 
 
+@pytest.mark.skipif(not find_spec("schemathesis"), reason="`make test-product` installs the clients")
 def test_no_request_gets_a_5xx(graph, tmp_path):
     spec = graph.http.get("/openapi.json").json()
     assert {"/v1/chat/completions", "/v1/ocr", "/v1/images/edits", "/v1/batches/{name}/cancel"} <= spec["paths"].keys()
