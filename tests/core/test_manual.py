@@ -1,7 +1,11 @@
 """The manual against the code: its configs, commands, keys and links. Its programs run beside their servers' tests."""
 
+import inspect
 import re
 import shlex
+from functools import cache
+from itertools import pairwise
+from typing import get_args
 
 import pytest
 import typer
@@ -37,15 +41,74 @@ def test_each_command_has_its_options_and_each_target_exists():
     } <= targets
 
 
-def test_each_key_is_described():
-    text = "".join(page.read_text("utf-8") for page in PAGES.values())
+# Where the manual describes the keys that each class declares, as a page and the start of a heading.
+KEY_SECTIONS = {
+    "GraphConfig": ["configuration#"],
+    "ModelSettings": ["configuration#`models`"],
+    "Source": ["configuration#`models`"],
+    "Replicas": ["configuration#Stages"],
+    "StageSettings": ["configuration#Stages"],
+    "ParallelSettings": ["configuration#Stages", "engines#Settings for vLLM"],
+    "DecoderSettings": ["configuration#Stages", "engines#Settings for vLLM"],
+    "DiffusionSettings": ["images#diffusers pipelines"],
+    "VaeSettings": ["images#diffusers pipelines"],
+    "Lora": ["images#diffusers pipelines"],
+    "Rewrite": ["images#Rewriting prompts"],
+    "Pool": ["configuration#Pools"],
+    "IngressSettings": ["configuration#`media`"],
+    "CacheSettings": ["configuration#`media`"],
+    "Limits": ["configuration#`limits`"],
+    "Autoscaling": ["scaling#The policy"],
+    "Traffic": ["planning#Planning"],
+    "Kind": ["planning#Planning"],
+    "Offer": ["planning#Planning"],
+}
 
-    def kinds(parent):
-        return [each for kind in parent.__subclasses__() for each in (kind, *kinds(kind))]
 
-    assert [
-        key for kind in kinds(settings.Settings) for key in kind.model_fields if not re.search(rf"\b{key}\b", text)
-    ] == []
+@cache
+def names_in(section):
+    """Returns the words of a section's inline code, and the keys of its YAML examples. Prose does not count."""
+    page, start = section.split("#")
+    names = set()
+    inside = False
+    for previous, token in pairwise(tokens(page)):
+        if previous.type == "heading_open" and previous.tag in ("h1", "h2"):
+            inside = token.content.lower().startswith(start.lower())
+        if inside and token.info == "yaml":
+            names.update(re.findall(r"(\w+):", token.content))
+        for child in token.children or ():
+            if inside and child.type == "code_inline":
+                names.update(re.findall(r"\w+", child.content))
+    return names
+
+
+def undescribed_keys(root):
+    """Walks the settings that can be reached from `root`."""
+    missing = set()
+    if isinstance(root, type) and issubclass(root, settings.Settings):
+        for key, field in root.model_fields.items():
+            owner = next(base for base in root.__mro__ if key in inspect.get_annotations(base)).__name__
+            if not any(key in names_in(section) for section in KEY_SECTIONS.get(owner, ())):
+                missing.add(f"{owner}.{key}")
+            missing |= undescribed_keys(field.annotation)
+    return missing.union(*map(undescribed_keys, get_args(root)))
+
+
+@pytest.mark.parametrize("root", [GraphConfig, Traffic])
+def test_each_key_is_described(root):
+    assert undescribed_keys(root) == set()
+
+
+def test_a_key_is_not_described_by_prose_or_by_another_section():
+    class Limits(settings.Settings):
+        max_pages: int
+        request: int
+        dtype: int
+
+    class Config(settings.Settings):
+        limits: dict[str, Limits | None]
+
+    assert undescribed_keys(Config) == {"Config.limits", "Limits.request", "Limits.dtype"}
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
