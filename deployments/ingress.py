@@ -17,7 +17,9 @@ from deployments.api.catalog import Catalog
 from deployments.api.stored import batch_routes, file_routes
 from deployments.batch_runner import BatchRunner
 from deployments.monitor import Monitor
-from deployments.topology import Topology
+from deployments.proxy.admission import ProxyLimits
+from deployments.proxy.middleware import LIMITS_PATH
+from deployments.topology import INGRESS, Topology
 from deployments.wiring import model_tasks
 from triptych.batches.batches import Batches
 from triptych.batches.database import Database
@@ -56,6 +58,11 @@ class Ingress:
         self._api = create_app(
             self._catalog, monitor, limits, key_digest, [file_routes(files, limits), batch_routes(batches)]
         )
+        replicas = next(node.max_replicas for node in topology.nodes if node.name == INGRESS)
+        proxy_limits = ProxyLimits(
+            limits.max_requests * replicas, limits.max_body_bytes, limits.max_file_bytes, limits.max_buffered_bytes
+        )
+        self._api.add_api_route(LIMITS_PATH, lambda: proxy_limits, include_in_schema=False)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api

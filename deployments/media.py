@@ -70,6 +70,12 @@ class MediaReplica:
         yield medium, medium.nbytes + sum(piece.nbytes for piece in pieces)
         yield pieces
 
+    async def check_context(self, model: str, blobs: list[Blob]) -> int | TriptychError:
+        try:
+            return await self._in_turn(None, self._stages[model].get().check_context, blobs)
+        except TriptychError as error:
+            return error
+
     async def prompt(self, model: str, messages: list[Message], options: Options) -> Prompt | TriptychError:
         try:
             return await self._in_turn(None, self._stages[model].get().prompt, messages, options)

@@ -33,6 +33,9 @@ class RemoteStages:
     cache: DeploymentHandle
     decoder: DeploymentHandle
 
+    async def check_context(self, blobs: list[Blob]) -> int:
+        return await wire.call(self.media, "check_context", self.model, blobs)
+
     async def describe(self, blob: Blob) -> tuple[Medium, object | None]:
         return await wire.call(self.cache, "describe", self.model, blob)
 

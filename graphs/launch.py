@@ -1,6 +1,7 @@
 """`triptych serve`: start Ray on this machine, deploy the graph, and report until it is stopped."""
 
 import logging
+import os
 import signal
 import socket
 import threading
@@ -14,6 +15,7 @@ from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 from rich.console import Console
 
+from deployments import proxy
 from deployments.api.auth import key_digest_from_environment
 from deployments.status import application_status
 from deployments.topology import Topology
@@ -32,6 +34,8 @@ def launch(schema: ServeDeploySchema, config: GraphConfig, metrics_port: int | N
     _check_port(host, port, "--port or --host")
     if metrics_port:
         _check_port("127.0.0.1", metrics_port, "--metrics-port")
+    for name, value in proxy.ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     try:
         with console.status("Starting Ray"):
             ray.init(

@@ -101,6 +101,9 @@ class _Stages:
         self._pipeline, self._prepared, self.decoder = pipeline, {}, copy(pipeline.decoder)
         self.generate = self.decoder.generate
 
+    async def check_context(self, blobs):
+        return self._pipeline.media.check_context(blobs)
+
     async def describe(self, blob):
         self._prepared[blob.key] = self._pipeline.media.prepare(blob)
         return self._prepared[blob.key][0], None

@@ -39,6 +39,10 @@ class NotFound(TriptychError):
     status = 404
 
 
+class TimedOut(TriptychError):
+    status = 408
+
+
 class TooLarge(TriptychError):
     status = 413
 
@@ -85,6 +89,10 @@ def load_failure(model: str, error: Exception) -> Unavailable:
     cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
     advice = next((advice for sign, advice in _ADVICE.items() if re.search(sign, cause)), "")
     return Unavailable(f"Model '{model}' failed to load: {cause}{advice}", "model_load_failed")
+
+
+def model_overloaded(model: str, max_requests: int) -> Overloaded:
+    return Overloaded(f"Model '{model}' is at its limit of {max_requests} requests. Retry shortly.", "overloaded")
 
 
 def check_fits(needed: int, context: int) -> None:

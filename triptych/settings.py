@@ -232,6 +232,7 @@ class ModelSettings(Source):
 
 class Limits(Settings):
     max_body_bytes: PositiveInt = 32 * MIB
+    max_buffered_bytes: PositiveInt = 512 * MIB
     max_pixels: PositiveInt = 80_000_000
     max_images: PositiveInt = 64
     max_output_pixels: PositiveInt = 2048 * 2048

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from triptych.errors import NotFound, Overloaded, Unavailable, invalid
+from triptych.errors import NotFound, Unavailable, invalid, model_overloaded
 from triptych.tasks.chat import Chat
 from triptych.tasks.draw import Draw
 from triptych.tasks.parse import Parse
@@ -67,9 +67,7 @@ class Catalog:
         if name in self._failures:
             raise Unavailable(self._failures[name], "model_load_failed")
         if self._active[name] >= self._max_requests:
-            raise Overloaded(
-                f"Model '{name}' is at its limit of {self._max_requests} requests. Retry shortly.", "overloaded"
-            )
+            raise model_overloaded(name, self._max_requests)
         self._active[name] += 1
         try:
             yield self._tasks[name]

@@ -28,6 +28,10 @@ def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 async def error_response(request: Request, error: Exception) -> JSONResponse:
+    return error_json(error)
+
+
+def error_json(error: Exception) -> JSONResponse:
     status, body = error_body(error)
     # OpenAI's clients would otherwise send it twice more.
     headers = {"X-Should-Retry": "false"} if isinstance(error, Abandoned) else getattr(error, "headers", None)

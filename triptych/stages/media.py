@@ -3,6 +3,7 @@
 Its methods are safe in threads.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -13,7 +14,7 @@ from triptych.documents.source import PageSource
 from triptych.errors import BadRequest, check_fits, context_exceeded
 from triptych.families import open_family
 from triptych.families.vision import Prepared, VisionFamily, media_of
-from triptych.media.images import decode_image, open_image
+from triptych.media.images import decode_image, open_image, upright_size
 from triptych.media.recording import Recording
 from triptych.media.video import Video
 from triptych.model import Model
@@ -58,6 +59,19 @@ class Media:
             open_image(blob.data, self._limits.max_pixels)
         elif isinstance(blob.data, ClipOf):
             _ = self._recording(blob.data).packets
+
+    def check_context(self, blobs: list[Blob]) -> int:
+        """Refuses images whose headers show that they cannot all fit the context. Returns the context's length."""
+        assert isinstance(self._family, VisionFamily)
+        tokens = 0
+        for blob in blobs:
+            # A damaged image is refused as it is decoded, with its place in the request.
+            with suppress(BadRequest):
+                if isinstance(blob.data, bytes):
+                    tokens += self._family.image_tokens(*upright_size(blob.data, self._limits.max_pixels), blob.detail)
+        if tokens > self._family.context:
+            raise context_exceeded(f"over {tokens}", self._family.context)
+        return self._family.context
 
     def check_layout(self, medium: Medium, width: int) -> None:
         """For embeddings that no encoder of ours has made."""

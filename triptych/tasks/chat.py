@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from triptych.errors import BadRequest, TriptychError, invalid
+from triptych.errors import BadRequest, context_exceeded, invalid
 from triptych.media.fetch import Fetcher
 from triptych.media.precomputed import adopt
 from triptych.model import Model
@@ -36,6 +37,9 @@ from triptych.types import (
 
 T = TypeVar("T")
 Source = ImageUrl | ClipUrl | Precomputed
+
+# Of one request's images, pages and clips. A `media` replica has this many threads at most.
+_MAX_DECODING = 8
 
 
 @dataclass(frozen=True)
@@ -75,25 +79,45 @@ class Chat:
         self._check(sources)
         videos = sum(isinstance(source, ClipUrl) and source.options.kind == "video" for source in sources)
 
-        async def describe(source: Source) -> tuple[Medium, object | None]:
-            if isinstance(source, Precomputed):
-                return await self._adopt(source)
+        async def read(source: ImageUrl | ClipUrl) -> None:
             data = await self._read(fetcher, source, videos)
             blobs[source] = await asyncio.to_thread(self.model.blob, data, source.detail, adapter)
-            return await self.stages.describe(blobs[source])
 
         async def embed(source: Source) -> object:
             cached = found[source][1]
             return await self.stages.embed(blobs[source]) if cached is None else cached
 
         with timing.stage("media"), self.expected(encoder=len(_parts(messages, ImageUrl | ClipUrl))):
-            found = dict(zip(sources, await for_each(describe, sources), strict=True))
+            await for_each(read, _parts(messages, ImageUrl | ClipUrl))
+            found = dict(zip(sources, await self._describe(sources, blobs), strict=True))
             described = [
                 replace(m, parts=tuple(found[p][0] if isinstance(p, Source) else p for p in m.parts)) for m in messages
             ]
             prompt = await to_prompt(described)
         with timing.stage("encoder"), self.expected(encoder=sum(cached is None for _, cached in found.values())):
             return prompt, await for_each(embed, sources)
+
+    async def _describe(self, sources: list[Source], blobs: dict[Source, Blob]) -> list[tuple[Medium, object | None]]:
+        """Decodes a few at a time, so that other requests get their turn, and stops once they overflow the context.
+
+        An image's header gives its tokens. Those of a page or a clip are known only once it is decoded.
+        """
+        context = await self.stages.check_context(list(blobs.values())) if len(blobs) > 1 else sys.maxsize
+        decoding = asyncio.Semaphore(_MAX_DECODING)
+        tokens = 0
+
+        async def describe(source: Source) -> tuple[Medium, object | None]:
+            nonlocal tokens
+            if isinstance(source, Precomputed):
+                return await self._adopt(source)
+            async with decoding:
+                if tokens > context:
+                    raise context_exceeded(f"over {tokens}", context)
+                medium, embeddings = await self.stages.describe(blobs[source])
+                tokens += medium.tokens
+            return medium, embeddings
+
+        return await for_each(describe, sources)
 
     async def _pages(self, fetcher: Fetcher, file: FileUrl) -> list[ImageUrl]:
         """The model sees each page as an image."""
@@ -149,8 +173,8 @@ async def for_each(work: Callable[[Any], Awaitable[T]], parts: Iterable[Source |
     async def named(part: Source | FileUrl) -> T:
         try:
             return await work(part)
-        except TriptychError as error:
-            raise (error.at(part.param) if isinstance(error, BadRequest) else error) from None
+        except BadRequest as error:
+            raise (error if error.param == "messages" else error.at(part.param)) from None
 
     tasks = [asyncio.create_task(named(part)) for part in parts]
     try:

@@ -49,6 +49,9 @@ class Recovering:
     def __init__(self, stages: CachingStages, attempts: Attempts) -> None:
         self._stages, self._attempts, self.share = stages, attempts, stages.share
 
+    async def check_context(self, blobs: list[Blob]) -> int:
+        return await self._call("media", self._stages.check_context, blobs)
+
     async def describe(self, blob: Blob) -> tuple[Medium, object | None]:
         medium, embeddings = await self._call("media", self._stages.describe, blob)
         return medium, None if embeddings is None else self._embedded(blob, embeddings)

@@ -22,6 +22,9 @@ from triptych.types import (
 class Stages(Protocol):
     """Embeddings are opaque to a task. It only passes them on."""
 
+    async def check_context(self, blobs: list[Blob]) -> int:
+        """Refuses images whose headers show that they cannot all fit the context. Returns the context's length."""
+
     async def describe(self, blob: Blob) -> tuple[Medium, object | None]:
         """A medium's layout, and its embeddings if they are cached."""
 
