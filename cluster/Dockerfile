@@ -32,6 +32,8 @@ RUN uv pip install --python /opt/venv --no-cache --no-deps --editable . \
 ENV HOME=/home/ubuntu \
     HF_HOME=/var/cache/huggingface \
     TRIPTYCH_HOME=/var/lib/triptych \
+    RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=deployments.proxy.middleware.install \
+    RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S=0.5 \
     RAY_USAGE_STATS_ENABLED=0 \
     VLLM_NO_USAGE_STATS=1
 USER 1000:1000

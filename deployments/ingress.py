@@ -14,7 +14,7 @@ from cluster.autoscaling import EXPECTED
 from deployments.api.app import create_app
 from deployments.api.batch_answers import answer
 from deployments.api.catalog import Catalog
-from deployments.api.stored import batch_routes, file_routes
+from deployments.api.stored import stored_routes
 from deployments.batch_runner import BatchRunner
 from deployments.monitor import Monitor
 from deployments.proxy.admission import ProxyLimits
@@ -44,7 +44,7 @@ class Ingress:
             live[name], background[name], rooms[name] = model_tasks(name, topology, handles, limits, expected)
 
         database = Database(home)
-        batches = Batches(database, files := Files(database, limits.max_stored_bytes))
+        batches = Batches(database, Files(database, limits.max_stored_bytes))
         runner = BatchRunner(
             batches,
             partial(answer, Catalog(background, topology.failures, topology.parents, sys.maxsize)),
@@ -56,7 +56,7 @@ class Ingress:
         self._catalog = Catalog(live, topology.failures, topology.parents, limits.max_requests)
         self._sampled = (time.monotonic(), time.process_time())
         self._api = create_app(
-            self._catalog, monitor, limits, key_digest, [file_routes(files, limits), batch_routes(batches)]
+            self._catalog, monitor, limits, key_digest, [stored_routes(batches, limits, topology.build_id)]
         )
         replicas = next(node.max_replicas for node in topology.nodes if node.name == INGRESS)
         proxy_limits = ProxyLimits(

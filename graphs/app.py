@@ -14,6 +14,7 @@ from ray.serve.context import _get_global_client
 from cluster.autoscaling import POLICY, Budget
 from cluster.placement import on_head, placement, rank_placement
 from cluster.pools import Share
+from deployments import proxy
 from deployments.api.auth import key_digest_from_environment
 from deployments.cache import CacheReplica
 from deployments.image_model import ImageReplica
@@ -52,6 +53,8 @@ def build(args: dict[str, Any]) -> Application:
             f"The application has no `autoscaling_policy: {{policy_function: {POLICY}}}`. Its stages will scale "
             "separately, by their requests, wake one after another, and ignore their pool's size."
         )
+    if unset := [f"{name}={value}" for name, value in proxy.ENVIRONMENT.items() if name not in os.environ]:
+        logger.warning(f"For Serve's proxy to bound its memory and recover quickly, start Ray with {' '.join(unset)}")
     make = _Maker(budget.options(has_policy), scales and has_policy, config.limits.drain_seconds)
 
     apps = {MEDIA: make.deployment(MediaReplica, nodes[MEDIA], 8).bind(list(topology.models.values()), config.limits)}

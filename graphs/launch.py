@@ -1,6 +1,5 @@
 """`triptych serve`: start Ray on this machine, deploy the graph, and report until it is stopped."""
 
-import logging
 import os
 import signal
 import socket
@@ -17,11 +16,13 @@ from rich.console import Console
 
 from deployments import proxy
 from deployments.api.auth import key_digest_from_environment
+from deployments.loading import WAITS_FOR_HUB
 from deployments.status import application_status
 from deployments.topology import Topology
 from graphs.config import GraphConfig
 from graphs.greeting import example_request, poll_health
 from graphs.layout import plan
+from graphs.ray_start import start_ray
 
 console = Console(highlight=False, markup=False, soft_wrap=True)
 
@@ -38,20 +39,16 @@ def launch(schema: ServeDeploySchema, config: GraphConfig, metrics_port: int | N
         os.environ.setdefault(name, value)
     try:
         with console.status("Starting Ray"):
-            ray.init(
-                address="local",
-                namespace="serve",
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-                _metrics_export_port=metrics_port,
-            )
+            start_ray(namespace="serve", _metrics_export_port=metrics_port)
         # After ray.init, which installs a handler of its own.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         topology = _check_and_download(config)
         _deploy(schema)
         url = _local_url(host, port) + (schema.applications[0].route_prefix or "").rstrip("/")
         health = _wait_until_loaded(url, schema.applications[0].name)
+        if not topology.models.keys() - health["failures"]:
+            # The hub was unavailable at first, and has come back.
+            topology, _ = plan(config, int(ray.cluster_resources().get("GPU", 0)))
         serving = [model for name, model in topology.models.items() if name not in health["failures"]]
         context = ray.get_runtime_context()
         console.print(f"Logs are in {context.get_temp_dir()}/{context.get_session_name()}/logs/serve")
@@ -85,7 +82,7 @@ def _check_and_download(config: GraphConfig) -> Topology:
         if pool.accelerator and f"accelerator_type:{pool.accelerator}" not in ray.cluster_resources():
             raise ValueError(f"this machine has no accelerator of type {pool.accelerator}")
     topology, _ = plan(config, gpus)
-    if not topology.models:
+    if not (topology.models or topology.waiting_for_hub):
         raise ValueError("\n".join(topology.failures.values()))
     # Here the progress bars reach the terminal. If this fails, the replica tries again, and reports the cause.
     for name, model in topology.models.items():
@@ -125,7 +122,13 @@ def _wait_until_loaded(url: str, app: str) -> dict[str, Any]:
                     console.print(message, style="yellow")
                     announced.add(message)
             spinner.update(f"Loading {', '.join(sorted(loading))}")
-            if health and health["status"] != "loading":
+            # With no model to serve yet, an outage at the hub is waited out.
+            failures = health["failures"].values() if health and health["status"] == "failed" else ()
+            outages = {cause for cause in failures if WAITS_FOR_HUB in cause}
+            for cause in sorted(outages - announced):
+                console.print(cause, style="yellow")
+                announced.add(cause)
+            if health and health["status"] != "loading" and not outages:
                 break
             if not health and status["status"] == "DEPLOY_FAILED":
                 raise ValueError(status["message"])

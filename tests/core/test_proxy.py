@@ -8,9 +8,10 @@ import httpx
 import pytest
 from starlette.responses import JSONResponse, PlainTextResponse
 
-from deployments.proxy import admission, streams
+from deployments.proxy import ENVIRONMENT, admission, streams
 from deployments.proxy.admission import BodyBudget, ProxyLimits
 from deployments.proxy.middleware import AdmissionMiddleware
+from tests.manual import ROOT
 from triptych.errors import Overloaded
 from triptych.settings import MIB
 
@@ -158,3 +159,8 @@ async def test_serves_own_errors_get_openais_shape():
     serve.done.set()
     reply = await serve.client.get("/v1/models")
     assert (reply.status_code, reply.json()["error"]["message"]) == (503, "Deployment ingress is unavailable.")
+
+
+def test_the_image_and_the_manual_have_the_proxys_settings():
+    for path in ("cluster/Dockerfile", "docs/http-api.md"):
+        assert all(f"{name}={value}" in (ROOT / path).read_text() for name, value in ENVIRONMENT.items())

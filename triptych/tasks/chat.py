@@ -102,7 +102,7 @@ class Chat:
 
         An image's header gives its tokens. Those of a page or a clip are known only once it is decoded.
         """
-        context = await self.stages.check_context(list(blobs.values())) if len(blobs) > 1 else sys.maxsize
+        context = await self.stages.check_context(list(blobs.values())) if len(sources) > 1 else sys.maxsize
         decoding = asyncio.Semaphore(_MAX_DECODING)
         tokens = 0
 
