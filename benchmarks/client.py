@@ -39,9 +39,9 @@ def makespan(traces: list[Trace]) -> float:
     return max(trace.arrivals[-1][0] for trace in traces) - min(trace.started for trace in traces)
 
 
-def image_part(image: Image.Image, detail: str, format: str = "PNG") -> dict[str, Any]:
+def image_part(image: Image.Image, detail: str, format: str = "PNG", quality: int = 75) -> dict[str, Any]:
     file = io.BytesIO()
-    image.save(file, format, compress_level=1)
+    image.save(file, format, compress_level=1, quality=quality)
     url = f"data:image/{format.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 

@@ -104,7 +104,7 @@ class Scenarios:
         self._beside("One 15-minute video", lambda: [[video_part(new_video(self._random, 900, (640, 360)))]], rounds=1)
 
     def photos(self) -> None:
-        photos = [image_part(image, "high", "JPEG") for image in new_images(self._random, 64, (4000, 3000))]
+        photos = [image_part(image, "high", "JPEG", 20) for image in new_images(self._random, 64, (4000, 3000))]
         self._beside("64 photos of 12 megapixels that cannot fit", lambda: [photos], rounds=10)
 
     def kills(self) -> None:
