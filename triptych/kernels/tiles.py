@@ -24,7 +24,8 @@ def gpu_limits(device: torch.device) -> GpuLimits:
         # Triton's interpreter runs an H100's tiles.
         return GpuLimits(9, 227 * 1024)
     properties = torch.cuda.get_device_properties(device)
-    return GpuLimits(properties.major, properties.shared_memory_per_block_optin)
+    # The type stubs of torch lack this property.
+    return GpuLimits(properties.major, properties.shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
 def fit_tiles(queries: Tensor, rows: int, keys: int, columns: int, kv_buffers: int) -> tuple[int, int]:
