@@ -7,11 +7,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from tests import tiny
 from tests.images.dense import Dense
 from tests.pictures import noise
-from tests.studio import Local, distance, upload
+from tests.studio import Local, distance, opened, upload
 from tests.tiny_hunyuan import PROMPT, SEQUENCES, SLOTS, WIDTH, golden
 from triptych.devices.transfer import to_tensor
 from triptych.errors import BadRequest
@@ -198,10 +199,18 @@ async def test_hunyuan_draws_in_bfloat16_what_it_does_in_float32(hunyuan, saved_
     assert distance(narrow, wide) < distance(other, wide) / 5
 
 
+@pytest.mark.parametrize(("asked", "trained"), [((96, 64), (76, 52)), ((32, 32), (64, 64))])
+async def test_hunyuan_generates_the_nearest_trained_size_and_resizes_it(hunyuan, asked, trained):
+    """At a sixteenth of the published scale, 1536x1024 comes from 1216x832, and 512x512 from 1024x1024."""
+    ours, originals = [await hunyuan("base").pictures(PROMPT, size=size, previews=1) for size in (asked, trained)]
+    assert [(picture.preview, picture.order.size) for picture in ours] == [(0, asked), (None, asked)]
+    for picture, original in zip(ours, originals, strict=True):
+        assert distance(opened(picture.file), opened(original.file).resize(asked, Image.Resampling.LANCZOS)) < 0.01
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"size": (96, 64)}, "size: .* the nearest is 76x52"),
         ({"images": [noise(0)] * 4}, "4 images, but this model takes at most 3"),
         ({"images": [noise(0)], "mask": noise(0)}, "mask: this model takes no mask"),
         ({"negative_prompt": "fog"}, "negative_prompt: this model does not support it"),

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Protocol
 
 from triptych.drawing.files import blocked
@@ -35,12 +36,13 @@ async def draw(stages: DrawingStages, order: Order, given: Any, embeddings: list
     if order.task != "generate":
         with timing.stage("vae"):
             start = await stages.encode_sources(given)
+    delivered = replace(order, size=order.output_size or order.size)
 
     async def deliver(index: int, latents: Latents) -> None:
         with timing.stage("vae"):
             file = await stages.decode(order, latents)
         if file is not None:
-            ready.put_nowait(Picture(index, file, order, latents.preview, dict(timing.seconds)))
+            ready.put_nowait(Picture(index, file, delivered, latents.preview, dict(timing.seconds)))
         elif latents.preview is None:
             raise blocked()
 

@@ -19,7 +19,7 @@ Tensors = dict[str, Embeddings]
 class Order:
     """A request for images. The stages settle each None. Image i is drawn from `seed + i`.
 
-    The fields that may be None have the names of the request's parameters. The last four are for a model that reasons,
+    The fields from `size` on have the names of the request's parameters. The last four are for a model that reasons,
     which fills in those of the last two that it writes itself.
     """
 
@@ -32,6 +32,7 @@ class Order:
     background: bool = False  # it gives way to all other requests
     rewritten: bool = False  # another model wrote the prompt
     auto_size: bool = False  # the request named no size
+    output_size: Size | None = None  # the size that was asked for, where the model generates another `size`
     task: Task = "generate"
     size: Size | None = None
     num_inference_steps: int | None = None

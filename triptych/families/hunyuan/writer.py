@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from triptych.drawing.types import Order
-from triptych.errors import BadRequest, invalid, unsupported
+from triptych.errors import BadRequest, unsupported
 from triptych.families.hunyuan.family import HunyuanImage3
 from triptych.families.hunyuan.sequence import Script
 from triptych.families.hunyuan.sizes import nearest
@@ -44,8 +44,7 @@ class Writer:
     def _settled(self, order: Order) -> Order:
         family, usual = self._family, self._family.generation
         if order.size and order.size not in family.sizes:
-            closest = "{}x{}".format(*nearest(list(family.sizes), order.size))
-            raise invalid("size", f"this model draws only the sizes that it was trained on; the nearest is {closest}")
+            order = replace(order, size=nearest(list(family.sizes), order.size), output_size=order.size)
         task = order.bot_task or usual.get("bot_task", "image")
         for param, tag in (("reasoning", "think"), ("revised_prompt", "recaption")):
             if order.bot_task and getattr(order, param) and tag not in task:
