@@ -1,4 +1,4 @@
-"""Tiny seeded checkpoints, written by transformers in the published layout, and transformers' answers on them."""
+"""Tiny seeded checkpoints, cut from the published configs, and transformers' answers on them."""
 
 import copy
 import json
@@ -10,6 +10,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from tests import published_configs as published
 from triptych.devices.device import Device
 from triptych.families import open_family
 from triptych.model import Model
@@ -36,19 +37,11 @@ AGENT_TEMPLATE = (
 )
 CONTROL = ["<|im_start|>", "<|im_end|>", "<image>", "<fake_token_around_image>", "<global-img>"]
 CONTROL += [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-YARN = {"factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
-
-# name: (config class, what sets it apart)
-TEXT = {
-    "llama": (hf.LlamaConfig, {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3}}),
-    "qwen2": (
-        hf.Qwen2Config,
-        {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **YARN}},
-    ),
-    "qwen3": (hf.Qwen3Config, {"head_dim": 32}),
-}
-VISION = {"idefics3": hf.Idefics3Config, "smolvlm": hf.SmolVLMConfig}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
+SIZES = {"hidden_size": 96, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
+SIZES |= {"num_hidden_layers": 2, "max_position_embeddings": CONTEXT}
+TEXT = ["llama", "qwen2", "qwen3"]
+VISION = ["idefics3", "smolvlm"]
 NAMES = [*TEXT, *VISION]
 
 
@@ -66,34 +59,60 @@ def tokenizer(template=TEMPLATE, tags=("<think>", "</think>", "<tool_call>", "</
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template)
 
 
+def _text_config(name, tokens):
+    sizes = SIZES | {"vocab_size": len(tokens), "eos_token_id": tokens.eos_token_id, "bos_token_id": None}
+    if name == "llama":
+        rope = {"rope_theta": 1e4, "rope_scaling": {"original_max_position_embeddings": 64}}
+        return published.cut(published.LLAMA, sizes | rope | {"eos_token_id": [tokens.eos_token_id]})
+    if name == "qwen3":
+        return published.cut(published.QWEN3, sizes | {"head_dim": 32})
+    # This one is in the layout that transformers 5 saves a fine-tune in.
+    config = hf.Qwen2Config(**sizes, tie_word_embeddings=True, rope_parameters=YARN, architectures=["Qwen2ForCausalLM"])
+    return config.to_diff_dict()
+
+
+def _vision_config(name, tokens):
+    # On a CPU, vLLM has no narrower heads.
+    text = SIZES | {"vocab_size": len(tokens), "head_dim": 32, "pad_token_id": None}
+    vision = {"hidden_size": 32, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    top = {"vocab_size": len(tokens), "image_token_id": tokens.vocab["<image>"], "pad_token_id": None}
+    if name == "idefics3":
+        ends = {"eos_token_id": tokens.eos_token_id, "bos_token_id": None}
+        text |= ends
+        top |= ends
+    full = published.IDEFICS3 if name == "idefics3" else published.SMOLVLM
+    config = published.cut(full, top | {"scale_factor": 2, "text_config": text, "vision_config": vision})
+    # SmolVLM's config leaves these to transformers' defaults.
+    config["vision_config"] |= {"intermediate_size": 48, "num_hidden_layers": 2}
+    return config
+
+
 def write(name, folder):
     template = AGENT_TEMPLATE if name == "smolvlm" else TEMPLATE
     tokens = tokenizer(template)
-    ids = {"eos_token_id": tokens.eos_token_id, "bos_token_id": None, "pad_token_id": None}
-    text = {"vocab_size": len(tokens), "max_position_embeddings": CONTEXT, "num_hidden_layers": 2, **ids}
-    text |= {"hidden_size": 96, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
     torch.manual_seed(NAMES.index(name))
     if name in TEXT:
-        model = hf.AutoModelForCausalLM.from_config(TEXT[name][0](**text, **TEXT[name][1]))
         tokens.save_pretrained(folder)
-    else:
-        vision = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
-        config = VISION[name](
-            # On a CPU, vLLM has no narrower heads.
-            text_config={"model_type": "llama", **text, "head_dim": 32},
-            vision_config={**vision, "image_size": 32, "patch_size": 8},
-            image_token_id=tokens.convert_tokens_to_ids("<image>"),
-            scale_factor=2,
-            pad_token_id=None,
-        )
-        model = hf.AutoModelForImageTextToText.from_config(config)
-        images = hf.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 32})
-        hf.Idefics3Processor(images, tokens, image_seq_len=4, chat_template=template).save_pretrained(folder)
-        videos = hf.SmolVLMVideoProcessor(size=images.size, max_image_size=images.max_image_size, fps=1, num_frames=8)
-        videos.save_pretrained(folder)
-    seed(model)
-    model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3" else "1GB")
+        shard = "200KB" if name == "qwen3" else "1GB"
+        write_model(hf.AutoModelForCausalLM, _text_config(name, tokens), tokens, folder, shard)
+        return folder
+    images = hf.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 32})
+    hf.Idefics3Processor(images, tokens, image_seq_len=4, chat_template=template).save_pretrained(folder)
+    videos = hf.SmolVLMVideoProcessor(size=images.size, max_image_size=images.max_image_size, fps=1, num_frames=8)
+    videos.save_pretrained(folder)
+    write_model(hf.AutoModelForImageTextToText, _vision_config(name, tokens), tokens, folder)
     return folder
+
+
+def write_model(auto_class, config, tokens, folder, max_shard_size="1GB"):
+    """Seeded float32 weights for `config`, which stays as it is given and not as transformers would rewrite it."""
+    path = folder / "config.json"
+    path.write_text(json.dumps(config))
+    model = auto_class.from_config(hf.AutoConfig.from_pretrained(folder), dtype=torch.float32)
+    model.generation_config = hf.GenerationConfig(eos_token_id=tokens.eos_token_id, use_cache=True)
+    seed(model)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    path.write_text(json.dumps(config))
 
 
 def seed(model):

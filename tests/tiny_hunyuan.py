@@ -1,4 +1,4 @@
-"""A tiny HunyuanImage-3 in the published layout. The names and shapes of its tensors come from outside references."""
+"""A tiny HunyuanImage-3 cut from the published config. Its tensors' names and shapes are outside references'."""
 
 import json
 import zlib
@@ -11,13 +11,14 @@ from safetensors.torch import save_file
 from transformers import Siglip2VisionConfig, Siglip2VisionModel
 
 from benchmarks.hunyuan_model import write_config
+from tests import published_configs as published
 
 WIDTH, HEAD, HEADS, KV_HEADS, EXPERTS, INNER, LAYERS, VOCABULARY, SLOTS = 64, 16, 8, 2, 4, 32, 2, 384, 12
 VAE = {"block_out_channels": [32, 64, 64], "layers_per_block": 1, "latent_channels": 4, "scaling_factor": 0.56}
 VAE |= {"ffactor_spatial": 4, "ffactor_temporal": 2}
 VIT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 VIT |= {"patch_size": 4, "num_patches": 16}
-CONFIG = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": WIDTH,
     "num_hidden_layers": LAYERS,
@@ -29,12 +30,16 @@ CONFIG = {
     "moe_topk": [2] * LAYERS,
     "num_shared_expert": [1] * LAYERS,
     "moe_intermediate_size": [INNER] * LAYERS,
-    "image_base_size": 64,
-    "patch_embed_hidden_dim": 32,
+    "head_dim": HEAD,
     "vae": VAE,
-    "vit": VIT | {"use_return_dict": True, "torch_dtype": "float32", "_attn_implementation": "sdpa"},
-    "vit_processor": {"max_num_patches": SLOTS},
+    "vit": VIT,
+    "vit_processor": {"max_num_patches": SLOTS, "patch_size": VIT["patch_size"]},
+    "vit_aligner": {"input_dim": VIT["hidden_size"], "n_embed": WIDTH},
 }
+# The published config leaves these two sizes to the vendor's defaults.
+CONFIG = published.cut(published.HUNYUAN, SIZES) | {"image_base_size": 64, "patch_embed_hidden_dim": 32}
+# The variant sets these.
+del CONFIG["cfg_distilled"], CONFIG["use_meanflow"]
 # By name: the variant, the turns before the prompt, the sizes of the references, the order, and the image's size.
 SEQUENCES = {
     "base": ("base", [], [], {}, (64, 64)),

@@ -1,4 +1,4 @@
-"""Tiny seeded Keye checkpoints in the published layout, and the media that tests/golden/keye.npz has answers for."""
+"""Tiny seeded Keye checkpoints cut from Preview's published config, and the media that keye.npz has answers for."""
 
 import json
 
@@ -6,17 +6,17 @@ import torch
 import transformers as hf
 from safetensors.torch import save_file
 
+from tests import published_configs as published
 from tests import tiny
 from tests.clips import Clip, scenes
 from tests.pictures import noise
-from tests.tiny_mrope import QWEN, TEXT, tokenizer
+from tests.tiny_mrope import QWEN, TEXT, decoder_sizes, tokenizer
 
 VERSIONS = {"keye": "Keye", "keye_1_5": "KeyeVL1_5"}
 WIDTH, MLP, LAYERS = 48, 40, 2
 TOWER = {"hidden_size": WIDTH, "intermediate_size": MLP, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
-TOWER |= {"image_size": 75, "patch_size": 14, "num_channels": 3, "hidden_act": "gelu_pytorch_tanh"}
-TOWER |= {"layer_norm_eps": 1e-6, "spatial_merge_size": 2, "temporal_patch_size": 2, "tokens_per_second": 2}
-PIXELS = {"min_pixels": 4 * 28**2, "max_pixels": 30 * 28**2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+TOWER |= {"image_size": 75}
+PIXELS = published.cut(published.KEYE_PREPROCESSOR, {"max_pixels": 30 * 28**2})
 # The video has slow frames and fast ones, and its time axis reaches further than its height and width.
 MEDIA = {
     "image": noise(0, (200, 120)),
@@ -37,16 +37,10 @@ def write(name, folder):
     for layer in decoder.model.layers:
         layer.self_attn.q_norm.weight.data *= 2.5
     save_file(decoder.state_dict() | _encoder(name, text["hidden_size"]), folder / "model.safetensors")
-    config = text | {
-        "architectures": [f"{VERSIONS[name]}ForConditionalGeneration"],
-        "model_type": VERSIONS[name],
-        "auto_map": {"AutoConfig": "configuration_keye.KeyeConfig"},
-        "rope_theta": 100.0,
-        "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]},
-        "tie_word_embeddings": False,
-        "vision_config": TOWER,
-        **{f"{kind}_token_id": tokens.vocab[f"<|{kind}_pad|>"] for kind in MEDIA},
-    }
+    ids = {f"{kind}_token_id": tokens.vocab[f"<|{kind}_pad|>"] for kind in MEDIA}
+    sizes = decoder_sizes(tokens, 4, 6, 6) | {"head_dim": 32, "bos_token_id": None, "vision_config": TOWER}
+    config = published.cut(published.KEYE, sizes | ids)
+    config |= {"architectures": [f"{VERSIONS[name]}ForConditionalGeneration"], "model_type": VERSIONS[name]}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "preprocessor_config.json").write_text(json.dumps(PIXELS))
     return folder

@@ -1,7 +1,10 @@
-"""Tiny seeded checkpoints of the M-RoPE families that transformers has, written by it, and its answers on them."""
+"""Tiny seeded checkpoints of the M-RoPE families that transformers has, and its answers on them.
+
+ERNIE and Omni have configs that transformers writes. The others are cut from the published ones.
+"""
 
 import shutil
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -10,6 +13,7 @@ from PIL import ImageFont
 from safetensors.torch import load_file, save_file
 from transformers.video_utils import VideoMetadata
 
+from tests import published_configs as published
 from tests import tiny
 from tests.clips import RATE, Clip
 
@@ -53,30 +57,33 @@ def size(least, most, side=28):
     return {"shortest_edge": least * side**2, "longest_edge": most * side**2}
 
 
+def decoder_sizes(tokens, *sections):
+    """What is cut in a published config's decoder."""
+    sizes = {key: value for key, value in TEXT.items() if not key.endswith("_token_id")}
+    sizes |= {"vocab_size": len(tokens), "eos_token_id": tokens.eos_token_id}
+    return sizes | {"rope_theta": 100.0, "rope_scaling": {"mrope_section": list(sections)}}
+
+
 def _qwen(name, folder):
     tokens = tokenizer(QWEN)
     ids = {f"{part}_token_id": tokens.vocab[f"<|{part}_pad|>"] for part in ("image", "video")}
     ids |= {f"{part}_token_id": tokens.vocab[f"<|{part}|>"] for part in ("vision_start", "vision_end")}
-    text = TEXT | {"vocab_size": len(tokens), "eos_token_id": tokens.eos_token_id} | rope(4, 6, 6)
+    text = decoder_sizes(tokens, 4, 6, 6) | {"bos_token_id": None}
     images, videos = hf.Qwen2VLImageProcessor(size=size(4, 30)), hf.Qwen2VLVideoProcessor(size=size(2, 4))
     if name == "qwen2_vl":
-        vision = {"depth": 2, "num_heads": 2, "embed_dim": 32, "hidden_size": 128}
-        config = hf.Qwen2VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True, **ids)
+        config = published.cut(published.QWEN2_VL, text | ids)
+        # The published config leaves these to transformers' defaults.
+        config["vision_config"] |= {"depth": 2, "num_heads": 2, "embed_dim": 32, "hidden_size": 128}
         return config, hf.Qwen2VLProcessor(images, tokens, videos, tokens.chat_template)
     if name == "qwen2_5_vl":
-        vision = TOWER | {
-            "out_hidden_size": 128,
-            "window_size": 56,
-            "fullatt_block_indexes": [1],
-            "tokens_per_second": 2,
-        }
-        config = hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **ids)
+        vision = TOWER | {"out_hidden_size": 128, "window_size": 56, "fullatt_block_indexes": [1]}
+        config = published.cut(published.QWEN2_5_VL, text | ids | {"vision_config": vision})
         return config, hf.Qwen2_5_VLProcessor(images, tokens, videos, tokens.chat_template)
     vision = TOWER | {"out_hidden_size": 128, "num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]}
-    text |= {"head_dim": 32} | rope(6, 5, 5, mrope_interleaved=True)
+    text |= decoder_sizes(tokens, 6, 5, 5) | {"head_dim": 32}
     images = hf.Qwen2VLImageProcessor(size=size(4, 30, 32), patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     videos = hf.Qwen3VLVideoProcessor(size=size(4, 60, 32))
-    config = hf.Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
+    config = published.cut(published.QWEN3_VL, ids | {"hidden_size": 128, "text_config": text, "vision_config": vision})
     return config, hf.Qwen3VLProcessor(images, tokens, videos, tokens.chat_template)
 
 
@@ -86,9 +93,9 @@ def _glm(name, folder):
     for kind in GLM:
         ids[f"{kind}_start_token_id"] = tokens.vocab[f"<|begin_of_{kind}|>"]
         ids[f"{kind}_end_token_id"] = tokens.vocab[f"<|end_of_{kind}|>"]
-    text = TEXT | {"vocab_size": len(tokens), "eos_token_id": tokens.eos_token_id}
-    text |= rope(2, 3, 3, partial_rotary_factor=0.5)
-    config = hf.Glm4vConfig(text_config=text, vision_config=TOWER | {"out_hidden_size": 128, "image_size": 84}, **ids)
+    text = decoder_sizes(tokens, 2, 3, 3) | {"eos_token_id": [tokens.eos_token_id], "pad_token_id": None}
+    vision = TOWER | {"out_hidden_size": 128, "image_size": 84}
+    config = published.cut(published.GLM4V, ids | {"text_config": text, "vision_config": vision})
     images, videos = hf.Glm4vImageProcessor(size=size(8, 60)), hf.Glm4vVideoProcessor(size=size(4, 70))
     return config, hf.Glm4vProcessor(images, tokens, videos, tokens.chat_template)
 
@@ -128,13 +135,16 @@ def _omni(name, folder):
 def write(name, folder):
     config, processor = {"glm4v": _glm, "ernie": _ernie, "omni": _omni}.get(name, _qwen)(name, folder)
     torch.manual_seed(NAMES.index(name))
+    processor.save_pretrained(folder)
+    if isinstance(config, dict):
+        tiny.write_model(hf.AutoModelForImageTextToText, config, processor.tokenizer, folder)
+        return folder
     if name == "omni":
         model = hf.Qwen2_5OmniThinkerForConditionalGeneration(config)
     else:
         model = hf.AutoModelForImageTextToText.from_config(config)
     tiny.seed(model)
     model.save_pretrained(folder)
-    processor.save_pretrained(folder)
     if name == "omni":
         _as_published_omni(folder, config)
     return folder
@@ -149,10 +159,22 @@ def _as_published_omni(folder, thinker):
     hf.Qwen2_5OmniConfig(thinker_config=thinker.to_dict(), architectures=["Qwen2_5OmniModel"]).save_pretrained(folder)
 
 
+def _rope_index_as_trained(get_rope_index, input_ids, mm_token_type_ids, **more):
+    """transformers 5's positions, with text moved to after the largest one before it, as 4.51 and vLLM have it."""
+    positions, _ = get_rope_index(input_ids, mm_token_type_ids=mm_token_type_ids, **more)
+    is_media = mm_token_type_ids[0] > 0
+    for start in (is_media[:-1] & ~is_media[1:]).nonzero()[:, 0] + 1:
+        positions[..., start:] += positions[..., :start].max() + 1 - positions[0, 0, start]
+    return positions, (positions.max() + 1 - input_ids.shape[1]).view(1, 1)
+
+
 @cache
 def reference(source):
     if not (source / "thinker").exists():
-        return tiny.reference(source)
+        model, processor = tiny.reference(source)
+        if model.config.model_type in ("qwen2_vl", "qwen2_5_vl"):
+            model.model.get_rope_index = partial(_rope_index_as_trained, model.model.get_rope_index)
+        return model, processor
     model = hf.Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained(source / "thinker", dtype=torch.float32)
     return model, hf.AutoProcessor.from_pretrained(source)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triptych.adapters.source import Adapter
+from triptych.checkpoints.config import is_quantized
 from triptych.checkpoints.source import Checkpoint, resolve
 from triptych.drawing.config import settle
 from triptych.errors import LoadError
@@ -25,7 +26,7 @@ class Model:
 
     @classmethod
     def resolve(cls, name: str, settings: ModelSettings) -> "Model":
-        """Reads config.json or model_index.json, and the adapters, and nothing else."""
+        """Reads config.json or model_index.json, and the adapters. It downloads no weights of the model."""
         checkpoint, registration = _identify(settings)
         if registration.draws:
             settings = settle(settings, checkpoint, registration)
@@ -66,7 +67,7 @@ class Model:
             return ""
         needs = self.settings.decoder.vllm_keys
         needs += [f"the decoder's part of adapter '{name}'" for name, a in self.adapters.items() if a.decoder_layers]
-        if "quantization_config" in self.checkpoint.config:
+        if is_quantized(self.checkpoint):
             needs.append("a quantised checkpoint")
         return ", ".join(needs)
 

@@ -188,7 +188,7 @@ class ModelSettings(Source):
     engine: Literal["auto", "vllm", "native"] = "auto"
     placement: Literal["split", "together"] = "split"
     dtype: DType = "auto"
-    video_positions: Literal["default", "vllm"] = "default"
+    video_positions: Literal["default", "vllm", "transformers"] = "default"
     encoder: StageSettings = StageSettings()
     decoder: DecoderSettings = DecoderSettings()
     diffusion: DiffusionSettings = DiffusionSettings()

@@ -34,12 +34,12 @@ async def test_mrope_greedy_tokens_equal_the_reference(mrope, name, engine):
         # vLLM's blocks have 128 tokens on a CPU.
         assert chunks[-1].usage.cached_tokens >= len(prompt) - (128 if engine == "vllm" else 16)
         assert await asyncio.gather(*(case.ask(model, talk) for talk in talks * 3)) == case.tokens * 3
-        if name == "qwen2_5_vl":
+        if name in ("qwen2_5_vl", "ernie"):
             await _an_answer_as_part_of_the_next_prompt_has_the_prompts_positions(case, model)
 
 
 async def _an_answer_as_part_of_the_next_prompt_has_the_prompts_positions(case, model):
-    """An answer goes on from the video's last time, and text from its width. So their keys must not be shared."""
+    """ERNIE's answer goes on from the video's last time, and its text from the width. They must not share keys."""
     part = mrope_cases.Clip(mrope_cases.scenes(3, 240))
     talk = [("user", [part])]
     letter = case.tokenizer.vocab["z"]

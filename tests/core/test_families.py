@@ -174,11 +174,7 @@ def rewrite_config(**changes):
         ("llama", lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
         ("llama", rewrite_config(architectures=["GPT2LMHeadModel"]), "GPT2LMHeadModel.*one of these"),
         ("llama", rewrite_config(quantization_config={"quant_method": "awq"}), "quantised"),
-        (
-            "llama",
-            rewrite_config(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
-            "dynamic",
-        ),
+        ("llama", rewrite_config(rope_scaling={"rope_type": "dynamic", "factor": 2.0}), "dynamic"),
     ],
 )
 def test_a_bad_checkpoint_names_its_fault(checkpoints, tmp_path, name, damage, cause):

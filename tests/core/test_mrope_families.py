@@ -107,7 +107,7 @@ def test_mrope_detail_and_odd_sizes(mrope, name):
     model = Pipeline(mrope(name).source)
     sizes = {"low": (900, 600), "high": (900, 600), "auto": (33, 33)}
     tokens = {detail: model.prepare(noise(0, size), detail)[0].tokens for detail, size in sizes.items()}
-    assert tokens == {"low": 6, "high": 24, "auto": 1}
+    assert tokens == {"low": 6, "high": 24, "auto": 4}
     for size in ((1, 1), (26, 28), (400, 3), (3, 400)):
         for detail in sizes:
             medium, (piece,) = model.prepare(noise(0, size), detail)

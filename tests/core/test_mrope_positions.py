@@ -5,6 +5,7 @@ import inspect
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 
 from tests import tiny, tiny_mrope
 from tests.mixes import MIXES, mix, patch_grids
@@ -26,7 +27,9 @@ def transformers_positions(name, source, media, prompt):
             kinds[0, span.indices] = number
     seconds = torch.tensor([medium.clip.step_seconds for medium in media if medium.kind == "video"])
     if name != "omni":
-        return model.model.get_rope_index(ids, mm_token_type_ids=kinds, second_per_grid_ts=seconds, **given)
+        return type(model.model).get_rope_index(
+            model.model, ids, mm_token_type_ids=kinds, second_per_grid_ts=seconds, **given
+        )
     sounds = [medium.clip for medium in media if medium.clip and medium.clip.sound_tokens]
     return model.get_rope_index(
         ids,
@@ -40,9 +43,9 @@ def transformers_positions(name, source, media, prompt):
 @pytest.mark.parametrize("name", tiny_mrope.NAMES)
 def test_mrope_positions_and_deltas_equal_transformers(mrope, name):
     source = mrope(name).source
-    if name == "qwen2_5_vl" and "int(next(second" in inspect.getsource(tiny.reference(source)[0].model.get_rope_index):
+    if name == "qwen2_5_vl" and "int(next(second" in inspect.getsource(hf.Qwen2_5_VLModel.get_rope_index):
         pytest.skip("this release of transformers rounds a step down to whole seconds")
-    family = tiny.family(source)
+    family = tiny.family(source, video_positions="transformers")
     for seed in range(100):
         media, prompt = mix(family, seed)
         expected, delta = transformers_positions(name, source, media, prompt)
@@ -57,12 +60,21 @@ def test_mrope_positions_and_deltas_equal_transformers(mrope, name):
         ("keye", "default", "qwen2_5_vl"),
         ("keye_1_5", "default", "keye_1_5"),
         ("qwen2_5_vl", "vllm", "qwen2_5_vl"),
+        ("qwen2_5_vl", "default", "qwen2_5_vl"),
     ],
 )
 def test_mrope_positions_equal_vllms(mrope, name, setting, theirs):
     family = tiny.family(mrope(name).source, video_positions=setting)
     ours = np.concatenate([mix(family, seed)[1].positions for seed in range(MIXES)], axis=1)
     assert ours.tolist() == golden()[f"{theirs}_positions"].tolist()
+
+
+@pytest.mark.parametrize(("name", "last_time"), [("qwen2_vl", 29), ("qwen2_5_vl", 58)])
+def test_text_after_a_long_video_resumes_after_its_largest_position(mrope, name, last_time):
+    clip = ClipFacts(tuple(Step(2, 3, second) for second in range(30)), 1.0)
+    prompt = tiny.family(mrope(name).source).prompt([Message("user", (Medium("", (), 180, clip=clip), "?"))], Options())
+    first, last = prompt.media[0].indices[[0, -1]]
+    assert prompt.positions[:, last + 1].tolist() == [first + last_time + 1] * 3
 
 
 def test_omni_refuses_times_past_the_mrope_table(mrope):

@@ -104,7 +104,7 @@ def positions(model_class, config, ids, media):
 
 
 def greedy(top, stored, tokens, ids, indices, rows, placed):
-    text = {key: top[key] for key in (*tiny_mrope.TEXT, "vocab_size", "head_dim", "rms_norm_eps")}
+    text = {key: top[key] for key in (*tiny_mrope.TEXT, "vocab_size", "head_dim", "rms_norm_eps") if key in top}
     model = hf.Qwen3ForCausalLM(hf.Qwen3Config(**text)).eval()
     assert not model.load_state_dict(stored, strict=False).missing_keys
     rotary = Qwen2_5_VLRotaryEmbedding(hf.Qwen2_5_VLTextConfig(**text, **tiny_mrope.rope(4, 6, 6)))
@@ -123,7 +123,8 @@ def greedy(top, stored, tokens, ids, indices, rows, placed):
 
 def answers(name, folder, utils):
     top, stored = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    config = SimpleNamespace(**top | {"vision_config": SimpleNamespace(**top["vision_config"])})
+    defaults = {"num_channels": 3, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
+    config = SimpleNamespace(**top | {"vision_config": SimpleNamespace(**defaults | top["vision_config"])})
     model, tokens = encoder(name, config, stored), hf.PreTrainedTokenizerFast.from_pretrained(folder)
     for kind in tiny_keye.MEDIA:
         runs, text, seconds = frames_and_text(name, kind, utils)

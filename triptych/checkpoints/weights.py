@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from triptych.checkpoints.source import read_json
+from triptych.checkpoints.config import read_config_file
 from triptych.errors import LoadError
 from triptych.models.linear import Stacked
 
@@ -70,7 +70,7 @@ def _weight_files(folder: Path) -> list[Path]:
     if (single := folder / "model.safetensors").exists():
         return [single]
     if (index := folder / "model.safetensors.index.json").exists():
-        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+        return [folder / name for name in sorted(set(read_config_file(index)["weight_map"].values()))]
     raise LoadError(f"{folder} has no model.safetensors or model.safetensors.index.json; only safetensors are read")
 
 

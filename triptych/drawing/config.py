@@ -1,5 +1,6 @@
 """An image model's settings, completed from its checkpoint."""
 
+from triptych.checkpoints.config import quantization_config
 from triptych.checkpoints.source import Checkpoint
 from triptych.errors import LoadError
 from triptych.families import PIPELINE, Registration
@@ -21,7 +22,7 @@ def settle(settings: ModelSettings, checkpoint: Checkpoint, registration: Regist
     if keys := [key for key in settings.changed if key.startswith(useless)]:
         hint = "; a LoRA goes under diffusion.loras" * (is_pipeline and "adapters" in keys)
         raise LoadError(f"this image model has no use for {', '.join(keys)}{hint}")
-    if settings.engine == "vllm" or "quantization_config" in checkpoint.config:
+    if settings.engine == "vllm" or quantization_config(checkpoint.config):
         raise LoadError("only the native engine hands its KV cache to a diffusion stage, and it runs no quantisation")
 
     if is_pipeline:

@@ -1,15 +1,18 @@
 """What a family says about its models. `Family` itself serves text-only Llama, Qwen2 and Qwen3."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from triptych.checkpoints import weights
 from triptych.checkpoints.allocate import allocate
+from triptych.checkpoints.config import quantization_config
 from triptych.checkpoints.source import read_json
 from triptych.devices.device import Device
 from triptych.documents.dialect import Dialect
@@ -21,6 +24,15 @@ from triptych.text.standin import standin_tokenizer
 from triptych.text.template import ChatTemplate
 from triptych.text.vocabulary import Vocabulary
 from triptych.types import Message, Options, Prompt
+
+
+@contextmanager
+def reading_config() -> Iterator[None]:
+    """Turns transformers' refusal of a config, which names the key at fault, into a `LoadError`."""
+    try:
+        yield
+    except (KeyError, ValueError, StrictDataclassError) as error:
+        raise LoadError(f"transformers cannot read config.json: {error}") from error
 
 
 class Family:
@@ -37,7 +49,8 @@ class Family:
         self.context: int = self.text_config.max_position_embeddings
 
     def read_config(self) -> PreTrainedConfig:
-        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        with reading_config():
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
     @property
     def dialect(self) -> Dialect | None:
@@ -51,6 +64,12 @@ class Family:
         It raises a `LoadError` if vLLM cannot run the decoder at all.
         """
         return None
+
+    @property
+    def vllm_quantization(self) -> dict[str, Any]:
+        """The part of a `vllm_config` that keeps the checkpoint's quantisation."""
+        settings = quantization_config(self.model.checkpoint.config)
+        return {"quantization_config": settings} if settings else {}
 
     @property
     def has_tokenizer(self) -> bool:

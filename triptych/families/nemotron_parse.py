@@ -8,6 +8,7 @@ from PIL import Image
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
+from triptych.checkpoints.config import ConfigDict
 from triptych.checkpoints.source import read_json
 from triptych.documents.dialect import Dialect
 from triptych.documents.nemotron import NEMOTRON, TASK
@@ -40,36 +41,36 @@ class NemotronParse(VisionFamily):
 
     def read_config(self) -> PreTrainedConfig:
         """The decoder's sizes, under Llama's names. The checkpoint's own config class is code, which is not run."""
-        top = self.model.checkpoint.config
-        try:
-            decoder = top["decoder"]
-            if not (decoder.get("causal_vision_prefix") and top.get("navit_packing")) or decoder["add_cross_attention"]:
-                raise LoadError("Parse needs causal_vision_prefix and navit_packing on, and add_cross_attention off")
-            if decoder["activation_function"] != "gelu":
-                raise LoadError(f"activation_function '{decoder['activation_function']}' is not supported; gelu is")
-            width, heads = decoder["d_model"], decoder["decoder_attention_heads"]
-            sizes = dict(
-                vocab_size=decoder["vocab_size"],
-                hidden_size=width,
-                intermediate_size=decoder["decoder_ffn_dim"],
-                num_hidden_layers=decoder["decoder_layers"],
-                num_attention_heads=heads,
-                num_key_value_heads=decoder.get("self_attention_kv_heads") or heads,
-                head_dim=width // heads,
-                max_position_embeddings=top["max_sequence_length"],
-                embed_scale=width**0.5 if decoder["scale_embedding"] else 1.0,
-                num_extra_heads=top.get("num_extra_heads", 0),
-                tie_word_embeddings=bool(top.get("tie_word_embeddings") or decoder.get("tie_word_embeddings")),
-                eos_token_id=top.get("eos_token_id"),
-            )
-        except KeyError as error:
-            raise LoadError(f"config.json lacks the key {error}") from error
+        top = ConfigDict(self.model.checkpoint.config)
+        top.require("image_size")
+        decoder = top["decoder"]
+        if not (decoder.get("causal_vision_prefix") and top.get("navit_packing")) or decoder["add_cross_attention"]:
+            raise LoadError("Parse needs causal_vision_prefix and navit_packing on, and add_cross_attention off")
+        if decoder["activation_function"] != "gelu":
+            raise LoadError(f"activation_function '{decoder['activation_function']}' is not supported; gelu is")
+        width, heads = decoder["d_model"], decoder["decoder_attention_heads"]
+        sizes = dict(
+            vocab_size=decoder["vocab_size"],
+            hidden_size=width,
+            intermediate_size=decoder["decoder_ffn_dim"],
+            num_hidden_layers=decoder["decoder_layers"],
+            num_attention_heads=heads,
+            num_key_value_heads=decoder.get("self_attention_kv_heads") or heads,
+            head_dim=width // heads,
+            max_position_embeddings=top["max_sequence_length"],
+            embed_scale=width**0.5 if decoder["scale_embedding"] else 1.0,
+            num_extra_heads=top.get("num_extra_heads", 0),
+            tie_word_embeddings=bool(top.get("tie_word_embeddings") or decoder.get("tie_word_embeddings")),
+            eos_token_id=top.get("eos_token_id"),
+        )
         return PreTrainedConfig(**sizes)
 
     @cached_property
     def tower_config(self) -> RadioConfig:
-        top, path = self.model.checkpoint.config, self.folder / "preprocessor_config.json"
-        args, patch, pixels = top["encoder"]["args"], top["encoder"]["patch_size"], read_json(path)
+        encoder = ConfigDict(self.model.checkpoint.config)["encoder"]
+        args = encoder["args"]
+        patch = encoder["patch_size"]
+        pixels = read_json(self.folder / "preprocessor_config.json")
         if args["model"] not in _TOWERS:
             raise LoadError(f"the tower '{args['model']}' is not supported; {', '.join(_TOWERS)} are")
         teachers = args.get("teachers") or []
@@ -99,7 +100,8 @@ class NemotronParse(VisionFamily):
 
     @property
     def vllm_config(self) -> dict[str, Any]:
-        return self.text_config.to_dict() | {"model_type": "llama", "architectures": [PREFIX_MBART]}
+        plugin = {"model_type": "llama", "architectures": [PREFIX_MBART]}
+        return self.text_config.to_dict() | self.vllm_quantization | plugin
 
     def load_preprocessing(self) -> None:
         _ = self.tower_config

@@ -17,7 +17,7 @@ from triptych.models.rotary import Angles, Layout, Rotary
 class Traits:
     """What sets a decoder apart from Llama's, and is not in its config."""
 
-    qkv_bias: bool = False
+    qkv_bias: bool = False  # on q, k and v but not o_proj, whatever the config's attention_bias says
     qk_norm: bool = False
     output_norms: bool = False  # on each block's output, before it joins the residual
     stored_gate_up: bool = False  # the checkpoint has the MLP's first two layers as one
@@ -36,7 +36,7 @@ class Attention(nn.Module):
         bias = getattr(config, "attention_bias", False)
         widths = {"q_proj": self.heads * dim, "k_proj": self.kv_heads * dim, "v_proj": self.kv_heads * dim}
         self.qkv = Stacked(config.hidden_size, widths, bias or traits.qkv_bias)
-        self.o_proj = nn.Linear(self.heads * dim, config.hidden_size, bias)
+        self.o_proj = nn.Linear(self.heads * dim, config.hidden_size, bias and not traits.qkv_bias)
         self.normed = traits.qk_norm
         if self.normed:
             self.q_norm, self.k_norm = nn.RMSNorm(dim), nn.RMSNorm(dim)

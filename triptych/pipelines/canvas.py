@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from triptych.checkpoints.source import read_json
+from triptych.checkpoints.config import read_config_file
 from triptych.drawing.orders import check_shape, refuse_given
 from triptych.drawing.types import Order, Size, Sources, Task
 from triptych.errors import BadRequest, invalid
@@ -29,7 +29,7 @@ class Canvas:
         self._kind = kind if runs_in_stages(model.checkpoint, model.settings) else None
         if kind:
             scale = vae_scale(model.checkpoint)
-            side = 128 if kind == "Flux" else read_json(model.checkpoint.file("unet/config.json"))["sample_size"]
+            side = 128 if kind == "Flux" else read_config_file(model.checkpoint.file("unet/config.json"))["sample_size"]
             height, width = (np.broadcast_to(side, 2) * scale).tolist()
             self.multiple, self.usual = max(8, scale * (2 if kind == "Flux" else 1)), (width, height)
 

@@ -2,7 +2,8 @@
 
 from typing import Literal, get_args
 
-from triptych.checkpoints.source import Checkpoint, read_json
+from triptych.checkpoints.config import read_config_file
+from triptych.checkpoints.source import Checkpoint
 from triptych.settings import ModelSettings
 
 Kind = Literal["StableDiffusion", "StableDiffusionXL", "Flux"]
@@ -25,12 +26,12 @@ def runs_in_stages(checkpoint: Checkpoint, settings: ModelSettings) -> bool:
 
 def vae_scale(checkpoint: Checkpoint) -> int:
     """The pixels along a side of one latent."""
-    return int(2 ** (len(read_json(checkpoint.file("vae/config.json"))["block_out_channels"]) - 1))
+    return int(2 ** (len(read_config_file(checkpoint.file("vae/config.json"))["block_out_channels"]) - 1))
 
 
 def only_inpaints(checkpoint: Checkpoint) -> bool:
     """Its UNet reads a mask and the masked picture, beside the latents."""
     if kind_of(checkpoint) in (None, "Flux"):
         return False
-    unet, vae = (read_json(checkpoint.file(f"{part}/config.json")) for part in ("unet", "vae"))
+    unet, vae = (read_config_file(checkpoint.file(f"{part}/config.json")) for part in ("unet", "vae"))
     return bool(unet["in_channels"] > vae.get("latent_channels", 4))

@@ -95,6 +95,9 @@ class ChatTemplate:
 
     def _turn(self, message: Message) -> dict[str, Any]:
         parts = _each_string(message.parts, partial(self._escape, own=message.role == "assistant"))
+        if "tool_calls" in message.extras:
+            # Qwen3-VL's template writes a newline before the calls if the content has any part, even an empty one.
+            parts = [part for part in parts if part != ""]
         turn = {"role": message.role, **_each_string(message.extras, self._escape)}
         if not self._as_part:
             return turn | {"content": "\n".join(parts)}

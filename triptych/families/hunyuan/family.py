@@ -13,6 +13,7 @@ from transformers.models.siglip2.image_processing_siglip2 import get_image_size_
 
 from triptych.checkpoints import weights
 from triptych.checkpoints.allocate import allocate
+from triptych.checkpoints.config import ConfigDict
 from triptych.checkpoints.source import read_json
 from triptych.devices.device import Device
 from triptych.drawing.types import Size
@@ -34,13 +35,17 @@ _OPENING = "{% if enable_thinking %}<think>{% endif %}"
 _SPEAKERS = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 _PARTS = ("model.", "lm_head.", "vae.decoder.", "final_layer.", "time_embed_2.", "guidance_emb.", "timestep_r_emb.")
 _ASSUMED = {"patch_size": 1, "img_proj_type": "unet", "hidden_act": "silu", "use_qk_norm": True, "use_cla": False}
+# The published config.json leaves these to the defaults in the vendor's config class.
+_DEFAULTS = {"patch_embed_hidden_dim": 1024, "image_base_size": 1024}
 
 
 class HunyuanImage3(VisionFamily):
     wraps_answers = True
 
     def read_config(self) -> PreTrainedConfig:
-        self.facts = facts = self.model.checkpoint.config
+        self.facts = facts = ConfigDict(_DEFAULTS | self.model.checkpoint.config)
+        facts["vae"].require("scaling_factor", "ffactor_temporal", "latent_channels")
+        facts["vit"].require("patch_size")
         for key, value in _ASSUMED.items():
             if facts.get(key, value) != value:
                 raise LoadError(f"config.json has {key} {facts[key]}; only {value} is supported")

@@ -105,10 +105,9 @@ class MRopeFamily(VisionFamily):
         config["rope_parameters"] = (
             rope | text.rope_parameters | {"mrope_interleaved": self.traits.layout == "interleaved"}
         )
-        quantised = {key: value for key, value in self.model.checkpoint.config.items() if key == "quantization_config"}
         return (
             config
-            | quantised
+            | self.vllm_quantization
             | {
                 "architectures": [MROPE_DECODER],
                 "model_type": model_type,
@@ -124,11 +123,11 @@ class MRopeFamily(VisionFamily):
 
 
 def pixel_bounds(least: int, most: int, detail: Detail, token_pixels: int, frames: int = 1) -> tuple[int, int]:
-    """The checkpoint's bounds on the area of that many frames, under `detail`."""
+    """The checkpoint's bounds on the area of that many frames. Only `low` changes them."""
     if detail == "low":
         # Many checkpoints' least is four tokens, in which nothing can be seen.
-        most = max(least, min(most // 4, _LOW_TOKENS * token_pixels * frames))
-    return least if detail == "high" else min(least, token_pixels), most
+        return min(least, token_pixels), max(least, min(most // 4, _LOW_TOKENS * token_pixels * frames))
+    return least, most
 
 
 def check_aspect(height: int, width: int) -> None:

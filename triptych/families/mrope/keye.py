@@ -8,8 +8,10 @@ from PIL import Image
 from torch import nn
 from transformers import PreTrainedConfig, Qwen3Config
 
+from triptych.checkpoints.config import ConfigDict
 from triptych.checkpoints.source import read_json
 from triptych.errors import LoadError
+from triptych.families.base import reading_config
 from triptych.families.mrope import keye_frames
 from triptych.families.mrope.base import MRopeFamily, pixel_bounds
 from triptych.families.mrope.keye_frames import AREA, MOST_TOKENS, SIDE, fit, scaled
@@ -24,6 +26,8 @@ from triptych.types import ClipFacts, ClipOptions, Detail, Medium, Step
 _FPS = 2.0
 _PREVIEW_LEAST_TOKENS, _PREVIEW_FRAMES = 128, (4, 768)
 _NOT_QWEN3S = "text_config", "vision_config", "model_type", "auto_map", "rope_scaling", "rope_theta"
+_DECODER_SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+_DECODER_SIZES += ["num_key_value_heads"]
 _PIXELS: dict[str, Any] = {"min_pixels": 4 * AREA, "max_pixels": 1280 * AREA, "resample": Image.Resampling.BICUBIC}
 _PIXELS |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _FRAME, _FAST_START, _FAST_END = "<|frame|>", "<|fast_start|>", "<|fast_end|>"
@@ -47,7 +51,10 @@ class Keye(MRopeFamily):
         rope["rope_type"] = rope.get("rope_type", kind).replace("mrope", "default")
         keys: dict[str, Any] = {key: value for key, value in given.items() if key not in _NOT_QWEN3S}
         keys |= {"rope_parameters": rope, "ignore_keys_at_rope_validation": {"mrope_section"}}
-        return Qwen3Config(**keys)
+        # Qwen3Config would give a missing size its own default, which is not Keye's.
+        ConfigDict(given).require(*_DECODER_SIZES)
+        with reading_config():
+            return Qwen3Config(**keys)
 
     @cached_property
     def pixels(self) -> dict[str, Any]:
@@ -56,28 +63,22 @@ class Keye(MRopeFamily):
 
     @cached_property
     def tower_config(self) -> KeyeConfig:
-        try:
-            vision = self.model.checkpoint.config["vision_config"]
-            if (
-                vision["patch_size"] * MERGE != SIDE
-                or vision.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh"
-            ):
-                raise LoadError("Keye's tower needs a patch_size of 14, and the hidden_act gelu_pytorch_tanh")
-            return KeyeConfig(
-                width=vision["hidden_size"],
-                layers=vision["num_hidden_layers"],
-                heads=vision["num_attention_heads"],
-                mlp_width=vision["intermediate_size"],
-                patch=vision["patch_size"],
-                table_side=vision["image_size"] // vision["patch_size"],
-                eps=vision.get("layer_norm_eps", 1e-6),
-                out_width=self.text_config.hidden_size,
-                norm_after_merge=self.norm_after_merge,
-                mean=tuple(self.pixels["image_mean"]),
-                std=tuple(self.pixels["image_std"]),
-            )
-        except KeyError as error:
-            raise LoadError(f"config.json lacks the tower's key {error}") from error
+        vision = ConfigDict(self.model.checkpoint.config)["vision_config"]
+        if vision["patch_size"] * MERGE != SIDE or vision.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
+            raise LoadError("Keye's tower needs a patch_size of 14, and the hidden_act gelu_pytorch_tanh")
+        return KeyeConfig(
+            width=vision["hidden_size"],
+            layers=vision["num_hidden_layers"],
+            heads=vision["num_attention_heads"],
+            mlp_width=vision["intermediate_size"],
+            patch=vision["patch_size"],
+            table_side=vision["image_size"] // vision["patch_size"],
+            eps=vision.get("layer_norm_eps", 1e-6),
+            out_width=self.text_config.hidden_size,
+            norm_after_merge=self.norm_after_merge,
+            mean=tuple(self.pixels["image_mean"]),
+            std=tuple(self.pixels["image_std"]),
+        )
 
     def load_preprocessing(self) -> None:
         _ = self.template, self.tower_config

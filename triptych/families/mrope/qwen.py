@@ -1,5 +1,7 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
@@ -19,7 +21,8 @@ class Qwen2Vl(LibraryFamily):
 
     @property
     def rule(self) -> Rule:
-        return Rule(ignores_time=not self.like_vllm)
+        """The models were trained with text that resumes after a video's largest position, time included."""
+        return Rule(ignores_time=self.model.settings.video_positions == "transformers")
 
 
 class Qwen25Vl(Qwen2Vl):
@@ -27,7 +30,7 @@ class Qwen25Vl(Qwen2Vl):
 
     @property
     def rule(self) -> Rule:
-        return Rule(per_second=self.config.vision_config.tokens_per_second, ignores_time=not self.like_vllm)
+        return replace(super().rule, per_second=self.config.vision_config.tokens_per_second)
 
 
 class DeepTower(PatchTower):
