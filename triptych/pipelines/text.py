@@ -22,7 +22,10 @@ class TextEncoder:
         self._device, self._worker = device, Worker("encoder", device)
 
     async def condition(self, order: Order, _given: Any, _embeddings: list[Any]) -> tuple[Order, Tensors]:
-        return order, await self._worker.run(self._encode, order)
+        return order, await self._worker.run_checked("encode", len(order.prompt), self._encode, order)
+
+    def check_health(self) -> None:
+        self._worker.health.check()
 
     def stats(self) -> dict[str, int]:
         return self._worker.stats()

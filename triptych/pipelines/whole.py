@@ -16,7 +16,7 @@ from PIL import Image
 from triptych.devices.device import Device
 from triptych.drawing.files import blocked, save
 from triptych.drawing.types import Order, Picture, Sources, Task
-from triptych.errors import BadRequest, invalid, unsupported
+from triptych.errors import BadRequest, Unavailable, invalid, unsupported
 from triptych.model import Model
 from triptych.pipelines.canvas import bad_sides
 from triptych.pipelines.loading import PARTS, as_text, control_tokens, load_pipeline, networks
@@ -57,11 +57,14 @@ class WholePipeline:
             for index in range(order.n):
                 with timing.stage("diffusion"):
                     async with self._background if order.background else nullcontext():
-                        image = await self._worker.run(self._run, order, order.seed + index, options, cancelled)
+                        image = await self._generate(order, order.seed + index, options, cancelled)
                 file = await asyncio.to_thread(save, image, order)
                 yield Picture(index, file, replace(order, size=image.size), None, dict(timing.seconds))
         finally:
             cancelled.set()
+
+    def check_health(self) -> None:
+        self._worker.health.check()
 
     def stats(self) -> dict[str, int]:
         return self._worker.stats() | self._counts
@@ -92,6 +95,17 @@ class WholePipeline:
             sizing = {"width": width, "height": height, "max_area": width * height, "use_resolution_binning": False}
             options |= {name: value for name, value in sizing.items() if name in takes}
         return order, options | _pictures(order, sources, paints_over="strength" in takes or "height" not in takes)
+
+    async def _generate(
+        self, order: Order, seed: int, options: dict[str, Any], cancelled: threading.Event
+    ) -> Image.Image:
+        try:
+            image = await self._worker.run(self._run, order, seed, options, cancelled)
+        except Unavailable as error:
+            raise await self._worker.diagnose("generate", error) from None
+        repeat = partial(self._run, order, seed, options, threading.Event())
+        self._worker.remember("generate", image.width * image.height, repeat)
+        return image
 
     def _run(self, order: Order, seed: int, options: dict[str, Any], cancelled: threading.Event) -> Image.Image:
         pipeline, self._cancelled = self._pipelines[order.task], cancelled
