@@ -1,7 +1,6 @@
 """A configured model, pinned to one checkpoint. Every stage is built from this."""
 
 import hashlib
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from triptych.adapters.source import Adapter
 from triptych.checkpoints.config import is_quantized
 from triptych.checkpoints.source import Checkpoint, resolve
 from triptych.drawing.config import settle
-from triptych.errors import LoadError
+from triptych.errors import HubUnavailable, LoadError
 from triptych.families import PIPELINE, Registration, lookup
 from triptych.pipelines.kinds import runs_in_stages
 from triptych.settings import ModelSettings, StageName
@@ -104,9 +103,12 @@ def _identify(settings: ModelSettings) -> tuple[Checkpoint, Registration]:
         # An image model that sleeps until it is asked for must not hold up the others' start.
         checkpoint = resolve(settings.source, settings.revision, patient=settings.diffusion.min_replicas > 0)
         return checkpoint, lookup(checkpoint.config)
-    except LoadError:
+    except LoadError as error:
         if Path(settings.source, "model_index.json").expanduser().exists():
             return resolve(settings.source, None, "model_index.json"), PIPELINE
-        with suppress(LoadError):
+        try:
             return resolve(settings.source, settings.revision, "model_index.json", patient=False), PIPELINE
-        raise
+        except HubUnavailable:
+            raise
+        except LoadError:
+            raise error from error.__cause__

@@ -4,12 +4,13 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_api, hf_hub_download
 from huggingface_hub.utils import _http
 
 from deployments import loading
 from graphs.config import GraphConfig
 from graphs.layout import plan
+from tests import tiny_pipelines
 from tests.client import eventually
 from tests.hub import running_hub
 from triptych.checkpoints.source import resolve
@@ -101,3 +102,21 @@ def test_the_plan_tells_an_outage_from_a_wrong_name(hub, checkpoints, adapters, 
     assert OUTAGES[failure] in topology.failures["awake"] and "Check the name" in topology.failures["mistyped"]
     hub.recover()
     assert plan(GraphConfig(models=models), 0)[0].models.keys() == {"awake", "adapted"}
+
+
+def test_a_pipeline_is_the_hubs_fault_until_it_is_cached(hub, monkeypatch, tmp_path):
+    # diffusers calls a client that was made at import.
+    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+    hub.repos["org/sd"] = tiny_pipelines.write("sd", tmp_path / "sd")
+    settings = ModelSettings(source="org/sd")
+    hub.fail(429, "model_index")
+    with pytest.raises(LoadError, match="rate limiting"):
+        Model.resolve("m", settings)
+    hub.fail(429, "/api/")
+    model = Model.resolve("m", settings)
+    with pytest.raises(LoadError, match="rate limiting"):
+        model.download()
+    hub.recover()
+    assert list(model.download().glob("unet/*.safetensors"))
+    hub.fail(429)
+    assert list(Model.resolve("m", settings).download().glob("unet/*.safetensors"))

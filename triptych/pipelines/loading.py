@@ -17,6 +17,7 @@ from triptych.errors import LoadError
 from triptych.model import Model
 
 _SAFETY = ("safety_checker", "feature_extractor")
+_NETWORKS = ("text_encoder", "unet", "transformer", "vae", "safety_checker")
 PARTS = {
     "encoder": ("text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"),
     "diffusion": ("unet", "transformer"),
@@ -29,7 +30,18 @@ def download(model: Model, without: Collection[str] = ()) -> Path:
     if not checkpoint.on_hub:
         return Path(checkpoint.source)
     options = dict[str, Any](revision=checkpoint.revision, variant=variant, use_safetensors=True)
-    return Path(DiffusionPipeline.download(checkpoint.source, **options, **dict.fromkeys(without)))
+
+    def looks_complete(folder: Path) -> bool:
+        listed = [name for name, value in checkpoint.config.items() if isinstance(value, list) and value[0]]
+        return all(
+            any(folder.glob(f"{name}/*.safetensors" if name.startswith(_NETWORKS) else f"{name}/*"))
+            for name in listed
+            if name not in without
+        )
+
+    return checkpoint.snapshot(
+        lambda: DiffusionPipeline.download(checkpoint.source, **options, **dict.fromkeys(without)), looks_complete
+    )
 
 
 def load_pipeline(
