@@ -96,11 +96,13 @@ def write(name, folder):
         shard = "200KB" if name == "qwen3" else "1GB"
         write_model(hf.AutoModelForCausalLM, _text_config(name, tokens), tokens, folder, shard)
         return folder
+    # The processor adds a token of its own to the tokenizer, which the model is not to have.
+    config = _vision_config(name, tokens)
     images = hf.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 32})
     hf.Idefics3Processor(images, tokens, image_seq_len=4, chat_template=template).save_pretrained(folder)
     videos = hf.SmolVLMVideoProcessor(size=images.size, max_image_size=images.max_image_size, fps=1, num_frames=8)
     videos.save_pretrained(folder)
-    write_model(hf.AutoModelForImageTextToText, _vision_config(name, tokens), tokens, folder)
+    write_model(hf.AutoModelForImageTextToText, config, tokens, folder)
     return folder
 
 
