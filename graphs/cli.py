@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from triptych.errors import JobError
+from triptych.errors import JobError, RayStartError
 from triptych.types import Detail
 
 cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -24,6 +24,9 @@ ModelName = Annotated[str | None, typer.Option(help="A name in the config, a hub
 ConfigFile = Annotated[Path | None, typer.Option(help="A Serve config file, for its models, pools and limits.")]
 TrafficFile = Annotated[Path, typer.Argument(help="The kinds of request, their rates and the latency target.")]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Replace the rows that failed before.")]
+SkipUnreachable = Annotated[
+    bool, typer.Option("--skip-unreachable", help="Record a URL whose server stays down as a failed row.")
+]
 
 
 @cli.callback()
@@ -73,6 +76,7 @@ def caption(
     export: Annotated[list[Export] | None, typer.Option(help="Also write the captions in this form.")] = None,
     config: ConfigFile = None,
     retry_failed: RetryFailed = False,
+    skip_unreachable: SkipUnreachable = False,
 ) -> None:
     """Caption images and videos."""
     from graphs.jobs.command import run
@@ -80,7 +84,7 @@ def caption(
 
     with _reporting(JobError, OSError):
         job = caption_job(config, model, prompt, detail, _read_schema(schema) if schema else None, max_tokens)
-        run(job, inputs, output, retry_failed, export or ())
+        run(job, inputs, output, retry_failed, export or (), skip_unreachable)
 
 
 @cli.command()
@@ -91,13 +95,14 @@ def parse(
     max_tokens: Annotated[int | None, typer.Option(min=1, help="For each page.")] = None,
     config: ConfigFile = None,
     retry_failed: RetryFailed = False,
+    skip_unreachable: SkipUnreachable = False,
 ) -> None:
     """Turn PDFs and scans into Markdown."""
     from graphs.jobs.command import run
     from graphs.jobs.job import parse_job
 
     with _reporting(JobError, OSError):
-        run(parse_job(config, model, max_tokens), inputs, output, retry_failed)
+        run(parse_job(config, model, max_tokens), inputs, output, retry_failed, skip_unreachable=skip_unreachable)
 
 
 @cli.command()
@@ -143,7 +148,7 @@ def _read_schema(path: Path) -> dict[str, Any]:
 def _reporting(*kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except kinds as error:
+    except (*kinds, RayStartError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
 

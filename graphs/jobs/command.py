@@ -21,6 +21,9 @@ from graphs.jobs.actors import with_works
 from graphs.jobs.job import Job
 from graphs.jobs.pipeline import LIGHT, TABLES, run_stages
 from graphs.jobs.progress import Progress, console, summarise
+from graphs.jobs.restarts import inline_actor_arguments
+from graphs.jobs.unreachable import UnreachableUrls
+from graphs.ray_start import start_ray
 from triptych.errors import JobError
 from triptych.jobs import storage
 from triptych.jobs.exports import Documents, export
@@ -36,7 +39,15 @@ _COMMIT_SECONDS = 5
 _UNIT_ITEMS = 2048
 
 
-def run(job: Job, places: Sequence[str], output: str, retry_failed: bool, exports: Sequence[str] = ()) -> None:
+def run(
+    job: Job,
+    places: Sequence[str],
+    output: str,
+    retry_failed: bool,
+    exports: Sequence[str] = (),
+    skip_unreachable: bool = False,
+) -> None:
+    unreachable = UnreachableUrls(skip_unreachable)
     uri = storage.to_uri(output)
     inputs = Inputs(job.task, uri, job.config.limits.max_body_bytes)
     with locked(uri) as hold:
@@ -47,16 +58,19 @@ def run(job: Job, places: Sequence[str], output: str, retry_failed: bool, export
         before = folder.counts.total()
         if todo:
             try:
-                _stream(job, todo, folder, documents)
+                _stream(job, todo, folder, documents, unreachable)
             finally:
                 # This ends only what ray.init started.
                 ray.shutdown()
         for kind in exports:
             export(folder, kind)
         summarise(folder, folder.counts.total() - before, inputs.skipped)
+        unreachable.check()
 
 
-def _stream(job: Job, todo: dict[Key, Item], folder: JobFolder, documents: Documents | None) -> None:
+def _stream(
+    job: Job, todo: dict[Key, Item], folder: JobFolder, documents: Documents | None, unreachable: UnreachableUrls
+) -> None:
     """The driver is the one writer. It commits on time, whatever the pipeline is waiting for."""
     arrivals, stop = queue.Queue[list[Row] | BaseException | None](64), threading.Event()
     _start_ray()
@@ -80,7 +94,7 @@ def _stream(job: Job, todo: dict[Key, Item], folder: JobFolder, documents: Docum
                     if arrived is None:
                         stop.set()
                     for row in arrived or ():
-                        if share := _tick_off(todo, row):
+                        if (share := _tick_off(todo, row)) and not unreachable.holds_back(row):
                             rows.append(row)
                             progress.add(row, share)
                 folder.hold()
@@ -109,7 +123,8 @@ def _start_ray() -> None:
     """It joins the cluster that RAY_ADDRESS names, as under `ray job submit`."""
     address = os.environ.get("RAY_ADDRESS")
     with console.status("Joining Ray" if address else "Starting Ray"):
-        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, include_dashboard=False)
+        start_ray(address or "local")
+    inline_actor_arguments()
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     # A slow model may go longer than any limit between two results.

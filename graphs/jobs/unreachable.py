@@ -1,0 +1,38 @@
+"""URLs whose server or network is down. They get no rows, so that the next run tries them again."""
+
+from triptych.errors import JobError
+from triptych.jobs.folder import Row
+from triptych.jobs.work import NETWORK
+
+# This many in a row mean an outage, and not a list with some dead links.
+_MAX_CONSECUTIVE = 200
+
+
+class UnreachableUrls:
+    """With `skip`, they are recorded as failed rows like any other."""
+
+    def __init__(self, skip: bool) -> None:
+        self._skip = skip
+        self._reasons: dict[str, str] = {}
+        self._consecutive: set[str] = set()
+
+    def holds_back(self, row: Row) -> bool:
+        """Whether the row must stay out of the output. Raises `JobError` in an outage."""
+        stage, _, reason = (row["error"] or "").partition(": ")
+        if self._skip or stage != NETWORK:
+            self._consecutive.clear()
+            return False
+        self._reasons[row["source"]] = reason
+        self._consecutive.add(row["source"])
+        if len(self._consecutive) >= _MAX_CONSECUTIVE:
+            self.check()
+        return True
+
+    def check(self) -> None:
+        if self._reasons:
+            url, reason = next(iter(self._reasons.items()))
+            raise JobError(
+                f"could not reach {len(self._reasons):,} of the URLs, such as {url.partition('?')[0][:200]!r}: "
+                f"{' '.join(reason.split()).rstrip('.')}. What was finished is saved; run the command again to go on, "
+                "or add --skip-unreachable to record them as failed"
+            )
