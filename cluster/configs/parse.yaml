@@ -1,4 +1,4 @@
-# Nemotron 3.5 Parse on H100s, for serving and for `triptych parse`.
+# Nemotron 3.5 Parse on H100s, for serving. `triptych parse` has parse-job.yaml.
 http_options: {host: 0.0.0.0, port: 8000}  # This needs TRIPTYCH_API_KEY.
 applications:
   - name: triptych
@@ -13,7 +13,7 @@ applications:
       models:
         parse:
           source: nvidia/Nemotron-3.5-Parse
-          # The stages take about as long for a page. Both fit at their maximum, because a job does not move GPUs.
+          # The stages take about as long for a page. Both fit at their maximum.
           encoder: {gpus: 0.5, max_replicas: 4}
           decoder: {gpus: 0.5, max_replicas: 4, max_running: 192}
       media: {max_replicas: 4}

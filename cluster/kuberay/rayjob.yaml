@@ -6,7 +6,7 @@ metadata:
 spec:
   entrypoint: >-
     triptych parse s3://my-bucket/documents --output s3://my-bucket/parsed
-    --config /opt/triptych/cluster/configs/parse.yaml
+    --config /opt/triptych/cluster/configs/parse-job.yaml
   # Each try gets a new cluster, and goes on from what the output folder holds.
   backoffLimit: 3
   shutdownAfterJobFinishes: true

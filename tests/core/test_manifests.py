@@ -82,7 +82,7 @@ def assert_no_unknown_keys(given, parsed):
             assert_no_unknown_keys(*pair)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "parse-job"])
 def test_a_config_is_valid_and_names_the_policy(name):
     schema = ServeDeploySchema.model_validate(CONFIGS[name])
     assert_no_unknown_keys(CONFIGS[name], schema)
@@ -164,14 +164,19 @@ def test_the_service_has_its_key_its_home_and_time_to_drain():
     assert VM["docker"]["head_run_options"][0].endswith(f":{mount['mountPath']}")
 
 
-def test_the_job_is_a_valid_command_whose_stages_all_fit(tmp_path):
+def test_the_job_is_a_valid_command_whose_stages_fit_and_are_fed(tmp_path):
     program, name, *arguments = shlex.split(JOB["spec"]["entrypoint"])
     options = typer.main.get_command(cli).commands[name].make_context(name, arguments).params
     assert program == "triptych" and options["output"].startswith("s3://")
     config = Path(options["config"]).relative_to(re.search(r"^WORKDIR (.+)", DOCKERFILE, re.M)[1])
-    assert yaml.safe_load((ROOT / config).read_text()) == CONFIGS["parse"]
-    [pool] = graph_of("parse").pools.values()
-    assert sum(node.gpus * node.max_replicas for node in planned("parse", tmp_path)) <= pool.gpus
+    assert (ROOT / config).parent == CLUSTER / "configs"
+    graph, types = graph_of(config.stem), node_types("job")
+    [pool] = graph.pools.values()
+    assert sum(node.gpus * node.max_replicas for node in planned(config.stem, tmp_path)) <= pool.gpus
+    assert pool.gpus == types["large"]["resources"]["GPU"] * types["large"]["max_workers"]
+    # In docs/performance.md, a page takes a media worker 126 ms, and an H100 reads 17.3 pages a second.
+    assert graph.media.most / 0.126 >= 1.5 * 17.3 * pool.gpus
+    assert graph.media.most <= types["media"]["resources"]["CPU"] * types["media"]["max_workers"]
 
 
 def test_the_vm_config_follows_rays_schema():
