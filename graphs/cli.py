@@ -146,9 +146,10 @@ def _read_schema(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def _reporting(*kinds: type[Exception]) -> Iterator[None]:
+    kinds = (*kinds, RayStartError)
     try:
         yield
-    except (*kinds, RayStartError) as error:
+    except kinds as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
 
