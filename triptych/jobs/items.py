@@ -15,6 +15,7 @@ from triptych.settings import Limits
 Task = Literal["caption", "parse"]
 
 IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"}
+IMAGES |= {".jp2", ".j2k", ".j2c", ".jpf", ".jpx", ".pbm", ".pgm", ".ppm", ".pnm"}
 VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".flv", ".wmv", ".ogv", ".3gp"}
 SUFFIXES: dict[Task, set[str]] = {"caption": IMAGES | VIDEOS, "parse": IMAGES | {".pdf"}}
 
