@@ -8,6 +8,8 @@ applications:
     deployments:
       # GPU nodes offer Ray fewer CPUs than this, so media runs on the CPU nodes, and adds to them.
       - {name: media, ray_actor_options: {num_cpus: 4}}
+      # Only the head mounts TRIPTYCH_HOME, so every ingress replica runs there.
+      - {name: ingress, ray_actor_options: {num_cpus: 0, resources: {"node:__internal_head__": 0.001}}}
     args:
       pools:
         large: {accelerator: H100, gpus: 8}

@@ -137,7 +137,7 @@ def test_pods_match_the_image_their_gpus_and_the_monitor(cluster):
             assert f"accelerator_type:{detected}" in node_type["resources"]
 
 
-@pytest.mark.parametrize("name", ["service"])
+@pytest.mark.parametrize("name", ["service", "keye", "parse", "hunyuan"])
 def test_every_ingress_replica_runs_beside_the_heads_volume(name):
     assert {"name": "ingress", **on_head()} in CONFIGS[name]["applications"][0]["deployments"]
 
