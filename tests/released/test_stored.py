@@ -1,6 +1,7 @@
 """What a release stored opens, and its unfinished work goes on. These tests use only commands and routes."""
 
 import json
+import re
 import sqlite3
 import subprocess
 import sys
@@ -74,6 +75,8 @@ def test_a_half_done_job_goes_on(release, expected, task):
     rows = read_rows(release, task)
     for row in (*rows, *wanted):
         row["blocks"] = json.loads(row.get("blocks") or "null")
+        # The mark that keeps red.png apart from red.jpg is a hash of its path, which has moved.
+        row["name"] = re.sub(r"-[0-9a-f]{8}\.", "-MARK.", row["name"])
     assert as_released(rows, wanted) == wanted
     counts = json.loads((output / "job.json").read_text())["counts"]
     assert (counts["rows"], counts["failed"]) == (len(wanted), 1)
