@@ -5,7 +5,7 @@ BIN := .venv/bin
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: serve bench test test-images test-cluster test-product test-slow install lint constraints
+.PHONY: serve bench test test-images test-cluster test-product test-commands test-gpu-targets test-slow install lint constraints
 .PHONY: test-vllm test-vllm-engine test-vllm-graph test-vllm-gpu
 
 serve: install
@@ -20,9 +20,17 @@ test-images: install
 test-cluster: install
 	$(BIN)/pytest tests/nodes
 
-# It needs Chromium on the PATH.
+# Bare pytest skips what lacks a client or a browser. This target insists on both.
 test-product: .venv/clients
+	@command -v chromium >/dev/null || command -v google-chrome >/dev/null || { echo "Chromium must be on the PATH"; exit 1; }
 	$(BIN)/pytest tests/product
+
+# Each of these starts `triptych caption`, `parse` or `serve`, and so a Ray of its own.
+test-commands: install
+	$(BIN)/pytest tests/commands tests/released tests/test_default_graph.py
+
+test-gpu-targets: install
+	$(BIN)/pytest tests/test_gpu_targets.py
 
 test-slow: install
 	$(BIN)/pytest -m slow tests/test_mrope_served.py tests/test_caption_job.py tests/images/test_shapes.py tests/test_package.py
