@@ -124,7 +124,7 @@ class Scenarios:
                     status, _ = post(self._server.url, "Hello")
             print(f"{victim} killed: status {status} after {time.perf_counter() - killed:.1f} s. In flight: {got}")
 
-    def _flood(self, clients: int, pause: float, seconds: float = 14) -> float:
+    def _flood(self, clients: int, pause: float, seconds: float = 12) -> float:
         """Answers a second, after the first four seconds."""
         start = time.time() + 0.5
         arguments = (chat_body("Tell a story.", 128), clients // CLIENT_PROCESSES, start, start + seconds, pause)

@@ -13,6 +13,8 @@ from triptych.errors import Overloaded, model_overloaded
 MAX_WAITING_BODIES = 1024
 # A model counts as overloaded for this long after one of its requests was refused.
 _OVERLOADED_SECONDS = 1.0
+# Refusals at this rate take about a quarter of a proxy's core.
+MAX_REFUSALS_PER_SECOND = 1500
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,18 @@ class RequestCounter:
     def note_refusal(self, model: str) -> None:
         if model in self._in_flight:
             self._refused_at[model] = time.monotonic()
+
+
+class RefusalPacer:
+    """Clients that ignore `Retry-After` would otherwise keep the proxy too busy to serve the admitted requests."""
+
+    def __init__(self) -> None:
+        self._next_slot = 0.0
+
+    def delay(self, now: float) -> float:
+        """The seconds for which to hold a refusal back. A burst of one second's worth goes out at once."""
+        self._next_slot = max(self._next_slot, now - 1) + 1 / MAX_REFUSALS_PER_SECOND
+        return max(self._next_slot - now, 0)
 
 
 class BodyBudget:

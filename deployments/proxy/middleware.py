@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments.proxy.admission import BodyBudget, ProxyLimits, RequestCounter
+from deployments.proxy.admission import BodyBudget, ProxyLimits, RefusalPacer, RequestCounter
 from deployments.proxy.streams import RequestBody, ResponseSender
 from triptych.errors import TriptychError, Unavailable
 
@@ -46,6 +46,7 @@ class AdmissionMiddleware:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._pacer = RefusalPacer()
         self._graphs: dict[str, _Graph] = {}
         self._lookups: dict[str, asyncio.Task[None]] = {}
 
@@ -60,6 +61,8 @@ class AdmissionMiddleware:
         try:
             await self._forward(graph, scope, RequestBody(receive, headers), response)
         except TriptychError as error:
+            if delay := self._pacer.delay(time.monotonic()):
+                await asyncio.sleep(delay)
             await response.fail(error)
         if not response.finished:
             await response.fail(Unavailable("The ingress stopped during this request. Send it again.", "ingress_lost"))

@@ -9,7 +9,7 @@ import pytest
 from starlette.responses import JSONResponse, PlainTextResponse
 
 from deployments.proxy import ENVIRONMENT, admission, streams
-from deployments.proxy.admission import BodyBudget, ProxyLimits
+from deployments.proxy.admission import BodyBudget, ProxyLimits, RefusalPacer
 from deployments.proxy.middleware import AdmissionMiddleware
 from tests.manual import ROOT
 from triptych.errors import Overloaded
@@ -74,6 +74,14 @@ async def test_an_overloaded_model_is_refused_without_the_ingress_and_others_are
     assert await serve.finish(await serve.start(8, prefix + CHAT, model="b")) == [200] * 8
     assert sorted(await serve.finish(flood)) == [200] * 11 + [429] * 89
     assert await serve.finish(await serve.start(8, prefix + CHAT)) == [200] * 8
+
+
+def test_refusals_are_delayed_only_above_their_rate():
+    pacer = RefusalPacer()
+    assert {pacer.delay(100 + tick / 1000) for tick in range(5000)} == {0}
+    delays = [pacer.delay(200) for _ in range(3000)]
+    assert (delays[1490], delays[-1]) == (0, pytest.approx(1))
+    assert pacer.delay(202) == 0
 
 
 async def test_another_application_is_left_alone():

@@ -231,7 +231,7 @@ def test_prompts_of_like_length_run_in_order_in_full_steps():
     assert [advance(scheduler) for _ in range(4)] == [{a: 2048}, {a: 952, b: 1096}, {b: 1404, c: 644}, {c: 1356}]
 
 
-@pytest.mark.parametrize(("after_a_short_request", "last"), [(False, [1024] * 4), (True, [512] * 8)])
+@pytest.mark.parametrize(("after_a_short_request", "last"), [(False, [1024] * 20), (True, [512] * 40)])
 def test_chunks_shrink_as_the_context_that_they_attend_to_grows(after_a_short_request, last):
     scheduler = Scheduler(PagePool(3000), 8, 2048)
     if after_a_short_request:
@@ -241,4 +241,4 @@ def test_chunks_shrink_as_the_context_that_they_attend_to_grows(after_a_short_re
     sizes = []
     while not long.finish_reason:
         sizes.append(advance(scheduler)[long])
-    assert sizes == [2048] * 4 + [1024] * 24 + last
+    assert sizes == [2048] * 4 + [1024] * 8 + last

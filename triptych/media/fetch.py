@@ -1,15 +1,16 @@
 """A URL from a request to its bytes: `data:`, guarded `http(s):`, and `file:` inside allowed folders."""
 
 import asyncio
-import base64
 import errno
 import random
 import re
 import socket
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 import aiohttp
+import pybase64
 from aiohttp.http_exceptions import ContentEncodingError
 from yarl import URL
 
@@ -188,14 +189,19 @@ def decode_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
         raise _refused("a data: URL needs a comma before its content, as in data:image/png;base64,...")
+    is_base64 = header.strip().lower().endswith("base64")
+    if is_base64:
+        # Nearly all clients send plain base64. This takes a small part of the time of what follows, and frees the GIL.
+        with suppress(ValueError):
+            return pybase64.b64decode(payload, validate=True)
     # In slices that end before a %, because unquoting takes over a hundred bytes for each escape.
     data = b"".join(unquote_to_bytes(match[0]) for match in re.finditer(r"(?s).{1,65536}[^%]*", payload))
-    if not header.strip().lower().endswith("base64"):
+    if not is_base64:
         return data
     try:
         # Encoders differ in line breaks, alphabet and padding.
         data = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
-        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+        return pybase64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
     except ValueError as error:
         raise _refused(f"the data: URL is not valid base64: {error}.") from None
 

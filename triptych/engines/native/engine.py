@@ -128,9 +128,15 @@ class NativeEngine:
 
     def _warm_up(self) -> None:
         """Compile kernels before the first request. It leaves no trace in the counts."""
-        self._scheduler.add(Request(Prompt([0] * 8), (), Sampling(2, temperature=1, top_p=0.5)))
-        while self._scheduler.waiting or self._scheduler.running or self._ahead:
-            self._step()
+        requests = [Request(Prompt([0] * 8), (), Sampling(2, temperature=1, top_p=0.5))]
+        if self._device.is_gpu:
+            # A GPU runs other kernels for longer prompts, and for greedy sampling.
+            lengths = [length for length in (100, 1000, self._sizing.step_tokens) if length + 2 <= self.context]
+            requests += [Request(Prompt([index + 1] * n), (), Sampling(2)) for index, n in enumerate(lengths)]
+        for request in requests:
+            self._scheduler.add(request)
+            while self._scheduler.waiting or self._scheduler.running or self._ahead:
+                self._step()
         self._scheduler, self._busy, self._effort = self._new_scheduler(), Stopwatch(), Effort()
 
     def _loop(self) -> None:

@@ -14,7 +14,7 @@ _WARY_STEPS = 1000
 # A chunk attends to all the tokens before it. Once those would fill this many steps, the chunk is halved, and then
 # halved again. For an 8B model, that keeps a step within about 1.5 times the duration of a prompt's first.
 _HALF_CHUNK_AFTER_STEPS = 4
-_QUARTER_CHUNK_AFTER_STEPS = 16
+_QUARTER_CHUNK_AFTER_STEPS = 8
 
 
 class Work(NamedTuple):
