@@ -28,7 +28,7 @@ from benchmarks.workloads import (
     read_on_vllm,
     read_papers,
 )
-from triptych.devices.device import cpu_has_bfloat16
+from triptych.runtime.devices.device import cpu_has_bfloat16
 
 
 def in_floats() -> AbstractContextManager[Server]:

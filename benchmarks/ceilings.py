@@ -7,7 +7,7 @@ from statistics import median
 
 import torch
 
-from triptych.devices.device import cpu_has_bfloat16
+from triptych.runtime.devices.device import cpu_has_bfloat16
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")

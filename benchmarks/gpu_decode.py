@@ -23,10 +23,10 @@ from benchmarks.keye_model import KEYE_DECODER
 from benchmarks.server import serving
 from triptych.engines.choice import open_engine
 from triptych.engines.protocol import Engine
-from triptych.families import open_family
-from triptych.model import Model
+from triptych.models.model import Model
+from triptych.models.registry import open_family
 from triptych.settings import ModelSettings
-from triptych.types import Prompt, Sampling
+from triptych.types import Prompt, SamplingParams
 
 PROMPT_TOKENS, OUTPUT_TOKENS, STREAMS = 1024, 256, (1, 64)
 _RANDOM = random.Random(0)
@@ -66,7 +66,7 @@ def through_http(folder: str, rounds: int) -> dict[int, Figures]:
 def on_the_bare_engine(folder: str, rounds: int) -> dict[int, Figures]:
     async def stream(engine: Engine, prompt: Prompt) -> Trace:
         started, count, arrivals = time.perf_counter(), 0, []
-        async for chunk in engine.generate(prompt, (), Sampling(OUTPUT_TOKENS)):
+        async for chunk in engine.generate(prompt, (), SamplingParams(OUTPUT_TOKENS)):
             arrivals.append((time.perf_counter(), count := count + len(chunk.token_ids)))
         return Trace(started, arrivals, len(prompt.token_ids))
 

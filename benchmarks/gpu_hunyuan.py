@@ -15,13 +15,13 @@ import typer
 
 from benchmarks.ceilings import ON_GPU, gpu_flops, seconds
 from benchmarks.hunyuan_model import VAE, write_config
-from triptych.devices.ranks import Ranks
-from triptych.devices.transfer import to_embeddings
-from triptych.drawing.opening import open_stages
-from triptych.drawing.types import Order
-from triptych.families.hunyuan.family import HunyuanImage3
-from triptych.families.hunyuan.sequence import Script
-from triptych.model import Model
+from triptych.imagegen.hunyuan.family import HunyuanImage3
+from triptych.imagegen.hunyuan.sequence import Script
+from triptych.imagegen.opening import open_stages
+from triptych.imagegen.types import ImageParams
+from triptych.models.model import Model
+from triptych.runtime.devices.ranks import Ranks
+from triptych.runtime.devices.transfer import to_embeddings
 from triptych.settings import ModelSettings
 
 SMALL = {"hidden_size": 64, "attention_head_dim": 16, "moe_intermediate_size": 32, "vocab_size": 384}
@@ -54,11 +54,11 @@ def active_flops(family: HunyuanImage3, tokens: int, prefix: int) -> int:
 def step(folder: Path, layers: int, changes: dict[str, Any]) -> None:
     ceiling = gpu_flops()
     family, stages = opened(folder, layers, [("decoder", "diffusion")], changes)
-    order = Order("", size=(1024, 1024), num_inference_steps=50, guidance_scale=2.5, bot_task="image")
-    order, hand_off = asyncio.run(stages["decoder"].condition(order, new_script(256), []))
+    params = ImageParams("", size=(1024, 1024), num_inference_steps=50, guidance_scale=2.5, bot_task="image")
+    params, hand_off = asyncio.run(stages["decoder"].condition(params, new_script(256), []))
     stages["decoder"].engine.close()
     denoiser = stages["diffusion"]._denoiser
-    run = denoiser.begin(order, 0, hand_off, {})
+    run = denoiser.begin(params, 0, hand_off, {})
     taken = seconds(lambda: denoiser.step([run]))
     rate = 2 * active_flops(family, 1 + (1024 // family.scale) ** 2, hand_off.positive.shape[1]) / taken
     print(f"{layers} layers, two rows: {taken * 1000:.0f} ms a step, {rate / 1e12:.3g} TFLOP/s", end=", ")

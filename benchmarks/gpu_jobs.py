@@ -17,15 +17,15 @@ from benchmarks import keye_model, parse_model, pdfs
 from benchmarks.client import new_images
 from benchmarks.jobs import TRIPTYCH, committed_rate, steady_rate, write_config
 from graphs.jobs.job import caption_job, parse_job
-from triptych.devices.device import claim
-from triptych.documents.source import PageSource
+from triptych.chat.decoder import Decoder
+from triptych.chat.encoder import Encoder
+from triptych.chat.processor import MediaProcessor
 from triptych.engines.choice import open_engine
-from triptych.families import open_family
 from triptych.jobs.items import Item
 from triptych.jobs.work import Work
-from triptych.stages.decoder import Decoder
-from triptych.stages.encoder import Encoder
-from triptych.stages.media import Media
+from triptych.media.pages.source import PageSource
+from triptych.models.registry import open_family
+from triptych.runtime.devices.device import claim
 from triptych.types import Document
 
 
@@ -35,7 +35,10 @@ def bare_rate(task: str, config: Path, files: list[Path], count: int, tokens: in
         caption_job(config, None, None, "auto", None, tokens) if task == "caption" else parse_job(config, None, tokens)
     )
     steps, share = job.steps, 0.9 * torch.cuda.is_available()
-    media, family = Media(steps.model, job.config.limits, PageSource(job.config.limits, 8)), open_family(steps.model)
+    media, family = (
+        MediaProcessor(steps.model, job.config.limits, PageSource(job.config.limits, 8)),
+        open_family(steps.model),
+    )
 
     def prepared(n: int) -> Work:
         data = files[n % len(files)].read_bytes()

@@ -9,8 +9,8 @@ import typer
 from torch import Tensor
 from triton.testing import do_bench
 
-from triptych.kernels import fused, plain
-from triptych.models.rotary import Angles, Layout, Rotary
+from triptych.runtime.kernels import fused, plain
+from triptych.runtime.rotary import Angles, Layout, Rotary
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 # name: (layout, sections, adjacent pairs, normed)

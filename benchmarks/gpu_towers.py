@@ -13,17 +13,17 @@ import typer
 
 from benchmarks import keye_model, parse_model
 from benchmarks.ceilings import DEVICE, ON_GPU, gpu_flops, seconds
-from triptych.devices.device import claim
-from triptych.devices.towers import fastest_attention, tune_tower
-from triptych.families import open_family
-from triptych.model import Model
+from triptych.models.model import Model
+from triptych.models.registry import open_family
+from triptych.runtime.devices.device import claim
+from triptych.runtime.devices.encoder_tuning import fastest_attention, tune_encoder
 from triptych.settings import ModelSettings
 
 
 def loaded(folder: Path) -> Any:
     family: Any = open_family(Model.resolve("seeded", ModelSettings(source=str(folder), weights="random")))
     device = claim("encoder", "bfloat16", float(ON_GPU), folder)
-    tune_tower(tower := family.load_tower(device), device)
+    tune_encoder(tower := family.load_encoder(device), device)
     return tower
 
 

@@ -10,7 +10,7 @@ from benchmarks.client import ask_all, image_part, makespan, new_images
 from benchmarks.server import serving, stock_vllm
 from benchmarks.stock import AS_DETAIL, CAPTIONER, QUESTION, SIZE, Mode, all_cores
 from benchmarks.workloads import CAPTION_TOKENS, CAPTIONS
-from triptych.devices.device import cpu_has_bfloat16
+from triptych.runtime.devices.device import cpu_has_bfloat16
 
 
 def main(details: str = "auto,low", rounds: int = 3, eager: bool = False) -> None:

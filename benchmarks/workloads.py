@@ -23,8 +23,8 @@ from benchmarks import pdfs
 from benchmarks.checks import passes
 from benchmarks.client import ask_all, image_part, makespan, new_images, ocr
 from benchmarks.stock import AS_DETAIL, QUESTION, SIZE
-from triptych.documents.doctags import DOCTAGS, INSTRUCTION
-from triptych.documents.doctags_repair import repaired
+from triptych.models.idefics3.doctags import DOCTAGS, INSTRUCTION
+from triptych.models.idefics3.doctags_repair import repaired
 
 STREAMS, STREAM_TOKENS, CAPTIONS, CAPTION_TOKENS, PAGE_TOKENS = 3, 128, 16, 48, 2048
 Figures = dict[str, Any]

@@ -16,11 +16,11 @@ class Affinity:
     def __init__(self) -> None:
         self._last: OrderedDict[str, str] = OrderedDict()
 
-    def rank(self, topic: str, loads: dict[str, int], batch: int) -> list[str]:
+    def rank(self, affinity_key: str, loads: dict[str, int], batch: int) -> list[str]:
         """`loads` has each replica's requests, of which it runs `batch` at once."""
-        salt = topic or random.random()
+        salt = affinity_key or random.random()
         order = sorted(loads, key=lambda replica: hashlib.blake2b(f"{salt}:{replica}".encode()).digest())
-        if (last := self._last.get(topic)) in loads:
+        if (last := self._last.get(affinity_key)) in loads:
             order.sort(key=lambda replica: replica != last)
         else:
             order[:2] = sorted(order[:2], key=loads.__getitem__)
@@ -31,9 +31,9 @@ class Affinity:
 
         return sorted(order, key=overloaded)
 
-    def note(self, topic: str, replica: str) -> None:
-        if topic:
-            self._last[topic] = replica
-            self._last.move_to_end(topic)
+    def note(self, affinity_key: str, replica: str) -> None:
+        if affinity_key:
+            self._last[affinity_key] = replica
+            self._last.move_to_end(affinity_key)
             if len(self._last) > _REMEMBERED:
                 self._last.popitem(last=False)

@@ -68,15 +68,15 @@ def _divide(demands: list[Demand], pool: str | None, size: int, accelerator: str
     _check_room(fixed, least, gpus, where, size)
 
     # The rest share what is left when every stage is at its most replicas.
-    left = size - sum(gpus[d.deployment] * d.settings.most for d in fixed)
+    left = size - sum(gpus[d.deployment] * d.settings.replica_limit for d in fixed)
     if rest and left < 0.01:
         raise ValueError(f"{where} has no GPU left for {', '.join(d.deployment for d in rest)}; set their gpus")
     for demand in rest:
         if left <= 1:
-            share = left * demand.weight / sum(d.weight * d.settings.most for d in rest)
+            share = left * demand.weight / sum(d.weight * d.settings.replica_limit for d in rest)
         else:
             # Equal fractions fill whole GPUs in whatever order Ray places them.
-            share = 1 / math.ceil(sum(d.settings.most for d in rest) / math.floor(left))
+            share = 1 / math.ceil(sum(d.settings.replica_limit for d in rest) / math.floor(left))
         gpus[demand.deployment] = math.floor(share * 1000 + 1e-6) / 1000
     # Beside every minimum, there must be room for all the stages of any one model.
     for model in dict.fromkeys(d.model for d in demands):

@@ -6,29 +6,29 @@ from deployments import metrics, wire
 from deployments.request_id import detached
 from triptych.errors import TriptychError
 from triptych.media.cache import MediaCache
-from triptych.types import Blob, Medium
+from triptych.types import MediaInfo, MediaSource
 
 
 class CacheReplica:
     def __init__(self, budget: int, media: DeploymentHandle, encoders: dict[str, DeploymentHandle]) -> None:
         self._cache = MediaCache(
             budget,
-            prepare=lambda model, blob: wire.hold(media, "prepare", model, blob),
+            prepare=lambda model, source: wire.hold(media, "prepare", model, source),
             encode=lambda model, pixels: wire.hold(encoders[model], "encode", pixels),
             context=detached,
         )
         self._published = {model: self._cache.stats(model) for model in encoders}
 
-    async def describe(self, model: str, blob: Blob) -> tuple[Medium, object | None] | TriptychError:
+    async def describe(self, model: str, source: MediaSource) -> tuple[MediaInfo, object | None] | TriptychError:
         try:
-            return await self._cache.describe(model, blob)
+            return await self._cache.describe(model, source)
         except TriptychError as error:
             return error
 
-    async def embed(self, model: str, blob: Blob) -> list[object] | TriptychError:
+    async def embed(self, model: str, source: MediaSource) -> list[object] | TriptychError:
         """The reference is in a list, so that it is not resolved on the way."""
         try:
-            return [await self._cache.embed(model, blob)]
+            return [await self._cache.embed(model, source)]
         except TriptychError as error:
             return error
 

@@ -12,11 +12,11 @@ import ray
 from deployments.model import ModelReplica
 from deployments.stages import loading
 from deployments.wire import receive
-from triptych.drawing.types import Latents, Order, Picture
 from triptych.errors import TriptychError
-from triptych.model import Model
+from triptych.imagegen.studio import Studio
+from triptych.imagegen.types import GeneratedImage, ImageParams, Latents
+from triptych.models.model import Model
 from triptych.settings import ParallelSettings, StageName
-from triptych.stages.studio import Studio
 
 
 class ImageReplica(ModelReplica):
@@ -27,12 +27,12 @@ class ImageReplica(ModelReplica):
     ) -> tuple[dict[StageName, Any], dict[str, str]]:
         with loading(model, names, gpu_memory) as (gpu_memory, lock_folder):
             from deployments.ranks import RankGroup
-            from triptych.drawing.opening import open_stages
-            from triptych.stages.encoder import Encoder
+            from triptych.chat.encoder import Encoder
+            from triptych.imagegen.opening import open_stages
 
             self._room, place = 2 * model.settings.diffusion.max_running, model.settings.stage(names[-1])
             place = place if isinstance(place, ParallelSettings) else ParallelSettings()
-            if place.ranks > 1 and not model.seeded:
+            if place.ranks > 1 and not model.has_random_weights:
                 model.download()  # Here, so that a failure is reported as one, and not as a rank's death.
             group = RankGroup(place.ranks, bool(gpu_memory), place.span_nodes)
             try:
@@ -45,21 +45,23 @@ class ImageReplica(ModelReplica):
             self._group = group
             return loaded
 
-    async def draw(self, order: Order, references: list[Any]) -> AsyncGenerator[Picture | TriptychError, None]:
+    async def draw(
+        self, params: ImageParams, references: list[Any]
+    ) -> AsyncGenerator[GeneratedImage | TriptychError, None]:
         try:
             with self._using("diffusion"):
                 given, *embeddings = [await receive(reference) for reference in references]
-                async with aclosing(self._studio.draw(order, given, embeddings)) as pictures:
+                async with aclosing(self._studio.draw(params, given, embeddings)) as pictures:
                     async for picture in pictures:
                         yield picture
         except TriptychError as error:
             yield error
 
-    async def condition(self, name: StageName, order: Order, references: list[Any]) -> AsyncGenerator[Any, None]:
+    async def condition(self, name: StageName, params: ImageParams, references: list[Any]) -> AsyncGenerator[Any, None]:
         try:
             with self._using(name) as stage:
                 given, *embeddings = [await receive(reference) for reference in references]
-                results = await stage.condition(order, given, embeddings)
+                results = await stage.condition(params, given, embeddings)
         except TriptychError as error:
             results = [error]
         for result in results:
@@ -75,21 +77,21 @@ class ImageReplica(ModelReplica):
             yield result
 
     async def denoise(
-        self, order: Order, seed: int, references: list[Any]
+        self, params: ImageParams, seed: int, references: list[Any]
     ) -> AsyncGenerator[Latents | TriptychError, None]:
         try:
             with self._using("diffusion") as diffusion:
                 conditions, start = [reference and await receive(reference) for reference in references]
-                async with aclosing(diffusion.denoise(order, seed, conditions, start)) as results:
+                async with aclosing(diffusion.denoise(params, seed, conditions, start)) as results:
                     async for latents in results:
                         yield replace(latents, data=await asyncio.to_thread(ray.put, latents.data))
         except TriptychError as error:
             yield error
 
-    async def decode(self, order: Order, references: list[Any]) -> bytes | TriptychError | None:
+    async def decode(self, params: ImageParams, references: list[Any]) -> bytes | TriptychError | None:
         try:
             with self._using("vae") as vae:
-                return await vae.decode(order, await receive(references[0]))
+                return await vae.decode(params, await receive(references[0]))
         except TriptychError as error:
             return error
 

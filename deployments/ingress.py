@@ -24,8 +24,8 @@ from deployments.wiring import model_tasks
 from triptych.batches.batches import Batches
 from triptych.batches.database import Database
 from triptych.batches.files import Files
+from triptych.graph.pending import PendingCalls
 from triptych.settings import Limits
-from triptych.tasks.expected import Expected
 
 
 @serve.ingress()
@@ -39,7 +39,7 @@ class Ingress:
         home: str,
     ) -> None:
         live, background, rooms = {}, {}, {}
-        self._nodes, self._expected = topology.nodes, {name: Expected() for name in topology.models}
+        self._nodes, self._expected = topology.nodes, {name: PendingCalls() for name in topology.models}
         for name, expected in self._expected.items():
             live[name], background[name], rooms[name] = model_tasks(name, topology, handles, limits, expected)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
-from triptych.checkpoints.source import is_hub_outage
 from triptych.errors import LoadError, Unavailable, load_failure
+from triptych.runtime.checkpoints.source import is_hub_outage
 
 logger = logging.getLogger("ray.serve")
 

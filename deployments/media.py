@@ -11,24 +11,24 @@ from deployments.loading import Loaded, importing
 from deployments.meter import Meter
 from deployments.report import Report
 from deployments.wire import receive
-from triptych.devices.cores import stage_threads
-from triptych.documents.page import Page
 from triptych.errors import TriptychError
-from triptych.model import Model
+from triptych.models.model import Model
+from triptych.runtime.devices.cores import stage_threads
 from triptych.settings import Limits
+from triptych.text.page import Page
 from triptych.timing import Stopwatch
 from triptych.types import (
-    Blob,
-    ClipOf,
+    ChatOptions,
+    ClipRef,
     Document,
-    Medium,
+    MediaInfo,
+    MediaSource,
     Message,
-    Options,
-    PageFacts,
-    PageOf,
+    PageInfo,
     PageOptions,
+    PageRef,
+    ParserOutput,
     Prompt,
-    Reading,
 )
 
 
@@ -37,9 +37,9 @@ class MediaReplica:
     def __init__(self, models: list[Model], limits: Limits) -> None:
         import torch
 
-        from triptych.documents.source import PageSource
-        from triptych.drawing.opening import open_planner
-        from triptych.stages.media import Media
+        from triptych.chat.processor import MediaProcessor
+        from triptych.imagegen.opening import open_planner
+        from triptych.media.pages.source import PageSource
 
         # An image a thread. They have a pool of their own, so that prompts and refusals never wait behind them.
         torch.set_num_threads(1)
@@ -47,44 +47,46 @@ class MediaReplica:
         # A long video keeps a thread for a minute, which must not hold up images.
         self._clip_threads = ThreadPoolExecutor(stage_threads(), "clips")
         pages = PageSource(limits, processes=stage_threads() + 1)
-        self._stages = {m.name: Loaded(m.name, partial(Media, m, limits, pages)) for m in models if m.has_decoder}
+        self._stages = {
+            m.name: Loaded(m.name, partial(MediaProcessor, m, limits, pages)) for m in models if m.has_decoder
+        }
         self._planners = {m.name: Loaded(m.name, partial(open_planner, m, limits)) for m in models if m.draws}
         self._counts, self._busy = {"queued": 0, "decoded": 0}, Stopwatch()
         self._meter = Meter("", lambda: {"media": self._stats()}, stage_threads())
 
-    async def prepare(self, model: str, blob: Blob) -> AsyncGenerator[Any, None]:
+    async def prepare(self, model: str, source: MediaSource) -> AsyncGenerator[Any, None]:
         self._counts["queued"] += 1
         try:
             stage = self._stages[model].get()
-            if isinstance(blob.data, PageOf | ClipOf):
-                blob = replace(blob, data=replace(blob.data, document=await _at_hand(blob.data.document)))
-            await asyncio.to_thread(stage.check, blob)
-            threads = self._clip_threads if isinstance(blob.data, ClipOf) else self._image_threads
-            medium, pieces = await self._in_turn(threads, stage.prepare, blob)
+            if isinstance(source.data, PageRef | ClipRef):
+                source = replace(source, data=replace(source.data, document=await _at_hand(source.data.document)))
+            await asyncio.to_thread(stage.check, source)
+            threads = self._clip_threads if isinstance(source.data, ClipRef) else self._image_threads
+            media_info, pieces = await self._in_turn(threads, stage.prepare, source)
         except TriptychError as error:
             yield error
             return
         finally:
             self._counts["queued"] -= 1
         self._counts["decoded"] += 1
-        yield medium, medium.nbytes + sum(piece.nbytes for piece in pieces)
+        yield media_info, media_info.nbytes + sum(piece.nbytes for piece in pieces)
         yield pieces
 
-    async def check_context(self, model: str, blobs: list[Blob]) -> int | TriptychError:
+    async def check_context(self, model: str, sources: list[MediaSource]) -> int | TriptychError:
         try:
-            return await self._in_turn(None, self._stages[model].get().check_context, blobs)
+            return await self._in_turn(None, self._stages[model].get().check_context, sources)
         except TriptychError as error:
             return error
 
-    async def prompt(self, model: str, messages: list[Message], options: Options) -> Prompt | TriptychError:
+    async def prompt(self, model: str, messages: list[Message], options: ChatOptions) -> Prompt | TriptychError:
         try:
             return await self._in_turn(None, self._stages[model].get().prompt, messages, options)
         except TriptychError as error:
             return error
 
-    async def check_layout(self, model: str, medium: Medium, width: int) -> TriptychError | None:
+    async def check_layout(self, model: str, media_info: MediaInfo, width: int) -> TriptychError | None:
         try:
-            self._stages[model].get().check_layout(medium, width)
+            self._stages[model].get().check_layout(media_info, width)
         except TriptychError as error:
             return error
         return None
@@ -96,12 +98,12 @@ class MediaReplica:
             return error
 
     async def lay_out(
-        self, model: str, page: PageOf, facts: PageFacts, reading: Reading, options: PageOptions
+        self, model: str, page: PageRef, page_info: PageInfo, output: ParserOutput, options: PageOptions
     ) -> Page | TriptychError:
         try:
             page = replace(page, document=await _at_hand(page.document))
             stage = self._stages[model].get()
-            return await self._in_turn(self._image_threads, stage.lay_out, page, facts, reading, options)
+            return await self._in_turn(self._image_threads, stage.lay_out, page, page_info, output, options)
         except TriptychError as error:
             return error
 

@@ -15,10 +15,10 @@ from deployments.stages import load_stages
 from deployments.wire import receive
 from triptych.engines.protocol import Engine
 from triptych.errors import Interrupted, MediaLost, TriptychError
-from triptych.media.store import Held
-from triptych.model import Model
+from triptych.media.store import CacheEntry
+from triptych.models.model import Model
 from triptych.settings import StageName
-from triptych.types import Medium, Options, PageOptions, Prompt, Reading, TextChunk
+from triptych.types import ChatOptions, MediaInfo, PageOptions, ParserOutput, Prompt, TextChunk
 
 logger = logging.getLogger("ray.serve")
 
@@ -33,18 +33,18 @@ class ModelReplica:
     ) -> tuple[dict[StageName, Any], dict[str, str]]:
         return load_stages(model, names, gpu_memory)
 
-    async def encode(self, pixels: Held) -> AsyncGenerator[Any, None]:
+    async def encode(self, pixels: CacheEntry) -> AsyncGenerator[Any, None]:
         try:
             with self._using("encoder") as encoder:
-                embeddings = await encoder.encode(await receive(pixels.payload), pixels.medium.adapter)
+                embeddings = await encoder.encode(await receive(pixels.payload), pixels.media_info.adapter)
         except TriptychError as error:
             yield error
         else:
-            yield pixels.medium, embeddings.data.nbytes + pixels.medium.nbytes
+            yield pixels.media_info, embeddings.data.nbytes + pixels.media_info.nbytes
             yield embeddings
 
     async def generate(
-        self, prompt: Prompt, references: list[Any], options: Options
+        self, prompt: Prompt, references: list[Any], options: ChatOptions
     ) -> AsyncGenerator[TextChunk | TriptychError, None]:
         try:
             with self._using("decoder") as decoder:
@@ -58,10 +58,12 @@ class ModelReplica:
         except TriptychError as error:
             yield error
 
-    async def read(self, medium: Medium, references: list[Any], options: PageOptions) -> Reading | TriptychError:
+    async def read(
+        self, media_info: MediaInfo, references: list[Any], options: PageOptions
+    ) -> ParserOutput | TriptychError:
         try:
             with self._using("decoder") as decoder:
-                return await decoder.pages.read(medium, [await receive(r) for r in references], options)
+                return await decoder.pages.read(media_info, [await receive(r) for r in references], options)
         except TriptychError as error:
             return error
 
@@ -108,6 +110,6 @@ class ModelReplica:
         except Interrupted as error:
             # Health checks would take ten seconds to notice, and calls that are tried again would keep coming here.
             logger.error("Ending this replica: %s", error.message)
-            if (engine := self._engine()) and engine.facts["engine"] == "vllm":
+            if (engine := self._engine()) and engine.runtime_info["engine"] == "vllm":
                 engine.close()  # Its processes would outlive this one.
             os._exit(1)

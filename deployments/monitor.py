@@ -67,7 +67,7 @@ class Monitor:
                 "min_replicas": node.min_replicas,
                 "max_replicas": node.max_replicas,
                 "cache_hit_rate": counts["cache_hits"] / counts["cache_lookups"] if counts["cache_lookups"] else 0.0,
-                **(reports[0].facts if reports else {}),
+                **(reports[0].runtime_info if reports else {}),
                 **counts,
             }
         stages[CACHE]["bytes"] = size

@@ -13,7 +13,7 @@ import ray
 from ray.util.placement_group import get_current_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from triptych.devices.ranks import Ranks
+from triptych.runtime.devices.ranks import Ranks
 
 logger = logging.getLogger("ray.serve")
 

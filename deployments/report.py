@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Report:
-    """`failures` is by model, and `counts` add up across replicas. `facts` are the same on all of them."""
+    """`failures` is by model, and `counts` add up across replicas. `runtime_info` are the same on all of them."""
 
     failures: dict[str, str] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
-    facts: dict[str, str] = field(default_factory=dict)
+    runtime_info: dict[str, str] = field(default_factory=dict)
 
 
 def work_ms(counts: dict[str, int]) -> int:

@@ -19,9 +19,9 @@ class WarmRouter(FIFOMixin, RequestRouter):
         self._loads = {name: self._loads.get(name, 0) if load is None else load for name, load in known.items()}
         if pending_request:
             pending_request.routing_context.should_backoff = True
-        topic = pending_request.metadata.session_id if pending_request else ""
+        affinity_key = pending_request.metadata.session_id if pending_request else ""
         # A replica accepts two batches.
-        ranked = self._affinity.rank(topic, self._loads, candidate_replicas[0].max_ongoing_requests // 2)
+        ranked = self._affinity.rank(affinity_key, self._loads, candidate_replicas[0].max_ongoing_requests // 2)
         return [[replicas[name]] for name in ranked]
 
     def on_request_routed(self, pending_request: Any, replica_id: Any, result: Any) -> None:

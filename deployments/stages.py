@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from deployments.loading import importing
-from triptych.model import Model
+from triptych.models.model import Model
 from triptych.settings import StageName
 
 logger = logging.getLogger("ray.serve")
@@ -27,7 +27,7 @@ def loading(model: Model, names: tuple[StageName, ...], gpu_memory: float) -> It
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     logger.info(f"Loading the {' and '.join(names)} of '{model.name}' from {model.settings.source}")
     with importing():
-        from triptych.devices.device import finds_gpu
+        from triptych.runtime.devices.device import finds_gpu
 
         if gpu_memory and not finds_gpu():
             logger.warning(f"Ray gave '{model.name}' a GPU, but torch finds none on this node, so it runs on the CPU")
@@ -41,23 +41,23 @@ def load_stages(
 ) -> tuple[dict[StageName, Any], dict[str, str]]:
     """The stages, and the facts for their report."""
     with loading(model, names, gpu_memory) as (gpu_memory, lock_folder):
-        from triptych.devices.device import claim, loading_threads
-        from triptych.families import open_family
+        from triptych.models.registry import open_family
+        from triptych.runtime.devices.device import claim, loading_threads
 
         family: Any = open_family(model)
         stages: dict[StageName, Any] = {}
         if "encoder" in names:
-            from triptych.stages.encoder import Encoder
+            from triptych.chat.encoder import Encoder
 
             device = claim("encoder", model.settings.dtype_of("encoder"), gpu_memory, lock_folder)
             with loading_threads():
-                stages["encoder"], facts = Encoder(family, device), device.facts
+                stages["encoder"], runtime_info = Encoder(family, device), device.runtime_info
             stages["encoder"].warm_up()
         if "decoder" in names:
+            from triptych.chat.decoder import Decoder
             from triptych.engines.choice import open_engine
-            from triptych.stages.decoder import Decoder
 
             engine = open_engine(family, gpu_memory, lock_folder, logger.info)
-            stages["decoder"], facts = Decoder(family, engine), engine.facts
-    logger.info(f"'{model.name}' runs with {facts}")
-    return stages, facts
+            stages["decoder"], runtime_info = Decoder(family, engine), engine.runtime_info
+    logger.info(f"'{model.name}' runs with {runtime_info}")
+    return stages, runtime_info

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from deployments.loading import WAITS_FOR_HUB
-from triptych.model import Model
+from triptych.models.model import Model
 from triptych.settings import StageName
 
 INGRESS, MEDIA, CACHE = "ingress", "media", "cache"

@@ -15,7 +15,7 @@ from ray.serve.exceptions import DeploymentUnavailableError, ReplicaUnavailableE
 from ray.serve.handle import DeploymentHandle
 
 from triptych.errors import Interrupted, MediaLost, TriptychError, Unavailable
-from triptych.media.store import Held
+from triptych.media.store import CacheEntry
 
 
 async def call(handle: DeploymentHandle, method: str, *args: Any) -> Any:
@@ -29,9 +29,9 @@ async def stream(handle: DeploymentHandle, method: str, *args: Any) -> AsyncGene
             yield _checked(item)
 
 
-async def hold(handle: DeploymentHandle, method: str, *args: Any) -> Held:
-    (medium, size), payload = await keep(handle, method, *args)
-    return Held(medium, payload, size)
+async def hold(handle: DeploymentHandle, method: str, *args: Any) -> CacheEntry:
+    (media_info, size), payload = await keep(handle, method, *args)
+    return CacheEntry(media_info, payload, size)
 
 
 async def keep(handle: DeploymentHandle, method: str, *args: Any) -> tuple[Any, Any]:

@@ -11,19 +11,19 @@ from deployments.drawing import RemoteDrawer
 from deployments.remote import RemoteStages
 from deployments.request_id import log
 from deployments.topology import CACHE, MEDIA, Topology
+from triptych.chat.task import ChatTask
+from triptych.documents.task import ParseTask
 from triptych.errors import Interrupted
+from triptych.graph.pending import PendingCalls
+from triptych.graph.priority import Leading, Yielding
+from triptych.graph.recovering import Recovering, RecoveringDrawer
+from triptych.graph.retry import Attempts
+from triptych.imagegen.task import ImageTask
 from triptych.settings import Limits
-from triptych.tasks.attempts import Attempts
-from triptych.tasks.chat import Chat
-from triptych.tasks.draw import Draw
-from triptych.tasks.expected import Expected
-from triptych.tasks.parse import Parse
-from triptych.tasks.recovering import Recovering, RecoveringDrawer
-from triptych.tasks.yielding import Leading, Yielding
 
 
 def model_tasks(
-    name: str, topology: Topology, handles: dict[str, DeploymentHandle], limits: Limits, expected: Expected
+    name: str, topology: Topology, handles: dict[str, DeploymentHandle], limits: Limits, expected: PendingCalls
 ) -> tuple[Tasks, Tasks, int]:
     """A model's tasks for live requests and for batches, and how many requests a batch keeps in flight."""
     model, (drawn, in_stages) = topology.models[name], _page_room(topology, name)
@@ -35,12 +35,14 @@ def model_tasks(
     room = decoding + 2 * encoding
 
     def tasks(stages: Any, pages: int) -> Tasks:
-        chat = Chat(model, stages, limits, expected)
-        return Tasks(chat, Parse(model, stages, limits, drawn, pages, expected), Draw(chat, drawer) if drawer else None)
+        chat = ChatTask(model, stages, limits, expected)
+        return Tasks(
+            chat, ParseTask(model, stages, limits, drawn, pages, expected), ImageTask(chat, drawer) if drawer else None
+        )
 
     if drawer:
-        room = model.settings.diffusion.max_running * model.settings.diffusion.most
-    live = Leading(stages, model.settings.decoder.most)
+        room = model.settings.diffusion.max_running * model.settings.diffusion.replica_limit
+    live = Leading(stages, model.settings.decoder.replica_limit)
     return tasks(live, in_stages), tasks(Yielding(stages, live.clear, encoding, decoding), room), room
 
 
@@ -54,4 +56,4 @@ def _page_room(topology: Topology, model: str) -> tuple[int, int]:
     encoders = [node for node in topology.nodes if node.model == model and "encoder" in node.stages]
     drawn = sum(node.max_replicas * (12 if node.gpus else 3) for node in encoders) or 1
     decoder = topology.models[model].settings.decoder
-    return drawn, drawn + decoder.max_running * decoder.most
+    return drawn, drawn + decoder.max_running * decoder.replica_limit

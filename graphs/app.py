@@ -25,7 +25,7 @@ from deployments.topology import CACHE, INGRESS, MEDIA, Node
 from graphs.config import GraphConfig
 from graphs.hub_watcher import HUB_WATCHER, HubWatcher
 from graphs.layout import plan
-from triptych.model import Model
+from triptych.models.model import Model
 from triptych.settings import ParallelSettings
 
 logger = logging.getLogger("ray.serve")
@@ -69,9 +69,9 @@ def build(args: dict[str, Any]) -> Application:
     if topology.waiting_for_hub:
         watcher = make.deployment(HubWatcher, Node(HUB_WATCHER, 1, 1), 1, **on_head())
         apps[HUB_WATCHER] = watcher.bind(config, topology.waiting_for_hub)
-    if config.ingress.most > 1 or INGRESS in overrides:
+    if config.ingress.replica_limit > 1 or INGRESS in overrides:
         topology = replace(topology, build_id=uuid.uuid4().hex)
-    ingress = make.deployment(Ingress, nodes[INGRESS], 64, **(on_head() if config.ingress.most == 1 else {}))
+    ingress = make.deployment(Ingress, nodes[INGRESS], 64, **(on_head() if config.ingress.replica_limit == 1 else {}))
     return ingress.bind(topology, apps, config.limits, key_digest, os.environ.get("TRIPTYCH_HOME") or "~/.triptych")
 
 

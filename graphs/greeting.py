@@ -9,7 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from PIL import Image, ImageDraw
 
-from triptych.model import Model
+from triptych.models.model import Model
 
 
 def poll_health(url: str) -> dict[str, Any] | None:

@@ -4,9 +4,9 @@ from cluster.pools import Demand, Share, divide
 from deployments.loading import failure_message
 from deployments.topology import CACHE, INGRESS, MEDIA, Node, Topology
 from graphs.config import GraphConfig
-from triptych.checkpoints.source import is_hub_outage
 from triptych.errors import load_failure
-from triptych.model import Model
+from triptych.models.model import Model
+from triptych.runtime.checkpoints.source import is_hub_outage
 from triptych.settings import StageName
 
 
@@ -22,14 +22,22 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
     hosts = [(model, stages, _demand(model, stages)) for model in models.values() for stages in model.stage_groups]
     shares = divide([demand for _, _, demand in hosts], config.pools, cluster_gpus)
     nodes = [
-        Node(INGRESS, config.ingress.min_replicas, config.ingress.most),
-        Node(MEDIA, config.media.min_replicas, config.media.most),
+        Node(INGRESS, config.ingress.min_replicas, config.ingress.replica_limit),
+        Node(MEDIA, config.media.min_replicas, config.media.replica_limit),
         Node(CACHE, 1, 1),
     ]
     for model, stages, demand in hosts:
         share, replicas = shares[demand.deployment], demand.settings
         nodes.append(
-            Node(demand.deployment, replicas.min_replicas, replicas.most, model.name, stages, share.pool, share.gpus)
+            Node(
+                demand.deployment,
+                replicas.min_replicas,
+                replicas.replica_limit,
+                model.name,
+                stages,
+                share.pool,
+                share.gpus,
+            )
         )
     parents = {adapter: name for name, settings in config.models.items() for adapter in settings.adapters}
     return Topology(models, failures, nodes, parents), shares

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
-from triptych.kernels import tiles
+from triptych.runtime.kernels import tiles
 
 # The most shared memory for one thread block, by compute capability: T4, A100, A10, L4 and H100.
 TARGETS = {
@@ -38,7 +38,7 @@ def compile_for(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from triptych.kernels import fused_attention, paged
+    from triptych.runtime.kernels import fused_attention, paged
 
     driver = SimpleNamespace(
         get_current_device=lambda: 0,

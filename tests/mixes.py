@@ -5,8 +5,8 @@ import random
 import numpy as np
 import torch
 
-from triptych.families.mrope.omni import sound_tokens
-from triptych.types import ClipFacts, Medium, Message, Options, Step
+from triptych.models.qwen_omni.family import sound_tokens
+from triptych.types import ChatOptions, ClipInfo, MediaInfo, Message, VideoStep
 
 MIXES = 20
 
@@ -16,25 +16,27 @@ def mix(family, seed):
     draw, reads = random.Random(seed), family.model.registration.reads
     with_sound, varies = "audio" in reads and draw.random() < 0.5, type(family).__name__ == "Keye15"
 
-    def medium(kind):
+    def media_info(kind):
         size = draw.randint(1, 5), draw.randint(1, 5)
         if kind == "image":
-            return Medium("", size, size[0] * size[1])
+            return MediaInfo("", size, size[0] * size[1])
         sound = sound_tokens(draw.randint(3, 1500)) if kind == "audio" or with_sound else 0
         seconds = draw.choice([0.1, 0.5, 1.0, 2 / 3, 5.0, draw.uniform(0.1, 4)])
         fast = [
             varies and index > 0 and draw.random() < 0.5 for index in range(draw.randint(1, 12) * (kind == "video"))
         ]
-        steps = tuple(Step(*((1, 2) if f else size), index * seconds, f) for index, f in enumerate(fast))
-        return Medium("", (), sum(s.rows * s.columns for s in steps) + sound, clip=ClipFacts(steps, seconds, 0, sound))
+        steps = tuple(VideoStep(*((1, 2) if f else size), index * seconds, f) for index, f in enumerate(fast))
+        return MediaInfo(
+            "", (), sum(s.rows * s.columns for s in steps) + sound, clip=ClipInfo(steps, seconds, 0, sound)
+        )
 
-    media = [medium(draw.choice(reads)) for _ in range(draw.randint(1, 5))]
+    media = [media_info(draw.choice(reads)) for _ in range(draw.randint(1, 5))]
     parts = [part for each in media for part in ["a" * draw.randint(0, 9), each] if part]
-    return media, family.prompt([Message("user", tuple(parts))], Options())
+    return media, family.prompt([Message("user", tuple(parts))], ChatOptions())
 
 
-def patch_grids(medium):
+def patch_grids(media_info):
     """[runs, 3]: steps, rows and columns of patches, for each run of steps of one size."""
-    sizes = [(step.rows, step.columns) for step in medium.clip.steps] if medium.clip else [medium.grid]
+    sizes = [(step.rows, step.columns) for step in media_info.clip.steps] if media_info.clip else [media_info.grid]
     runs = [(len(sizes), *sizes[0])] if len(set(sizes)) == 1 else [(1, *size) for size in sizes]
     return torch.from_numpy(np.array(runs) * (1, 2, 2))

@@ -33,7 +33,7 @@ class Case:
         self.name, self.is_keye = name, name in tiny_keye.VERSIONS
         self.source = (tiny_keye if self.is_keye else tiny_mrope).write(name, folder)
         self.media = tiny_keye.MEDIA if self.is_keye else MEDIA | (SOUNDS if name == "omni" else {})
-        self.talks = {kind: [("user", ["what", medium, "is this"])] for kind, medium in self.media.items()}
+        self.talks = {kind: [("user", ["what", media_info, "is this"])] for kind, media_info in self.media.items()}
         if not self.is_keye:
             self.talks["text"] = [("user", ["what is this?"])]
             # transformers' GLM fails on images beside videos, and its Omni gives all videos one rate.

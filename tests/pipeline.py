@@ -10,26 +10,26 @@ import torch
 from tests import tiny
 from tests.clips import Clip
 from tests.pictures import data_url, saved
-from triptych.devices.device import Device
-from triptych.devices.transfer import to_tensor
-from triptych.documents.source import PageSource
+from triptych.chat.decoder import Decoder
+from triptych.chat.encoder import Encoder
+from triptych.chat.processor import MediaProcessor
+from triptych.chat.task import ChatTask
 from triptych.engines.choice import open_engine
 from triptych.engines.native.engine import NativeEngine
+from triptych.media.pages.source import PageSource
+from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.transfer import to_tensor
 from triptych.settings import Limits
-from triptych.stages.decoder import Decoder
-from triptych.stages.encoder import Encoder
-from triptych.stages.media import Media
-from triptych.tasks.chat import Chat
 from triptych.timing import Timing
 from triptych.types import (
-    ClipOf,
+    ChatOptions,
     ClipOptions,
+    ClipRef,
     ClipUrl,
     Document,
     ImageUrl,
     Message,
-    Options,
-    PageFacts,
+    PageInfo,
     PageOptions,
     Precomputed,
 )
@@ -48,7 +48,7 @@ PAGES = PageSource(Limits(), 2)
 class Pipeline:
     def __init__(self, source, device=tiny.CPU, engine="native", **settings):
         family = tiny.family(source, engine=engine, **{"dtype": "float32", **settings})
-        self.model, self.media = family.model, Media(family.model, Limits(), PAGES)
+        self.model, self.media = family.model, MediaProcessor(family.model, Limits(), PAGES)
         self.encoder = Encoder(family, device) if self.model.has_encoder else None
         if engine == "native":
             decoder = self.model.settings.decoder
@@ -62,24 +62,26 @@ class Pipeline:
     def prepare(self, part, detail="high", adapter=None):
         """`part` is a Pillow image or a `Clip`."""
         if not isinstance(part, Clip):
-            return self.media.prepare(self.model.blob(saved(part), detail, adapter))
-        clip = ClipOf(Document(str(id(part)), 0, part.data), ClipOptions(part.kind, **part.options))
-        return self.media.prepare(self.model.blob(clip, detail, adapter))
+            return self.media.prepare(self.model.media_source(saved(part), detail, adapter))
+        clip = ClipRef(Document(str(id(part)), 0, part.data), ClipOptions(part.kind, **part.options))
+        return self.media.prepare(self.model.media_source(clip, detail, adapter))
 
     async def rows(self, part, detail="high", adapter=None):
-        medium, pieces = self.prepare(part, detail, adapter)
-        return to_tensor(await self.encoder.encode(pieces, medium.adapter))
+        media_info, pieces = self.prepare(part, detail, adapter)
+        return to_tensor(await self.encoder.encode(pieces, media_info.adapter))
 
     async def stream(self, turns, count=24, wrap=lambda stages: stages, **options):
         """Through the chat task. A part is text, a Pillow image, a `Clip`, or `Precomputed`."""
         messages = [Message(role, tuple(map(_part, parts))) for role, parts in turns]
-        return Chat(self.model, wrap(_Stages(self)), Limits()).run(messages, Options(count, **options), Timing())
+        return ChatTask(self.model, wrap(_Stages(self)), Limits()).run(
+            messages, ChatOptions(count, **options), Timing()
+        )
 
     async def read(self, image, text="", **options):
         """As a page whose text layer is `text`."""
-        medium, pieces = self.prepare(image)
-        medium = replace(medium, page=PageFacts(*image.size, 150, text, turns=(0,)))
-        return await self.decoder.pages.read(medium, [await self.encoder.encode(pieces)], PageOptions(**options))
+        media_info, pieces = self.prepare(image)
+        media_info = replace(media_info, page=PageInfo(*image.size, 150, text, rotations=(0,)))
+        return await self.decoder.pages.read(media_info, [await self.encoder.encode(pieces)], PageOptions(**options))
 
     async def chunks(self, turns, count=24, **options):
         return [chunk async for chunk in await self.stream(turns, count, **options)]
@@ -114,8 +116,8 @@ class _Stages:
     async def share(self, value):
         return value
 
-    async def check_layout(self, medium, width):
-        self._pipeline.media.check_layout(medium, width)
+    async def check_layout(self, media_info, width):
+        self._pipeline.media.check_layout(media_info, width)
 
     async def prompt(self, messages, options):
         return self._pipeline.media.prompt(messages, options)

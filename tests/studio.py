@@ -9,15 +9,15 @@ from PIL import Image
 
 from tests.pictures import saved
 from tests.pipeline import BEST_DEVICE, PAGES, _Stages
-from triptych.devices.ranks import Ranks
-from triptych.drawing.opening import open_planner, open_stages
-from triptych.drawing.types import Order
-from triptych.model import Model
+from triptych.chat.processor import MediaProcessor
+from triptych.chat.task import ChatTask
+from triptych.imagegen.opening import open_planner, open_stages
+from triptych.imagegen.studio import Studio
+from triptych.imagegen.task import ImageInputs, ImageTask
+from triptych.imagegen.types import ImageParams
+from triptych.models.model import Model
+from triptych.runtime.devices.ranks import Ranks
 from triptych.settings import Limits, ModelSettings
-from triptych.stages.media import Media
-from triptych.stages.studio import Studio
-from triptych.tasks.chat import Chat
-from triptych.tasks.draw import Brief, Draw
 from triptych.timing import Timing
 from triptych.types import ImageUrl
 
@@ -33,10 +33,10 @@ class Local:
         self.planner, chat_stages = open_planner(self.model, limits), None
         self.draw = (Studio(self.stages, 8) if len(self.stages) > 1 else self.stages["diffusion"]).draw
         if self.model.has_decoder:
-            self.media = Media(self.model, limits, PAGES)
+            self.media = MediaProcessor(self.model, limits, PAGES)
             self.encoder, self.decoder = self.stages["encoder"], self.stages["decoder"]
             chat_stages = _Stages(self)
-        self.chat = Chat(self.model, chat_stages, limits)
+        self.chat = ChatTask(self.model, chat_stages, limits)
 
     async def fit(self, *arguments):
         return self.planner.fit(*arguments)
@@ -44,9 +44,9 @@ class Local:
     async def script(self, *arguments):
         return self.planner.script(*arguments)
 
-    def stream(self, prompt, images=(), mask=None, history=(), **order):
-        brief = Brief(tuple(map(upload, images)), mask and upload(mask, "mask"), tuple(history))
-        return Draw(self.chat, self).run(Order(prompt, **order), brief, None, Timing())
+    def stream(self, prompt, images=(), mask=None, history=(), **params):
+        inputs = ImageInputs(tuple(map(upload, images)), mask and upload(mask, "mask"), tuple(history))
+        return ImageTask(self.chat, self).run(ImageParams(prompt, **params), inputs, None, Timing())
 
     async def pictures(self, *arguments, **options):
         return [picture async for picture in self.stream(*arguments, **options)]

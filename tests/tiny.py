@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tests import published_configs as published
-from triptych.devices.device import Device
-from triptych.families import open_family
-from triptych.model import Model
+from triptych.models.model import Model
+from triptych.models.registry import open_family
+from triptych.runtime.devices.device import Device
 from triptych.settings import ModelSettings
 
 CPU = Device(torch.device("cpu"), torch.float32)

@@ -65,13 +65,13 @@ class Replicas(Settings):
     max_replicas: PositiveInt | None = None
 
     @property
-    def most(self) -> int:
+    def replica_limit(self) -> int:
         return self.max_replicas or max(self.min_replicas, 1)
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
-        if self.min_replicas > self.most:
-            raise ValueError(f"min_replicas ({self.min_replicas}) is above max_replicas ({self.most})")
+        if self.min_replicas > self.replica_limit:
+            raise ValueError(f"min_replicas ({self.min_replicas}) is above max_replicas ({self.replica_limit})")
         return self
 
 

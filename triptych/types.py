@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 Detail = Literal["auto", "low", "high"]
-Kind = Literal["image", "video", "audio"]
+Modality = Literal["image", "video", "audio"]
 FinishReason = Literal["stop", "length", "tool_calls"]
-ReadingEnd = Literal["ok", "truncated", "repeated"]
+ParserFinishReason = Literal["ok", "truncated", "repeated"]
 # Left, top, right and bottom, as fractions of a page.
 Box = tuple[float, float, float, float]
 
@@ -24,7 +24,7 @@ class Document:
 
 
 @dataclass(frozen=True)
-class PageOf:
+class PageRef:
     """A page to parse has an `attempt`, which picks one of its likely turns. Any other is shown as it is."""
 
     document: Document
@@ -33,10 +33,10 @@ class PageOf:
 
 
 @dataclass(frozen=True)
-class PageFacts:
+class PageInfo:
     """A page as it is displayed, in pixels. `text` is its text layer, and `fields` are its form's entries.
 
-    `turns` are the quarter turns anticlockwise that may set it upright, the likeliest first. The model sees `turn`.
+    `rotations` are the quarter turns anticlockwise that may set it upright, the likeliest first. The model sees `rotation`.
     """
 
     width: int
@@ -46,15 +46,15 @@ class PageFacts:
     fields: tuple[tuple[str, Box], ...] = ()
     missing_fonts: bool = False
     blank: bool = False
-    turns: tuple[int, ...] = ()
-    turn: int = 0
+    rotations: tuple[int, ...] = ()
+    rotation: int = 0
 
 
 @dataclass(frozen=True)
 class ImageUrl:
     """An image as a request names or uploads it. `param` is its place in the request, for error messages."""
 
-    url: str | bytes | PageOf
+    url: str | bytes | PageRef
     detail: Detail
     param: str
 
@@ -85,13 +85,13 @@ class ClipUrl:
 
 
 @dataclass(frozen=True)
-class ClipOf:
+class ClipRef:
     document: Document
     options: ClipOptions
 
 
 @dataclass(frozen=True)
-class Step:
+class VideoStep:
     """One time step of a video: its rows and columns of tokens, and when it is shown. Keye shrinks `fast` ones."""
 
     rows: int
@@ -101,10 +101,10 @@ class Step:
 
 
 @dataclass(frozen=True)
-class ClipFacts:
+class ClipInfo:
     """A recording as a model sees it. Sound alone has no steps. The sound's rows follow those of the steps."""
 
-    steps: tuple[Step, ...] = ()
+    steps: tuple[VideoStep, ...] = ()
     step_seconds: float = 0.0
     seconds: float = 0.0
     sound_tokens: int = 0
@@ -114,38 +114,38 @@ class ClipFacts:
 class Precomputed:
     """Rows that a caller has encoded, [tokens, width].
 
-    An image has a `grid`, as in `Medium`, and a video has a `clip`.
+    An image has a `grid`, as in `MediaInfo`, and a video has a `clip`.
     """
 
     rows: np.ndarray
     param: str
     grid: tuple[int, ...] = ()
-    clip: ClipFacts | None = None
+    clip: ClipInfo | None = None
 
 
 @dataclass(frozen=True)
-class Blob:
+class MediaSource:
     """A medium's source. `key` covers its bytes, the model's revision and all else that changes its embeddings."""
 
     key: str
-    data: bytes | PageOf | ClipOf
+    data: bytes | PageRef | ClipRef
     detail: Detail
     adapter: str | None = None  # only one that changes the encoder
 
 
 @dataclass(frozen=True)
-class Medium:
+class MediaInfo:
     """What a prompt must know of a medium. The family gives `grid` its meaning: rows and columns of tiles, say."""
 
     key: str
     grid: tuple[int, ...]
     tokens: int
     adapter: str | None = None
-    page: PageFacts | None = None
-    clip: ClipFacts | None = None
+    page: PageInfo | None = None
+    clip: ClipInfo | None = None
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> Modality:
         return "image" if not self.clip else "video" if self.clip.steps else "audio"
 
     @property
@@ -169,7 +169,7 @@ class Message:
     """`extras` are keys that chat templates read: `tool_calls`, `tool_call_id` and `reasoning_content`."""
 
     role: str
-    parts: tuple[str | ImageUrl | FileUrl | ClipUrl | Precomputed | Medium, ...]
+    parts: tuple[str | ImageUrl | FileUrl | ClipUrl | Precomputed | MediaInfo, ...]
     extras: dict[str, Any] = field(default_factory=dict)
 
 
@@ -195,7 +195,7 @@ class MediaSpan:
 
 
 @dataclass(frozen=True)
-class AnswerForm:
+class OutputFormat:
     """What an answer may be, as an llguidance `grammar`, and how to take it apart.
 
     `reasoning` says whether the answer may open a thought, or begins inside one. `calls` has a tool's name under the
@@ -211,7 +211,7 @@ class AnswerForm:
 
 
 @dataclass(frozen=True)
-class Hint:
+class DraftHint:
     """Text that the answer may quote. It speeds an engine up, and changes no token. `opens` is as in `Dialect`."""
 
     text: str
@@ -222,21 +222,21 @@ class Hint:
 class Prompt:
     """`positions` is [axes, tokens] for M-RoPE. Without it, a token's position is its index.
 
-    Attention is causal, except that the tokens of a range in `whole` all see each other. Prompts with one `topic`
+    Attention is causal, except that the tokens of a range in `whole` all see each other. Prompts with one `affinity_key`
     begin alike, and are best sent to one replica.
     """
 
     token_ids: list[int]
     media: tuple[MediaSpan, ...] = ()
     positions: np.ndarray | None = None
-    form: AnswerForm = AnswerForm()
-    hint: Hint | None = None
-    whole: tuple[range, ...] = ()
-    topic: str = ""
+    form: OutputFormat = OutputFormat()
+    hint: DraftHint | None = None
+    bidirectional_spans: tuple[range, ...] = ()
+    affinity_key: str = ""
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """Settled decoding options. A temperature of 0 is greedy, and a `top_k` of 0 is no limit.
 
     `logprobs` is the number of alternatives to report. Those are taken after the grammar, and before all else here.
@@ -255,14 +255,14 @@ class Sampling:
     logprobs: int | None = None
     adapter: str | None = None  # only one that changes the decoder
     background: bool = False  # it gives way to all other requests
-    written: tuple[int, ...] = ()  # the answer goes on after these, which count towards `max_tokens`
+    resume_tokens: tuple[int, ...] = ()  # the answer goes on after these, which count towards `max_tokens`
 
 
 @dataclass(frozen=True)
-class Options:
+class ChatOptions:
     """Decoding options as a request gives them. The decoder settles each None from the checkpoint.
 
-    After an interruption, `written` has the chunks of tokens so far of each answer that is to go on, by its number.
+    After an interruption, `resume_tokens` has the chunks of tokens so far of each answer that is to go on, by its number.
     """
 
     max_tokens: int | None = None
@@ -286,11 +286,11 @@ class Options:
     thinking: bool | None = None
     adapter: str | None = None
     background: bool = False
-    written: dict[int, list[list[int]]] | None = None
+    resume_tokens: dict[int, list[list[int]]] | None = None
 
 
 @dataclass(frozen=True)
-class Scores:
+class TokenLogprobs:
     """The log probability of a chosen token, and the likeliest tokens with theirs, best first."""
 
     chosen: float
@@ -304,7 +304,7 @@ class TokenChunk:
     token_ids: list[int]
     finish_reason: FinishReason | None
     cached_tokens: int
-    scores: list[Scores] = field(default_factory=list)
+    scores: list[TokenLogprobs] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -364,14 +364,14 @@ class PageOptions:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParserOutput:
     """A parser's output for a page. `confidence` is its mean probability for the tokens outside tags.
 
     It is 0 for a page that has only one likely turn.
     """
 
     text: str
-    end: ReadingEnd
+    end: ParserFinishReason
     tokens: int
     retries: int = 0
     confidence: float = 0.0

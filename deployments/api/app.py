@@ -53,7 +53,7 @@ def create_app(
     @v1.post("/images/generations", openapi_extra=takes(ImageRequest))
     async def generations(request: Request) -> Response:
         body = await read_body(ImageRequest, request, limits.max_body_bytes)
-        return await images.create(catalog, body, body.brief())
+        return await images.create(catalog, body, body.inputs())
 
     @v1.post("/images/edits", openapi_extra=takes(EditRequest, {"image": FILE, "prompt": {"type": "string"}}))
     async def edits(request: Request) -> Response:

@@ -26,8 +26,8 @@ async def answer(
     if endpoint == "/v1/chat/completions":
         return await chat.whole(catalog, validated(ChatRequest, json.dumps(body)), Timing())
     if endpoint.startswith("/v1/images/"):
-        order = validated(EditRequest if endpoint.endswith("edits") else ImageRequest, json.dumps(body))
-        return await images.whole(catalog, order, order.brief(), Timing(), background=True)
+        params = validated(EditRequest if endpoint.endswith("edits") else ImageRequest, json.dumps(body))
+        return await images.whole(catalog, params, params.inputs(), Timing(), background=True)
     request, pages = validated(OcrRequest, json.dumps(body)), list(pages)
     async with aclosing(ocr.replies(catalog, request, Timing(), tuple(pages))) as replies:
         async for reply in replies:

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from triptych.chat.task import ChatTask
+from triptych.documents.task import ParseTask
 from triptych.errors import NotFound, Unavailable, invalid, model_overloaded
-from triptych.tasks.chat import Chat
-from triptych.tasks.draw import Draw
-from triptych.tasks.parse import Parse
+from triptych.imagegen.task import ImageTask
 
 
 class Tasks(NamedTuple):
-    chat: Chat
-    parse: Parse
-    draw: Draw | None
+    chat: ChatTask
+    parse: ParseTask
+    draw: ImageTask | None
 
 
 class Catalog:

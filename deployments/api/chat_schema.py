@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt, model_va
 from deployments.api.body import Body
 from deployments.api.tool_schema import MOST_TOOLS, ResponseFormat, ToolCall, ToolChoice, ToolDefinition
 from triptych.errors import invalid
-from triptych.types import ClipOptions, ClipUrl, Detail, FileUrl, ImageUrl, Message, Options
+from triptych.types import ChatOptions, ClipOptions, ClipUrl, Detail, FileUrl, ImageUrl, Message
 
 # Validation runs on the event loop, so its work is bounded.
 _MOST_PARTS, _MOST_BIASES = 4096, 1024
@@ -205,10 +205,10 @@ class ChatRequest(Body):
     parallel_tool_calls: bool = True
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 
-    def options(self, adapter: str | None) -> Options:
+    def options(self, adapter: str | None) -> ChatOptions:
         self._check_together()
         choice = self.tool_choice
-        return Options(
+        return ChatOptions(
             **self.model_dump(include=_SAME_IN_OPTIONS),
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=tuple(self.stop),

@@ -11,10 +11,10 @@ from starlette.datastructures import UploadFile
 from deployments.api.body import Body, read_body, read_form
 from deployments.api.chat_schema import Messages, conversation
 from deployments.api.errors import refusal
-from triptych.drawing.types import BotTask, FileFormat, Order
 from triptych.errors import invalid, unsupported
+from triptych.imagegen.task import ImageInputs
+from triptych.imagegen.types import BotTask, FileFormat, ImageParams
 from triptych.settings import Guidance, Steps
-from triptych.tasks.draw import Brief
 from triptych.types import ImageUrl
 
 _MOST_IMAGES, _MOST_FIELDS = 16, 100
@@ -63,14 +63,14 @@ class ImageRequest(Body):
     reasoning: Text | None = None
     revised_prompt: Text | None = None
 
-    def order(self, background: bool) -> Order:
+    def params(self, background: bool) -> ImageParams:
         if self.partial_images and not self.stream:
             raise invalid("partial_images", "it needs stream: true")
         if self.stream and self.response_format == "url":
             raise invalid("response_format", "a stream's images are b64_json")
         if self.output_format == "png" and self.output_compression != 100:
             raise invalid("output_compression", "it needs the output_format jpeg or webp")
-        return Order(
+        return ImageParams(
             **self.model_dump(include=_SAME_IN_ORDER),
             seed=secrets.randbits(32) if self.seed is None else self.seed,
             previews=self.partial_images,
@@ -79,8 +79,8 @@ class ImageRequest(Body):
             background=background,
         )
 
-    def brief(self) -> Brief:
-        return Brief(history=tuple(conversation(self.messages)))
+    def inputs(self) -> ImageInputs:
+        return ImageInputs(history=tuple(conversation(self.messages)))
 
 
 class ImageReference(Body):
@@ -95,16 +95,16 @@ class EditRequest(EditOptions):
     images: Annotated[list[ImageReference], Field(min_length=1, max_length=_MOST_IMAGES, fail_fast=True)]
     mask: ImageReference | None = None
 
-    def brief(self) -> Brief:
+    def inputs(self) -> ImageInputs:
         images = (ImageUrl(image.image_url, "high", f"images[{i}]") for i, image in enumerate(self.images))
         mask = ImageUrl(self.mask.image_url, "high", "mask") if self.mask else None
-        return Brief(tuple(images), mask, super().brief().history)
+        return ImageInputs(tuple(images), mask, super().inputs().history)
 
 
-async def read_edit(request: Request, limit: int) -> tuple[ImageRequest, Brief]:
+async def read_edit(request: Request, limit: int) -> tuple[ImageRequest, ImageInputs]:
     if not request.headers.get("content-type", "").lower().startswith("multipart/"):
         body = await read_body(EditRequest, request, limit)
-        return body, body.brief()
+        return body, body.inputs()
     fields, files = dict[str, str](), {"image": list[bytes](), "mask": list[bytes]()}
     hint = f"with a prompt, up to {_MOST_IMAGES} images and a mask"
     async with read_form(request, limit, _MOST_IMAGES + 1, _MOST_FIELDS, hint) as form:
@@ -126,4 +126,4 @@ async def read_edit(request: Request, limit: int) -> tuple[ImageRequest, Brief]:
         raise refusal(error) from None
     several = len(files["image"]) > 1
     images = (ImageUrl(data, "high", f"image[{i}]" if several else "image") for i, data in enumerate(files["image"]))
-    return options, Brief(tuple(images), next((ImageUrl(data, "high", "mask") for data in files["mask"]), None))
+    return options, ImageInputs(tuple(images), next((ImageUrl(data, "high", "mask") for data in files["mask"]), None))

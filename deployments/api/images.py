@@ -11,26 +11,26 @@ from fastapi.responses import Response
 from deployments.api.catalog import Catalog
 from deployments.api.image_schema import ImageRequest
 from deployments.api.responses import EventStream, event, failure_event, timed
-from triptych.drawing.types import Picture
 from triptych.errors import BadRequest, unsupported
-from triptych.tasks.draw import Brief
+from triptych.imagegen.task import ImageInputs
+from triptych.imagegen.types import GeneratedImage
 from triptych.timing import Timing
 
 
-async def create(catalog: Catalog, request: ImageRequest, brief: Brief) -> Response:
+async def create(catalog: Catalog, request: ImageRequest, inputs: ImageInputs) -> Response:
     timing = Timing()
     if not request.stream:
-        return timed(await whole(catalog, request, brief, timing), timing)
-    source = _pictures(catalog, request, brief, timing, background=False)
+        return timed(await whole(catalog, request, inputs, timing), timing)
+    source = _pictures(catalog, request, inputs, timing, background=False)
     # Headers wait for the first picture, so that a refusal has its own status.
-    kind = "image_edit" if brief.images else "image_generation"
+    kind = "image_edit" if inputs.images else "image_generation"
     return EventStream(_events(kind, await anext(source), source), source)
 
 
 async def whole(
-    catalog: Catalog, request: ImageRequest, brief: Brief, timing: Timing, background: bool = False
+    catalog: Catalog, request: ImageRequest, inputs: ImageInputs, timing: Timing, background: bool = False
 ) -> dict[str, Any]:
-    pictures = [picture async for picture in _pictures(catalog, request, brief, timing, background)]
+    pictures = [picture async for picture in _pictures(catalog, request, inputs, timing, background)]
     data = [_image(picture) for picture in sorted(pictures, key=lambda picture: picture.index)]
     for image in data if request.response_format == "url" else ():
         image["url"] = f"data:image/{request.output_format};base64,{image.pop('b64_json')}"
@@ -38,9 +38,9 @@ async def whole(
 
 
 async def _pictures(
-    catalog: Catalog, request: ImageRequest, brief: Brief, timing: Timing, background: bool
-) -> AsyncGenerator[Picture, None]:
-    order, name, rewriter = request.order(background), request.model or catalog.usual_image_model(), None
+    catalog: Catalog, request: ImageRequest, inputs: ImageInputs, timing: Timing, background: bool
+) -> AsyncGenerator[GeneratedImage, None]:
+    params, name, rewriter = request.params(background), request.model or catalog.usual_image_model(), None
     with ExitStack() as admitted:
         if not (draw := admitted.enter_context(catalog.admit(name)).draw):
             raise BadRequest(f"'{name}' does not make images.", "unsupported_model").at("model")
@@ -49,12 +49,14 @@ async def _pictures(
             raise unsupported("rewrite_prompt", "the config names no model that rewrites this one's prompts")
         if rewrite and request.rewrite_prompt is not False:
             rewriter = admitted.enter_context(catalog.admit(rewrite.model)).chat
-        async with aclosing(draw.run(order, brief, rewriter, timing)) as pictures:
+        async with aclosing(draw.run(params, inputs, rewriter, timing)) as pictures:
             async for picture in pictures:
                 yield picture
 
 
-async def _events(kind: str, picture: Picture | None, rest: AsyncGenerator[Picture, None]) -> AsyncGenerator[str, None]:
+async def _events(
+    kind: str, picture: GeneratedImage | None, rest: AsyncGenerator[GeneratedImage, None]
+) -> AsyncGenerator[str, None]:
     try:
         while picture:
             data = {"index": picture.index, "created_at": int(time.time()), "quality": "auto", **_facts(picture)}
@@ -68,14 +70,14 @@ async def _events(kind: str, picture: Picture | None, rest: AsyncGenerator[Pictu
         yield failure_event(error)
 
 
-def _image(picture: Picture) -> dict[str, Any]:
-    order = picture.order
-    texts = {"revised_prompt": order.revised_prompt or order.rewritten * order.prompt, "reasoning": order.reasoning}
-    image = {"b64_json": base64.b64encode(picture.file).decode(), "seed": order.seed + picture.index}
+def _image(picture: GeneratedImage) -> dict[str, Any]:
+    params = picture.params
+    texts = {"revised_prompt": params.revised_prompt or params.rewritten * params.prompt, "reasoning": params.reasoning}
+    image = {"b64_json": base64.b64encode(picture.file).decode(), "seed": params.seed + picture.index}
     return image | {key: text for key, text in texts.items() if text}
 
 
-def _facts(picture: Picture) -> dict[str, Any]:
-    assert picture.order.size
-    size = "{}x{}".format(*picture.order.size)
-    return {"size": size, "output_format": picture.order.format, "background": "opaque"}
+def _facts(picture: GeneratedImage) -> dict[str, Any]:
+    assert picture.params.size
+    size = "{}x{}".format(*picture.params.size)
+    return {"size": size, "output_format": picture.params.format, "background": "opaque"}

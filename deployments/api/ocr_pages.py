@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from deployments.api.ocr_schema import OcrRequest
-from triptych.documents import markdown
 from triptych.documents.layout import pixel_box
-from triptych.documents.page import Block, Page
+from triptych.text import markdown
+from triptych.text.page import Block, Page
 
 # Mistral's type for each of our labels, where the two differ.
 _TYPES = {
@@ -25,13 +25,13 @@ class PageWriter:
         self._images_left = math.inf if request.image_limit is None else request.image_limit - images_so_far
 
     def write(self, page: Page) -> dict[str, Any]:
-        request, facts = self._request, page.facts
+        request, page_info = self._request, page.page_info
         out: dict[str, Any] = {"index": page.index, "markdown": "", "images": [], "tables": [], "dimensions": None}
         parts, blocks = [], list[dict[str, Any]]()
-        if facts:
-            out["dimensions"] = {"dpi": facts.dpi, "height": facts.height, "width": facts.width}
+        if page_info:
+            out["dimensions"] = {"dpi": page_info.dpi, "height": page_info.height, "width": page_info.width}
             for block in page.blocks:
-                box = dict(zip(_CORNERS, pixel_box(block.box, facts), strict=True))
+                box = dict(zip(_CORNERS, pixel_box(block.box, page_info), strict=True))
                 content, link, more = self._block(block, box, out)
                 if content:
                     parts.append((block, link or content))
@@ -46,7 +46,7 @@ class PageWriter:
             "blocks": blocks if request.include_blocks else None,
             "status": page.status,
             "error": page.error,
-            "rotation": -90 * facts.turn % 360 if facts else 0,
+            "rotation": -90 * page_info.rotation % 360 if page_info else 0,
             "retries": page.retries,
             "tokens": page.tokens,
         }

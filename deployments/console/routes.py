@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline
 
 from deployments.api.body import Body, read_body
-from triptych.documents.markdown import MATH
+from triptych.text.markdown import MATH
 
 _FILES = Path(__file__).with_name("static")
 # Whatever a model writes, the browser runs and loads nothing but the console's own files.

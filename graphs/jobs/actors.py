@@ -18,11 +18,11 @@ import ray
 
 from deployments.stages import load_stages
 from graphs.jobs.job import Job
-from triptych.documents.source import PageSource
 from triptych.errors import BadRequest, JobError, load_failure
 from triptych.jobs.crashes import CrashLog
 from triptych.jobs.items import Item, read_item
 from triptych.jobs.work import Tested, Work, attempt
+from triptych.media.pages.source import PageSource
 from triptych.settings import StageName
 from triptych.types import Document
 
@@ -122,11 +122,11 @@ class Prepare(_Stage):
     def _load(self, *_: Any) -> None:
         import torch
 
-        from triptych.stages.media import Media
+        from triptych.chat.processor import MediaProcessor
 
         torch.set_num_threads(1)
         limits = self._job.config.limits
-        self._media = Media(self._job.steps.model, limits, PageSource(limits, 1))
+        self._media = MediaProcessor(self._job.steps.model, limits, PageSource(limits, 1))
         self._job.steps.check(self._media)
         self._turn, self._thread = asyncio.Lock(), ThreadPoolExecutor(1, "prepare")
         self._last: tuple[str, asyncio.Future[bytes]] | None = None

@@ -10,14 +10,14 @@ from deployments.api.ocr_pages import PageWriter
 from deployments.api.ocr_schema import OcrRequest
 from graphs.config import GraphConfig
 from graphs.serve_file import read_serve_file
-from triptych.documents.page import Page
+from triptych.chat.job import Captioning
+from triptych.documents.job import Parsing
 from triptych.errors import JobError, LoadError
-from triptych.jobs.captioning import Captioning
 from triptych.jobs.items import Task
-from triptych.jobs.parsing import Parsing
-from triptych.model import Model
+from triptych.models.model import Model
 from triptych.settings import Limits, ModelSettings
-from triptych.types import Detail, Options, PageOptions
+from triptych.text.page import Page
+from triptych.types import ChatOptions, Detail, PageOptions
 
 # The inputs are the operator's own, so files may be large and nearby. A cloud's metadata address stays barred.
 _NEARBY = "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8", "::1/128"
@@ -45,7 +45,7 @@ def caption_job(
     if detail not in ("auto", "low", "high"):
         raise JobError(f"detail is auto, low or high, not {detail!r}")
     graph, model, adapter = _choose(config, name, "vision")
-    steps = Captioning(model, prompt, detail, Options(max_tokens, seed=0, schema=schema, adapter=adapter))
+    steps = Captioning(model, prompt, detail, ChatOptions(max_tokens, seed=0, schema=schema, adapter=adapter))
     settings = {"prompt": prompt, "detail": detail, "schema": schema, "max_tokens": max_tokens}
     settings |= {"max_video_frames": graph.limits.max_video_frames, "video_positions": model.settings.video_positions}
     return Job("caption", graph, steps, _model_settings(model, adapter) | settings)

@@ -35,7 +35,7 @@ def run_stages(rows: Dataset, job: Job, block_rows: int) -> Dataset:
         raise JobError("a job's decoder must fit one node; turn span_nodes off")
     # On CPUs, the model needs the cores more.
     automatic = max(int(cluster["CPU"]) // (2 if on_gpu else 8), 1)
-    workers = job.config.media.most if job.config.media.model_fields_set else automatic
+    workers = job.config.media.replica_limit if job.config.media.model_fields_set else automatic
 
     def small(rows: Dataset) -> Dataset:
         return rows.repartition(target_num_rows_per_block=block_rows)

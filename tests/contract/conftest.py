@@ -14,6 +14,6 @@ def model(source, engine, served_adapters):
     """The tiny SmolVLM on the engine that --engine names. Its KV cache is small enough to force pre-emption."""
     decoder = {"kv_cache_tokens": 1024, "vllm": EAGER | PROBE if engine == "vllm" else {}}
     pipeline = Pipeline(source, BEST_DEVICE, engine, decoder=decoder, adapters=served_adapters)
-    assert pipeline.engine.facts["engine"] == engine
+    assert pipeline.engine.runtime_info["engine"] == engine
     yield pipeline
     pipeline.engine.close()

@@ -12,8 +12,8 @@ from tests.contract.test_decoding import HELLO, expected
 from tests.pictures import noise
 from tests.tools import ORDER
 from triptych.errors import Interrupted
-from triptych.tasks.attempts import Attempts
-from triptych.tasks.recovering import Recovering
+from triptych.graph.recovering import Recovering
+from triptych.graph.retry import Attempts
 
 TALK = [("user", [noise(1), "Describe it."])]
 

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.pipeline import Pipeline
-from triptych.adapters.weights import write_decoder_part
 from triptych.engines import choice
 from triptych.errors import LoadError
+from triptych.models.adapters.weights import write_decoder_part
 
 
 def configured(**changes):
@@ -58,7 +58,7 @@ def test_a_changed_adapter_has_new_cache_keys(checkpoints, adapters, tmp_path):
     folder = shutil.copytree(adapters["tower"] / "adapter", tmp_path / "copy")
 
     def key():
-        return tiny.family(checkpoints["smolvlm"], adapters={"a": str(folder)}).model.blob(b"x", "low", "a").key
+        return tiny.family(checkpoints["smolvlm"], adapters={"a": str(folder)}).model.media_source(b"x", "low", "a").key
 
     before = key()
     configured(lora_alpha=64)(folder)
@@ -72,7 +72,7 @@ def test_without_vllm_auto_is_native_unless_the_config_needs_vllm(checkpoints, t
     def opened(**settings):
         return choice.open_engine(tiny.family(checkpoints["llama"], **settings), 0, tmp_path, log.append)
 
-    assert opened().facts["engine"] == "native"
+    assert opened().runtime_info["engine"] == "native"
     assert "runs on the native engine, because vLLM is not installed" in log[0]
     with pytest.raises(LoadError, match=r"^vLLM is not installed"):
         opened(engine="vllm")

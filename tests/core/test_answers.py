@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.tools import ORDER, definition, tool
-from triptych.answers.form import Forms
-from triptych.answers.parser import AnswerParser
 from triptych.errors import BadRequest
+from triptych.text.answers.form import Forms
+from triptych.text.answers.parser import AnswerParser
 from triptych.text.template import ChatTemplate
 from triptych.text.vocabulary import Vocabulary
-from triptych.types import AnswerForm, Message, Options, Tool
+from triptych.types import ChatOptions, Message, OutputFormat, Tool
 
 # A call is the whole answer, as Llama 3 writes it.
 BARE = (
@@ -39,7 +39,7 @@ class Model:
         self.forms = Forms(self.template, self.vocabulary)
 
     def form(self, messages=HI, **options):
-        options = Options(**options)
+        options = ChatOptions(**options)
         self.forms.check(messages, options)
         text = self.template.render(messages, options.tools, options.thinking)
         return self.forms.form(self.template.encode(text), options)
@@ -64,11 +64,11 @@ def parse(form, pieces):
 TRICKY = json.dumps({"x": ['}"</tool_call>\\', {"y": call("order", "{}")}]})
 AGENT = TAGGED.form(tools=TOOLS)
 ANSWERS = [
-    (AnswerForm(), " <think>a</think> b ", ("", " <think>a</think> b ", [])),
+    (OutputFormat(), " <think>a</think> b ", ("", " <think>a</think> b ", [])),
     (TAGGED.form(), "\n<think>\na b\n</think>\n\nc <think>d ", ("a b", "c <think>d ", [])),
     (TAGGED.form(), " <thin", ("", " <thin", [])),
     (TAGGED.form(), "<think>cut </thi", ("cut </thi", "", [])),
-    (AnswerForm(reasoning="open"), "a\n</think>\n\n", ("a", "", [])),
+    (OutputFormat(reasoning="open"), "a\n</think>\n\n", ("a", "", [])),
     (AGENT, " plain < text\n", ("", " plain < text\n", [])),
     (AGENT, "<think>\n\n</think>\n\n" + call("order", TEA), ("", "", [["order", TEA]])),
     (
@@ -175,6 +175,6 @@ def test_text_in_tools_calls_and_thoughts_stays_text():
 )
 @pytest.mark.parametrize("size", [1, 3, 100])
 def test_keyes_analysis_and_answer_tags(text, reasoning, content, size):
-    parser = AnswerParser(AnswerForm(reasoning="optional", wrapped=True))
+    parser = AnswerParser(OutputFormat(reasoning="optional", wrapped=True))
     deltas = [parser.add(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
     assert ("".join(d.reasoning for d in deltas), "".join(d.content for d in deltas)) == (reasoning, content)

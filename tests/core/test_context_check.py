@@ -9,7 +9,7 @@ from tests.clips import Clip
 from tests.pictures import noise
 from tests.pipeline import Pipeline
 from triptych.errors import BadRequest
-from triptych.types import Medium
+from triptych.types import MediaInfo
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ async def test_images_that_cannot_fit_are_refused_from_their_headers(pipeline):
 
 
 async def test_clips_are_decoded_only_until_they_overflow_the_context(pipeline):
-    pipeline.media.prepare.side_effect = lambda blob: (Medium(blob.key, (), 400), [])
+    pipeline.media.prepare.side_effect = lambda blob: (MediaInfo(blob.key, (), 400), [])
     with pytest.raises(BadRequest, match="over 1200 tokens") as caught:
         await pipeline.tokens([("user", [Clip(np.zeros((1, 8, 8, 3), np.uint8))] * 64)])
     assert caught.value.param == "messages"

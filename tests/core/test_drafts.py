@@ -13,11 +13,11 @@ from tests import tiny, tiny_parse
 from tests.core.test_nemotron import GOLDEN, PAGES
 from tests.pictures import noise
 from tests.pipeline import DEVICES, Pipeline
-from triptych.documents.doctags import DOCTAGS
 from triptych.engines.native import engine
 from triptych.engines.native.drafts.text import TextDrafter
 from triptych.engines.native.request import Request
-from triptych.types import Hint, Prompt, Sampling
+from triptych.models.idefics3.doctags import DOCTAGS
+from triptych.types import DraftHint, Prompt, SamplingParams
 
 TALKS = [[("user", [noise(n), "Describe it" * n])] for n in range(1, 7)]
 
@@ -96,7 +96,7 @@ def replay(output, layer, floor=0.1):
     tokenizer.train_from_iterator([output], trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
     tokenizer.add_special_tokens(["<text>", "</text>"])
     wanted, drafter = tokenizer.encode(output).ids, TextDrafter(tokenizer, 10**6)
-    request = Request(replace(Prompt([0]), hint=Hint(layer, DOCTAGS.opens)), (), Sampling(10**6))
+    request = Request(replace(Prompt([0]), hint=DraftHint(layer, DOCTAGS.opens)), (), SamplingParams(10**6))
     steps = guesses = 0
     while request.generated < len(wanted):
         (draft,) = drafter.propose([request], None, [0], floor) if request.generated else [[]]

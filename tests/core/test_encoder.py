@@ -14,14 +14,14 @@ from benchmarks import keye_model
 from deployments import stages
 from tests import mrope_cases, tiny
 from tests.pictures import noise
-from triptych.devices.cores import Turns
-from triptych.devices.device import Device
-from triptych.devices.transfer import to_tensor
+from triptych.chat import encoder as encoder_module
+from triptych.chat.encoder import Encoder
+from triptych.chat.encoder_queue import EncoderQueue, EncoderRequest
 from triptych.errors import BadRequest, Interrupted, Unavailable
+from triptych.runtime.devices.cores import CoreLock
+from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.transfer import to_tensor
 from triptych.settings import MIB
-from triptych.stages import encoder as encoder_module
-from triptych.stages.encoder import Encoder
-from triptych.stages.encoder_queue import EncoderQueue, EncoderRequest
 
 LARGE_BATCHES = replace(tiny.CPU, memory=8192 * MIB)
 
@@ -75,7 +75,7 @@ def smolvlm(checkpoints):
 
 
 def before_each_batch(encoder, hook):
-    encoder._tower.register_forward_pre_hook(lambda _, inputs: hook(inputs[0]))
+    encoder._network.register_forward_pre_hook(lambda _, inputs: hook(inputs[0]))
 
 
 def assert_same_rows(got, expected):
@@ -93,7 +93,7 @@ async def test_an_image_does_not_wait_for_all_of_a_video(checkpoints):
 
 async def test_an_image_runs_between_the_layers_of_a_video_that_is_one_piece(mrope, monkeypatch, tmp_path):
     family = tiny.family(mrope("keye").source)
-    encoder = Encoder(family, replace(tiny.CPU, turn=Turns(tmp_path).take))
+    encoder = Encoder(family, replace(tiny.CPU, compute_lock=CoreLock(tmp_path).take))
     _, image = family.prepare("key", noise(0), "low")
     video = [np.concatenate([image[0], 255 - image[0]])]
     expected = [await encoder.encode(pieces) for pieces in (video, image)]
@@ -106,7 +106,7 @@ async def test_an_image_runs_between_the_layers_of_a_video_that_is_one_piece(mro
         started.set()
         arrived.wait(30)
 
-    for layer in encoder._tower.layers:
+    for layer in encoder._network.layers:
         layer.register_forward_hook(note_layer)
     tasks = [asyncio.create_task(encoder.encode(video))]
     await asyncio.to_thread(started.wait, 30)
@@ -115,7 +115,7 @@ async def test_an_image_runs_between_the_layers_of_a_video_that_is_one_piece(mro
     arrived.set()
     for got, alone in zip(await asyncio.gather(*tasks), expected, strict=True):
         assert_same_rows(got, alone)
-    layers = len(encoder._tower.layers)
+    layers = len(encoder._network.layers)
     assert layers > 1
     assert frames == [2] + [1] * layers + [2] * (layers - 1)
 
@@ -133,7 +133,7 @@ def test_a_replica_has_run_its_whole_encoder_before_it_is_ready(name, request, m
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: ran.add(module)):
         loaded, _ = stages.load_stages(tiny.family(folder, dtype="float32").model, ("encoder",), 0)
     encoder = loaded["encoder"]
-    layers = {layer for each in encoder._tower.modules() if isinstance(each, torch.nn.ModuleList) for layer in each}
+    layers = {layer for each in encoder._network.modules() if isinstance(each, torch.nn.ModuleList) for layer in each}
     assert layers and layers <= ran
     assert not any(encoder.stats().values())
 

@@ -14,16 +14,16 @@ from tests import tiny
 from tests.client import eventually
 from tests.pictures import noise
 from tests.pipeline import DEVICES, Pipeline
-from triptych import kernels
-from triptych.devices import device, tuning
-from triptych.devices.cores import Turns
+from triptych.chat.encoder import Encoder
 from triptych.engines.native.engine import NativeEngine
 from triptych.engines.vllm.budget import Budget
 from triptych.errors import BadRequest, Unavailable
-from triptych.kernels import plain
+from triptych.runtime import kernels
+from triptych.runtime.devices import device, tuning
+from triptych.runtime.devices.cores import CoreLock
+from triptych.runtime.kernels import plain
 from triptych.settings import DecoderSettings
-from triptych.stages.encoder import Encoder
-from triptych.types import Prompt, Sampling
+from triptych.types import Prompt, SamplingParams
 
 
 @pytest.fixture
@@ -45,13 +45,15 @@ def engine(network, checkpoints):
 
 
 async def tokens(engine, count):
-    return [token async for chunk in engine.generate(Prompt([1, 2]), (), Sampling(count)) for token in chunk.token_ids]
+    return [
+        token async for chunk in engine.generate(Prompt([1, 2]), (), SamplingParams(count)) for token in chunk.token_ids
+    ]
 
 
 async def test_closing_a_stream_stops_its_work_and_frees_its_pages(engine, network):
     steps = []
     network.register_forward_hook(lambda *_: steps.append(time.sleep(0.01)))
-    async with aclosing(engine.generate(Prompt([1] * 40), (), Sampling(700))) as chunks:
+    async with aclosing(engine.generate(Prompt([1] * 40), (), SamplingParams(700))) as chunks:
         assert len((await anext(chunks)).token_ids) == 1
     assert len(await tokens(engine, 3)) == 3
     assert len(steps) < 100
@@ -150,7 +152,7 @@ def test_turns_never_overlap_and_starve_no_one(tmp_path):
     log, ready = [], threading.Barrier(2)
 
     def work(name):
-        turns = Turns(tmp_path)
+        turns = CoreLock(tmp_path)
         ready.wait()
         for _ in range(20):
             with turns.take():

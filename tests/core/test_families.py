@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from tests.pictures import noise
 from tests.pipeline import DEVICES, Pipeline
-from triptych.devices import tuning
-from triptych.devices.device import Device
-from triptych.devices.transfer import to_tensor
 from triptych.errors import LoadError
+from triptych.runtime.devices import tuning
+from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.transfer import to_tensor
 from triptych.settings import DecoderSettings
 
 
@@ -101,8 +101,8 @@ async def test_tiles_batched_across_requests_equal_transformers(checkpoints, nam
     + [(size, "high", grid) for size, grid in (((1, 1), (4, 4)), ((5000, 20), (1, 4)), ((3, 9000), (4, 1)))],
 )
 def test_detail_and_odd_sizes(checkpoints, size, detail, grid):
-    medium, tiles = Pipeline(checkpoints["smolvlm"]).prepare(noise(0, size), detail)
-    assert medium.grid == grid
+    media_info, tiles = Pipeline(checkpoints["smolvlm"]).prepare(noise(0, size), detail)
+    assert media_info.grid == grid
     assert [(tile.shape, tile.dtype.name) for tile in tiles] == [((3, 32, 32), "uint8")] * (grid[0] * grid[1] + 1)
 
 
@@ -123,7 +123,7 @@ def test_a_stage_holds_only_its_own_tensors(checkpoints):
         return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
     assert count(family.load_decoder(tiny.CPU)) == count(model.model.text_model, model.lm_head)
-    assert count(family.load_tower(tiny.CPU)) == count(model.model.vision_model, model.model.connector)
+    assert count(family.load_encoder(tiny.CPU)) == count(model.model.vision_model, model.model.connector)
 
 
 def rewrite_tensors(change):

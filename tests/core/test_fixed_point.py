@@ -14,14 +14,14 @@ import torch.nn.functional as F
 from tests import tiny
 from tests.pictures import noise
 from tests.pipeline import Pipeline
-from triptych.devices import device
+from triptych.runtime.devices import device
 
 if not device.has_fixed_point():
     pytest.skip("it needs Linux and AVX2", allow_module_level=True)
 
 from triptych.engines.native import cpu_program
-from triptych.kernels.fixed_attention import attend_all
-from triptych.kernels.fixed_linear import FixedLinear
+from triptych.runtime.kernels.fixed_attention import attend_all
+from triptych.runtime.kernels.fixed_linear import FixedLinear
 
 FIXED = replace(tiny.CPU, fixed_point=True)
 
@@ -85,7 +85,7 @@ def test_a_cpu_with_only_avx2_gets_the_same_products(tmp_path):
     env = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
     program = """if True:
         import torch
-        from triptych.kernels.fixed_linear import ROWS, FixedLinear
+        from triptych.runtime.kernels.fixed_linear import ROWS, FixedLinear
         linear, x = torch.nn.Linear(513, 37).requires_grad_(False), torch.linspace(-9, 9, 11 * 513).view(11, -1).sin()
         print(ROWS, float((FixedLinear(linear)(x) - linear(x)).abs().max()))
     """
@@ -94,7 +94,7 @@ def test_a_cpu_with_only_avx2_gets_the_same_products(tmp_path):
 
 
 def test_it_is_not_chosen_where_the_compiler_will_not_use_avx2():
-    program = "from triptych.devices.device import has_fixed_point; print(has_fixed_point())"
+    program = "from triptych.runtime.devices.device import has_fixed_point; print(has_fixed_point())"
     env = os.environ | {"NUMBA_ENABLE_AVX": "0"}
     assert subprocess.check_output([sys.executable, "-c", program], env=env).strip() == b"False"
 

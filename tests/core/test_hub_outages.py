@@ -13,10 +13,10 @@ from graphs.layout import plan
 from tests import tiny_pipelines
 from tests.client import eventually
 from tests.hub import running_hub
-from triptych.checkpoints.source import resolve
 from triptych.errors import LoadError
-from triptych.families import open_family
-from triptych.model import Model
+from triptych.models.model import Model
+from triptych.models.registry import open_family
+from triptych.runtime.checkpoints.source import resolve
 from triptych.settings import ModelSettings
 
 OUTAGES = {429: "rate limiting", 503: "unavailable (503)", "disconnect": "cannot be reached"}

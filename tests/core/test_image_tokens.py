@@ -26,8 +26,8 @@ def test_image_tokens_equal_those_of_the_prepared_image(request, tmp_path, name)
     family = tiny.family(source)
     for size in SIZES:
         for detail in ("low", "auto", "high"):
-            medium, _ = family.prepare("key", Image.new("RGB", size), detail)
-            assert family.image_tokens(*size, detail) == medium.tokens, (size, detail)
+            media_info, _ = family.prepare("key", Image.new("RGB", size), detail)
+            assert family.image_tokens(*size, detail) == media_info.tokens, (size, detail)
 
 
 @pytest.mark.parametrize("name", ["keye", "qwen3_vl"])

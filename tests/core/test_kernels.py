@@ -16,15 +16,15 @@ from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2_vl
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl
 
 from tests.gpu_targets import TARGETS
-from triptych import kernels
 from triptych.engines.native.attention import CpuAttention, FusedAttention
 from triptych.engines.native.batch import Batch
 from triptych.engines.native.pages import PAGE, pages_for
 from triptych.engines.native.request import Request
 from triptych.engines.native.scheduler import Work
-from triptych.kernels import tiles
-from triptych.models.rotary import Angles, Rotary
-from triptych.types import Prompt, Sampling
+from triptych.runtime import kernels
+from triptych.runtime.kernels import tiles
+from triptych.runtime.rotary import Angles, Rotary
+from triptych.types import Prompt, SamplingParams
 
 GPU = torch.cuda.is_available()
 CASES = [("plain", torch.float32), ("plain", torch.bfloat16)]
@@ -39,7 +39,7 @@ def case(request):
     name, dtype = request.param
     torch.manual_seed(0)
     device = "cuda" if GPU and name == "fused" else "cpu"
-    return import_module(f"triptych.kernels.{name}"), lambda *shape: torch.randn(*shape).to(device, dtype)
+    return import_module(f"triptych.runtime.kernels.{name}"), lambda *shape: torch.randn(*shape).to(device, dtype)
 
 
 def assert_near(ours, expected):
@@ -116,7 +116,7 @@ ROTARIES = {
 def test_mrope_rotation_equals_transformers(case, monkeypatch, name, normed):
     (ops, random), (library, config_class, rotary_class, sections, part, layout, adjacent) = case, ROTARIES[name]
     if normed and ops.__name__.endswith("fused"):
-        monkeypatch.setattr("triptych.kernels.fused_rotary._MANY_TOKENS", 1)
+        monkeypatch.setattr("triptych.runtime.kernels.fused_rotary._MANY_TOKENS", 1)
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": part}
     rope |= {"mrope_section": sections} if sections else {}
     config = config_class(
@@ -145,7 +145,7 @@ def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans):
     ops, random = case
     monkeypatch.setattr(kernels, "on", lambda tensor: ops)
     cache, free = random(40, PAGE, 2 * kv_heads, dim), list(np.random.default_rng(0).permutation(np.arange(1, 40)))
-    works = [Work(Request(Prompt([0] * end), (), Sampling(1)), start, end) for start, end in spans]
+    works = [Work(Request(Prompt([0] * end), (), SamplingParams(1)), start, end) for start, end in spans]
     for work in works:
         work.request.pages = [free.pop() for _ in range(pages_for(work.end))]
         # Another request has left something in the rest of the last page.

@@ -117,7 +117,7 @@ def test_each_pool_and_media_have_workers(cluster, name, tmp_path):
     [media] = [each for each in CONFIGS[name]["applications"][0]["deployments"] if each["name"] == "media"]
     cpus = media["ray_actor_options"]["num_cpus"]
     assert [key for key, each in types.items() if each["resources"]["CPU"] >= cpus] == [media["name"]] == ["media"]
-    assert types["media"]["resources"]["CPU"] // cpus * types["media"]["max_workers"] >= graph.media.most
+    assert types["media"]["resources"]["CPU"] // cpus * types["media"]["max_workers"] >= graph.media.replica_limit
     assert next(iter(types.values()))["resources"]["CPU"] == 0
 
 
@@ -145,7 +145,7 @@ def test_every_ingress_replica_runs_beside_the_heads_volume(name):
 def test_the_services_pools_can_grow_with_no_change_to_its_worker_groups():
     """KubeRay would ignore that change."""
     graph = graph_of("service")
-    needs = {name: pool.gpus for name, pool in graph.pools.items()} | {"media": graph.media.most}
+    needs = {name: pool.gpus for name, pool in graph.pools.items()} | {"media": graph.media.replica_limit}
     assert all(node_types("service")[name]["max_workers"] >= 8 * count for name, count in needs.items())
 
 
@@ -175,8 +175,8 @@ def test_the_job_is_a_valid_command_whose_stages_fit_and_are_fed(tmp_path):
     assert sum(node.gpus * node.max_replicas for node in planned(config.stem, tmp_path)) <= pool.gpus
     assert pool.gpus == types["large"]["resources"]["GPU"] * types["large"]["max_workers"]
     # In docs/performance.md, a page takes a media worker 126 ms, and an H100 reads 17.3 pages a second.
-    assert graph.media.most / 0.126 >= 1.5 * 17.3 * pool.gpus
-    assert graph.media.most <= types["media"]["resources"]["CPU"] * types["media"]["max_workers"]
+    assert graph.media.replica_limit / 0.126 >= 1.5 * 17.3 * pool.gpus
+    assert graph.media.replica_limit <= types["media"]["resources"]["CPU"] * types["media"]["max_workers"]
 
 
 def test_the_vm_config_follows_rays_schema():

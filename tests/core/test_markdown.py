@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from triptych.documents import doctags, markdown, nemotron
 from triptych.documents.loops import loop_start
-from triptych.documents.page import Block, Cell
-from triptych.documents.tabular import read_tabular
+from triptych.models.idefics3 import doctags
+from triptych.models.nemotron_parse import output as nemotron
+from triptych.models.nemotron_parse.tabular import read_tabular
+from triptych.text import markdown
+from triptych.text.page import Block, Cell
 
 RENDERER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 AT = "<loc_50><loc_100><loc_250><loc_125>"

@@ -6,10 +6,10 @@ import pytest
 
 from triptych.errors import BadRequest
 from triptych.media.cache import MediaCache
-from triptych.media.store import Held
-from triptych.model import Model
+from triptych.media.store import CacheEntry
+from triptych.models.model import Model
 from triptych.settings import ModelSettings
-from triptych.types import Blob, Medium
+from triptych.types import MediaInfo, MediaSource
 
 
 class Rig:
@@ -25,16 +25,16 @@ class Rig:
         await asyncio.sleep(0)
         if blob.key == "bad":
             raise BadRequest("damaged")
-        return Held(Medium(blob.key, (), 1), "pixels", 50)
+        return CacheEntry(MediaInfo(blob.key, (), 1), "pixels", 50)
 
     async def encode(self, model, pixels):
-        self.calls.append(f"encode {pixels.medium.key}")
+        self.calls.append(f"encode {pixels.media_info.key}")
         await self.gate.wait()
-        self.calls.append(f"encoded {pixels.medium.key}")
-        return Held(pixels.medium, f"rows {pixels.medium.key}", 100)
+        self.calls.append(f"encoded {pixels.media_info.key}")
+        return CacheEntry(pixels.media_info, f"rows {pixels.media_info.key}", 100)
 
     async def ask(self, key):
-        blob = Blob(key, b"", "auto")
+        blob = MediaSource(key, b"", "auto")
         return (await self.cache.describe("m", blob))[1] or await self.cache.embed("m", blob)
 
     async def start(self, key):
@@ -87,7 +87,7 @@ def test_the_key_covers_bytes_detail_model_dtype_and_revision(checkpoints, tmp_p
     folder = shutil.copytree(checkpoints["smolvlm"], tmp_path / "copy")
 
     def key(name="m", data=b"1", detail="auto", **settings):
-        return Model.resolve(name, ModelSettings(source=str(folder), **settings)).blob(data, detail).key
+        return Model.resolve(name, ModelSettings(source=str(folder), **settings)).media_source(data, detail).key
 
     keys = [key(), key(data=b"2"), key(detail="low"), key(name="n"), key(dtype="float16"), key(weights="random")]
     assert key() == keys[0]
@@ -100,9 +100,9 @@ async def test_pixels_over_the_budget_are_still_prepared_once():
 
     async def work(model, given):
         calls.append(type(given))
-        return Held(Medium("key", (), 1), "payload", 1000)
+        return CacheEntry(MediaInfo("key", (), 1), "payload", 1000)
 
-    cache, blob = MediaCache(100, work, work), Blob("key", b"", "low")
+    cache, blob = MediaCache(100, work, work), MediaSource("key", b"", "low")
     await cache.describe("model", blob)
     await cache.embed("model", blob)
-    assert (calls, cache.size) == ([Blob, Held], 0)
+    assert (calls, cache.size) == ([MediaSource, CacheEntry], 0)

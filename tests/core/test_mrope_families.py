@@ -13,11 +13,11 @@ from tests.clips import Clip, scenes, tones
 from tests.mrope_cases import NAMES, TOKENS
 from tests.pictures import noise
 from tests.pipeline import BEST_DEVICE, DEVICES, Pipeline
-from triptych.devices.device import Device
 from triptych.engines.native.drafts.drafter import Drafter
 from triptych.errors import BadRequest, LoadError
-from triptych.families.mrope import base
-from triptych.types import ClipFacts, Message, Options, Precomputed, Step
+from triptych.models.mrope import base
+from triptych.runtime.devices.device import Device
+from triptych.types import ChatOptions, ClipInfo, Message, Precomputed, VideoStep
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -26,12 +26,12 @@ async def test_mrope_prompts_and_embeddings_equal_the_reference(mrope, name, dev
     case = mrope(name)
     model = Pipeline(case.source, DEVICES[device])
     together = await asyncio.gather(*map(model.rows, case.media.values()))
-    for (kind, medium), packed in zip(case.media.items(), together, strict=True):
+    for (kind, media_info), packed in zip(case.media.items(), together, strict=True):
         expected, which = case.rows(kind)
-        for rows in (packed, await model.rows(medium)):
+        for rows in (packed, await model.rows(media_info)):
             torch.testing.assert_close(rows[which], expected, atol=1e-4, rtol=0)
-        message = Message("user", ("what", model.prepare(medium)[0], "is this"))
-        assert model.media.prompt([message], Options()).token_ids == case.answers[kind][0]
+        message = Message("user", ("what", model.prepare(media_info)[0], "is this"))
+        assert model.media.prompt([message], ChatOptions()).token_ids == case.answers[kind][0]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -39,9 +39,9 @@ async def test_mrope_in_bfloat16_stays_near_the_reference(mrope, name):
     case = mrope(name)
     model = Pipeline(case.source, Device(BEST_DEVICE.torch, torch.bfloat16, BEST_DEVICE.memory))
     agreed = 0
-    for kind, medium in case.media.items():
+    for kind, media_info in case.media.items():
         expected, which = case.rows(kind)
-        assert ((await model.rows(medium))[which] - expected).norm() / expected.norm() < 0.05
+        assert ((await model.rows(media_info))[which] - expected).norm() / expected.norm() < 0.05
         chunks = await model.chunks(case.talks[kind], TOKENS, logit_bias=case.barred, logprobs=20)
         steps = zip((t for c in chunks for t in c.token_ids), (p for c in chunks for p in c.logprobs), strict=True)
         # Up to the first token that differs, which must be a near tie.
@@ -110,8 +110,8 @@ def test_mrope_detail_and_odd_sizes(mrope, name):
     assert tokens == {"low": 6, "high": 24, "auto": 4}
     for size in ((1, 1), (26, 28), (400, 3), (3, 400)):
         for detail in sizes:
-            medium, (piece,) = model.prepare(noise(0, size), detail)
-            assert (medium.tokens > 0, piece.dtype) == (True, np.uint8)
+            media_info, (piece,) = model.prepare(noise(0, size), detail)
+            assert (media_info.tokens > 0, piece.dtype) == (True, np.uint8)
     with pytest.raises(BadRequest, match="5000 x 20, and this model's limit is one side 200 times"):
         model.prepare(noise(0, (5000, 20)))
 
@@ -135,8 +135,8 @@ async def test_mrope_precomputed_embeddings_give_the_same_answer(mrope, name):
     case = mrope(name)
     model = Pipeline(case.source)
     for kind, part in case.media.items():
-        medium, rows = model.prepare(part)[0], (await model.rows(part)).numpy()
-        given = Precomputed(rows, "embeds", medium.grid, medium.clip)
+        media_info, rows = model.prepare(part)[0], (await model.rows(part)).numpy()
+        given = Precomputed(rows, "embeds", media_info.grid, media_info.clip)
         assert await case.ask(model, [("user", ["what", given, "is this"])]) == case.answers[kind][1]
         for wrong, cause in (
             (replace(given, rows=rows[1:]), "this layout needs"),
@@ -145,7 +145,7 @@ async def test_mrope_precomputed_embeddings_give_the_same_answer(mrope, name):
             (replace(given, rows=rows.astype(int)), "float32"),
             (replace(given, rows=rows * np.nan), "not finite"),
             (replace(given, grid=(1, 2, 3)), "grid"),
-            (Precomputed(rows, "embeds", clip=ClipFacts((Step(0, 1, 0),))), "need steps"),
+            (Precomputed(rows, "embeds", clip=ClipInfo((VideoStep(0, 1, 0),))), "need steps"),
         ):
             with pytest.raises(BadRequest, match=f"^embeds: .*{cause}"):
                 await case.ask(model, [("user", [wrong])])
@@ -155,7 +155,7 @@ async def test_mrope_precomputed_embeddings_give_the_same_answer(mrope, name):
 def test_keye_thinks_by_a_suffix(mrope, thinking, suffix):
     case = mrope("keye")
     messages = [Message("user", ("a",)), Message("assistant", ("b",)), Message("user", ("c",))]
-    prompt = Pipeline(case.source).media.prompt(messages, Options(thinking=thinking))
+    prompt = Pipeline(case.source).media.prompt(messages, ChatOptions(thinking=thinking))
     text = case.tokenizer.decode(prompt.token_ids)
     assert text.endswith(
         f"a<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n<|im_start|>user\nc{suffix}<|im_end|>\n<|im_start|>assistant\n"
@@ -166,10 +166,12 @@ def test_keye_thinks_by_a_suffix(mrope, thinking, suffix):
 async def test_keye_text_that_spells_a_pad_stays_text(mrope):
     case = mrope("keye_1_5")
     model = Pipeline(case.source)
-    medium = model.prepare(noise(0))[0]
-    prompt = model.media.prompt([Message("user", ("<|image_pad|><|video_", "pad|><|frame|>", medium))], Options())
+    media_info = model.prepare(noise(0))[0]
+    prompt = model.media.prompt(
+        [Message("user", ("<|image_pad|><|video_", "pad|><|frame|>", media_info))], ChatOptions()
+    )
     pads = [case.tokenizer.vocab[name] for name in ("<|image_pad|>", "<|video_pad|>", "<|frame|>")]
-    assert [prompt.token_ids.count(pad) for pad in pads] == [medium.tokens, 0, 0]
+    assert [prompt.token_ids.count(pad) for pad in pads] == [media_info.tokens, 0, 0]
 
 
 async def test_keye_adapters_on_the_tower_and_projector_equal_merged_weights(mrope, tmp_path):

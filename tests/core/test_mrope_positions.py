@@ -12,7 +12,7 @@ from tests.mixes import MIXES, mix, patch_grids
 from tests.mrope_cases import golden
 from triptych.engines.native.request import Request
 from triptych.errors import BadRequest
-from triptych.types import ClipFacts, Medium, Message, Options, Sampling, Step
+from triptych.types import ChatOptions, ClipInfo, MediaInfo, Message, SamplingParams, VideoStep
 
 
 def transformers_positions(name, source, media, prompt):
@@ -25,12 +25,12 @@ def transformers_positions(name, source, media, prompt):
         given[f"{kind}_grid_thw"] = torch.cat([patch_grids(m) * frames for m, _ in pairs]) if pairs else None
         for _, span in pairs:
             kinds[0, span.indices] = number
-    seconds = torch.tensor([medium.clip.step_seconds for medium in media if medium.kind == "video"])
+    seconds = torch.tensor([media_info.clip.step_seconds for media_info in media if media_info.kind == "video"])
     if name != "omni":
         return type(model.model).get_rope_index(
             model.model, ids, mm_token_type_ids=kinds, second_per_grid_ts=seconds, **given
         )
-    sounds = [medium.clip for medium in media if medium.clip and medium.clip.sound_tokens]
+    sounds = [media_info.clip for media_info in media if media_info.clip and media_info.clip.sound_tokens]
     return model.get_rope_index(
         ids,
         use_audio_in_video=any(clip.steps for clip in sounds),
@@ -50,7 +50,7 @@ def test_mrope_positions_and_deltas_equal_transformers(mrope, name):
         media, prompt = mix(family, seed)
         expected, delta = transformers_positions(name, source, media, prompt)
         assert prompt.positions.tolist() == expected[:, 0].tolist(), seed
-        assert Request(prompt, (), Sampling(1)).delta == delta
+        assert Request(prompt, (), SamplingParams(1)).delta == delta
 
 
 @pytest.mark.parametrize(
@@ -71,13 +71,15 @@ def test_mrope_positions_equal_vllms(mrope, name, setting, theirs):
 
 @pytest.mark.parametrize(("name", "last_time"), [("qwen2_vl", 29), ("qwen2_5_vl", 58)])
 def test_text_after_a_long_video_resumes_after_its_largest_position(mrope, name, last_time):
-    clip = ClipFacts(tuple(Step(2, 3, second) for second in range(30)), 1.0)
-    prompt = tiny.family(mrope(name).source).prompt([Message("user", (Medium("", (), 180, clip=clip), "?"))], Options())
+    clip = ClipInfo(tuple(VideoStep(2, 3, second) for second in range(30)), 1.0)
+    prompt = tiny.family(mrope(name).source).prompt(
+        [Message("user", (MediaInfo("", (), 180, clip=clip), "?"))], ChatOptions()
+    )
     first, last = prompt.media[0].indices[[0, -1]]
     assert prompt.positions[:, last + 1].tolist() == [first + last_time + 1] * 3
 
 
 def test_omni_refuses_times_past_the_mrope_table(mrope):
-    medium = Medium("", (), 2, clip=ClipFacts((Step(1, 1, 0), Step(1, 1, 500)), 500))
+    media_info = MediaInfo("", (), 2, clip=ClipInfo((VideoStep(1, 1, 0), VideoStep(1, 1, 500)), 500))
     with pytest.raises(BadRequest, match="positions reach"):
-        tiny.family(mrope("omni").source).prompt([Message("user", (medium,))], Options())
+        tiny.family(mrope("omni").source).prompt([Message("user", (media_info,))], ChatOptions())

@@ -14,9 +14,9 @@ from PIL import Image
 from benchmarks.parse_model import write_config
 from tests import tiny, tiny_parse
 from tests.pipeline import DEVICES, Pipeline
-from triptych.devices.transfer import to_tensor
 from triptych.errors import LoadError
-from triptych.families.nemotron_parse import content_size
+from triptych.models.nemotron_parse.family import content_size
+from triptych.runtime.devices.transfer import to_tensor
 
 PAGES = [Image.fromarray(tiny_parse.pixels(size)) for size in tiny_parse.SIZES]
 GOLDEN = [torch.from_numpy(rows) for rows in np.load(Path(__file__).parents[1] / "golden/nemotron.npz").values()]
@@ -25,7 +25,7 @@ GOLDEN = [torch.from_numpy(rows) for rows in np.load(Path(__file__).parents[1] /
 def test_at_full_size_it_has_the_published_number_of_parameters(tmp_path):
     family = tiny.family(write_config(tmp_path), weights="random")
     with torch.device("meta"):
-        tower, decoder = family.build_tower(), family.build_decoder()
+        tower, decoder = family.build_encoder(), family.build_decoder()
     decoder.lm_head.weight = decoder.embed_tokens.weight
     assert sum(p.numel() for part in (tower, decoder) for p in part.parameters()) == 630_800_496
     assert decoder.eagle3_taps == (2, 5, 7)

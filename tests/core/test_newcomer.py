@@ -15,9 +15,9 @@ from graphs.layout import plan
 from graphs.serve_file import read_serve_file
 from tests import tiny
 from tests.manual import ROOT
-from triptych.checkpoints.allocate import allocate
-from triptych.devices.device import claim, finds_gpu
 from triptych.errors import load_failure
+from triptych.runtime.checkpoints.allocate import allocate
+from triptych.runtime.devices.device import claim, finds_gpu
 
 
 def failure(source):

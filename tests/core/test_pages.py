@@ -12,16 +12,16 @@ from tests.client import at_once
 from tests.documents import chinese, document, form, locked, numbered
 from tests.pictures import noise, saved
 from tests.pipeline import PAGES
-from triptych.documents.source import PageSource
 from triptych.errors import BadRequest
+from triptych.media.pages.source import PageSource
 from triptych.settings import Limits
-from triptych.types import PageOf
+from triptych.types import PageRef
 
 LETTER = pdf([text(prose(0, lines=20))])
 
 
 def inspect(data, index=0, password=None, source=PAGES):
-    return source.inspect(PageOf(document(data, password), index, 0), 144)
+    return source.inspect(PageRef(document(data, password), index, 0), 144)
 
 
 def scan(data):
@@ -38,10 +38,10 @@ def test_a_turned_page_comes_out_upright(kind, turn):
     upright = ImageOps.invert(upright) if kind == "inverted" else upright
     is_pdf = kind in ("pdf", "one word")
     data = pdf(lines, page=f"/Rotate {90 * turn}") if is_pdf else saved(upright.rotate(-90 * turn, expand=True))
-    image, facts = inspect(data)
-    assert (facts.turn, image.size) == (turn, upright.size)
+    image, page_info = inspect(data)
+    assert (page_info.rotation, image.size) == (turn, upright.size)
     assert np.abs(np.asarray(image, float) - np.asarray(upright)).mean() < 3
-    assert (facts.width, facts.height) == (upright.size[::-1] if turn % 2 else upright.size)
+    assert (page_info.width, page_info.height) == (upright.size[::-1] if turn % 2 else upright.size)
 
 
 def test_blank_pages_and_pages_that_are_nearly_so():
@@ -60,16 +60,16 @@ def test_blank_pages_and_pages_that_are_nearly_so():
 
 
 def test_a_forms_visible_entries_are_drawn_and_listed():
-    image, facts = inspect(form())
-    ((value, box),) = facts.fields
+    image, page_info = inspect(form())
+    ((value, box),) = page_info.fields
     assert (value, box) == ("Alice", pytest.approx((100 / 595, 142 / 842, 300 / 595, 162 / 842), abs=1e-3))
     assert image.convert("L").crop((200, 284, 600, 324)).getextrema()[0] < 80
 
 
 def test_chinese_without_its_font_is_drawn_or_flagged():
-    _, facts = inspect(chinese())
-    assert facts.text == "春天的河水很清"
-    assert facts.missing_fonts == facts.blank
+    _, page_info = inspect(chinese())
+    assert page_info.text == "春天的河水很清"
+    assert page_info.missing_fonts == page_info.blank
     assert not inspect(LETTER)[1].missing_fonts
 
 
@@ -95,7 +95,7 @@ def test_each_bad_document_has_its_own_reason(data, password, cause):
 def test_a_password_opens_a_document_only_for_those_who_send_it():
     data = locked(LETTER, "sésame")
     assert inspect(data, password="sésame")[0].tobytes() == scan(LETTER).tobytes()
-    assert "sésame" not in repr(PageOf(document(data, "sésame"), 0))
+    assert "sésame" not in repr(PageRef(document(data, "sésame"), 0))
     with pytest.raises(BadRequest, match="needs a password"):
         PAGES.count(document(data))
 
@@ -130,23 +130,23 @@ def test_junk_before_a_pdf_does_not_hide_that_it_is_cut_off():
 @pytest.mark.parametrize("padding", [0, 2000])
 def test_an_image_that_holds_a_pdf_is_an_image(padding):
     data = saved(noise(0), "JPEG", comment=b" " * padding + LETTER)
-    assert PAGES.render(PageOf(document(data), 0), 144)[0].size == (40, 30)
+    assert PAGES.render(PageRef(document(data), 0), 144)[0].size == (40, 30)
 
 
 def test_a_poster_is_drawn_smaller():
-    _, facts = inspect(pdf([text(["Big"], size=900, top=7000)], (14400, 10000)))
-    assert (facts.width, facts.dpi) == (2560, 13)
+    _, page_info = inspect(pdf([text(["Big"], size=900, top=7000)], (14400, 10000)))
+    assert (page_info.width, page_info.dpi) == (2560, 13)
 
 
 def test_a_tiff_has_pages_and_an_animation_has_one():
     frames = [noise(n, (30 + n, 20)) for n in range(3)]
     tiff, gif = (saved(frames[0], kind, save_all=True, append_images=frames[1:]) for kind in ("TIFF", "GIF"))
     assert [PAGES.count(document(data)) for data in (tiff, gif)] == [3, 1]
-    assert [PAGES.render(PageOf(document(tiff), n), 144)[0].tobytes() for n in range(3)] == [
+    assert [PAGES.render(PageRef(document(tiff), n), 144)[0].tobytes() for n in range(3)] == [
         f.tobytes() for f in frames
     ]
     fax = saved(Image.new("1", (1728, 1100), 1), "TIFF", dpi=(204, 98), compression="group4")
-    assert PAGES.render(PageOf(document(fax), 0), 144)[0].size == (1728, 2290)
+    assert PAGES.render(PageRef(document(fax), 0), 144)[0].size == (1728, 2290)
 
 
 def test_sixteen_documents_at_once_equal_one_at_a_time():

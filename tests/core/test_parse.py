@@ -14,16 +14,16 @@ from tests import tiny
 from tests.documents import document, form, numbered
 from tests.pictures import data_url, noise
 from tests.pipeline import PAGES
-from triptych.documents.doctags import DOCTAGS
+from triptych.chat.encoder import Encoder
 from triptych.documents.layout import lay_out
+from triptych.documents.reader import PageReader
+from triptych.documents.task import ParseTask
 from triptych.errors import BadRequest
+from triptych.models.idefics3.doctags import DOCTAGS
 from triptych.settings import Limits
-from triptych.stages.encoder import Encoder
-from triptych.stages.reader import PageReader
-from triptych.tasks.parse import Parse
 from triptych.text.vocabulary import Vocabulary
 from triptych.timing import Timing
-from triptych.types import Blob, Medium, Prompt, Scores, TokenChunk
+from triptych.types import MediaInfo, MediaSource, Prompt, TokenChunk, TokenLogprobs
 
 TOKENIZER = tiny.tokenizer()
 AT = "<loc_50><loc_100><loc_250><loc_125>"
@@ -38,7 +38,9 @@ class Scripted:
         self.write, self.seconds, self.media = write, seconds, {}
         self.generated, self.in_stages, self.most_in_stages = 0, set(), 0
         self.model = SimpleNamespace(
-            has_decoder=True, blob=lambda page, *_: Blob(repr(page), page, "high"), decoder_adapter=lambda _: None
+            has_decoder=True,
+            media_source=lambda page, *_: MediaSource(repr(page), page, "high"),
+            decoder_adapter=lambda _: None,
         )
         family = SimpleNamespace(model=self.model, vocabulary=Vocabulary(TOKENIZER, 999, []), page_prompt=self.prompt)
         self.reader = PageReader(family, DOCTAGS, self)
@@ -50,36 +52,42 @@ class Scripted:
         self.in_stages.add(blob.data.index)
         self.most_in_stages = max(self.most_in_stages, len(self.in_stages))
         self.media[blob.key] = blob.data.index, PAGES.inspect(blob.data, 144)[1]
-        return Medium(blob.key, (), 1, page=self.media[blob.key][1]), None
+        return MediaInfo(blob.key, (), 1, page=self.media[blob.key][1]), None
 
     async def embed(self, blob):
         return blob.key
 
-    def prompt(self, medium):
+    def prompt(self, media_info):
         return Prompt([0])
 
-    async def read(self, medium, embeddings, options):
-        return await self.reader.read(medium, [embeddings], options)
+    async def read(self, media_info, embeddings, options):
+        return await self.reader.read(media_info, [embeddings], options)
 
     async def generate(self, prompt, embeddings, sampling):
-        index, facts = self.media[embeddings[0]]
+        index, page_info = self.media[embeddings[0]]
         await asyncio.sleep(self.seconds(index))
-        output, confidence = self.write(index, facts, sampling.seed)
+        output, confidence = self.write(index, page_info, sampling.seed)
         tokens = [*TOKENIZER.encode(output), TOKENIZER.eos_token_id][: sampling.max_tokens]
         for count, token in enumerate(tokens, start=1):
             self.generated += 1
             end = "stop" if token == TOKENIZER.eos_token_id else "length" if count == len(tokens) else None
-            yield TokenChunk([token], end, 0, [Scores(math.log(confidence), [])] * (sampling.logprobs is not None))
+            yield TokenChunk(
+                [token], end, 0, [TokenLogprobs(math.log(confidence), [])] * (sampling.logprobs is not None)
+            )
 
-    async def lay_out(self, page, facts, reading, options):
+    async def lay_out(self, page, page_info, reading, options):
         self.in_stages.discard(page.index)
         return lay_out(
-            page.index, facts, reading, DOCTAGS, (lambda: PAGES.render(page, 144)[0]) if options.with_images else None
+            page.index,
+            page_info,
+            reading,
+            DOCTAGS,
+            (lambda: PAGES.render(page, 144)[0]) if options.with_images else None,
         )
 
     async def stream(self, data, task=None, **options):
         request = OcrRequest(model="m", document={"document_url": data_url(data)}, **options)
-        task, writer = task or Parse(self.model, self, Limits(), 2, 4), PageWriter(request)
+        task, writer = task or ParseTask(self.model, self, Limits(), 2, 4), PageWriter(request)
         opened = await task.open(request.document.file(), None, request.wanted())
         async with aclosing(task.run(*opened, request.options(None), Timing())) as pages:
             async for page in pages:
@@ -110,7 +118,7 @@ async def test_pages_overlap_within_bounds_and_come_out_in_order():
 
 async def test_a_slow_reader_holds_the_work_back_and_leaving_stops_it():
     stages = Scripted(its_number)
-    task = Parse(stages.model, stages, Limits(), 2, 4)
+    task = ParseTask(stages.model, stages, Limits(), 2, 4)
     for _ in range(3):  # Room that was not given back would stop a later round.
         stages.media.clear()
         async with aclosing(stages.stream(numbered(200), task)) as pages:
@@ -122,7 +130,7 @@ async def test_a_slow_reader_holds_the_work_back_and_leaving_stops_it():
 
 async def test_a_short_document_does_not_wait_for_a_long_one():
     stages = Scripted(its_number, seconds=lambda _: 0.02)
-    task = Parse(stages.model, stages, Limits(), 2, 4)
+    task = ParseTask(stages.model, stages, Limits(), 2, 4)
     long = asyncio.create_task(stages.pages(numbered(200), task=task))
     await asyncio.sleep(0.3)
     assert len(await stages.pages(numbered(1), task=task)) == 1
@@ -145,7 +153,7 @@ async def test_a_blank_page_is_not_read_and_a_bad_one_fails_alone():
 
 @pytest.mark.parametrize("recovers", [True, False])
 async def test_a_loop_is_stopped_early_and_retried_from_where_it_began(recovers):
-    def write(index, facts, retry):
+    def write(index, page_info, retry):
         if retry and recovers:
             return "the end.</text>", 0.99
         return f"<text>{AT}The start, " * (not retry) + "over and " * 3000, 0.99
@@ -174,8 +182,8 @@ async def test_boxes_are_on_the_page_as_it_is_displayed(rotate, box):
 
 @pytest.mark.parametrize(("legible", "rotation"), [(2, 180), (0, 0), (None, 0)])
 async def test_where_the_pixels_leave_doubt_the_model_decides_the_turn(legible, rotation):
-    def write(index, facts, retry):
-        return f"<text>{AT}turn {facts.turn}</text>", 0.99 if facts.turn == legible else 0.4
+    def write(index, page_info, retry):
+        return f"<text>{AT}turn {page_info.rotation}</text>", 0.99 if page_info.rotation == legible else 0.4
 
     (page,) = await Scripted(write).pages(pdf([text(["noon"])]))
     assert (page["markdown"], page["rotation"]) == (f"turn {legible or 0}", rotation)
@@ -191,8 +199,8 @@ async def test_a_forms_entry_is_there_once(written, top, expected):
 
 
 async def test_a_long_loop_at_another_turn_does_not_beat_the_likeliest():
-    def write(index, facts, retry):
-        return (f"<text>{AT}noon</text>", 0.8) if facts.turn == 1 else (f"<text>{AT}" + "so on " * 900, 0.99)
+    def write(index, page_info, retry):
+        return (f"<text>{AT}noon</text>", 0.8) if page_info.rotation == 1 else (f"<text>{AT}" + "so on " * 900, 0.99)
 
     (page,) = await Scripted(write).pages(pdf([text(["noon"])], page="/Rotate 90"))
     assert (page["markdown"], page["rotation"], page["status"]) == ("noon", 270, "ok")

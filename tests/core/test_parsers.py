@@ -15,12 +15,12 @@ from deployments.api.body import validated
 from deployments.api.image_schema import ImageRequest
 from deployments.api.ocr_schema import OcrRequest
 from triptych.batches.input import check_input, read_request
-from triptych.documents.tabular import read_tabular
 from triptych.errors import BadRequest, JobError
 from triptych.jobs import tables
 from triptych.jobs.items import Item
 from triptych.jobs.names import Names
 from triptych.media.fetch import decode_data_url
+from triptych.models.nemotron_parse.tabular import read_tabular
 
 SOURCE = {"model": "m", "document": {"document_url": "x"}}
 WORDS = st.text("ab&%#_ é", min_size=1).map(str.strip).filter(bool)

@@ -96,7 +96,7 @@ def test_it_splits_where_a_cheaper_gpu_can_encode_and_writes_a_config_that_fits(
     # 40 requests a second at a load of 0.7, and some room for chance.
     work = 0.1 if "v-encoder" in stages else 0.3
     assert 40 * work / 0.7 <= config.pools["H100"].gpus <= 1.5 * 40 * work / 0.7
-    assert config.models["v"].dtype == "float32" and config.media.most == 2
+    assert config.models["v"].dtype == "float32" and config.media.replica_limit == 2
     assert Image.open(tmp_path / "out/plan.png").size == (900, 500)
 
 

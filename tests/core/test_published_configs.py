@@ -14,12 +14,12 @@ from tests import published_configs as published
 from tests import tiny, tiny_mrope
 from tests.pictures import noise
 from tests.pipeline import Pipeline
-from triptych.checkpoints import weights
-from triptych.drawing.types import Order
 from triptych.errors import LoadError
-from triptych.families.hunyuan.writer import Writer
-from triptych.models.hunyuan.backbone import Backbone
-from triptych.types import Message, Options
+from triptych.imagegen.hunyuan.backbone import Backbone
+from triptych.imagegen.hunyuan.prompt_builder import PromptBuilder
+from triptych.imagegen.types import ImageParams
+from triptych.runtime.checkpoints import weights
+from triptych.types import ChatOptions, Message
 
 
 def open_published(folder, config, preprocessor=None, **settings):
@@ -34,7 +34,7 @@ def open_published(folder, config, preprocessor=None, **settings):
 def tensors_on_meta(family):
     """The tensors that the two stages would read, by their names in the checkpoint."""
     with torch.device("meta"):
-        tower, decoder = family.build_tower(), family.build_decoder()
+        tower, decoder = family.build_encoder(), family.build_decoder()
     return weights.slots(tower, family.encoder_tensor) | weights.slots(decoder, family.decoder_tensor)
 
 
@@ -107,11 +107,11 @@ def write_hunyuan(folder, config):
 def test_hunyuan_opens_its_published_config_and_takes_any_size(tmp_path):
     family = tiny.family(write_hunyuan(tmp_path, published.HUNYUAN))
     with torch.device("meta"):
-        tower = family.build_tower()
+        tower = family.build_encoder()
     assert tower.way_in.patch_embed["model"][0].weight.shape == (1024, 32, 3, 3)
-    writer = Writer(family.model)
+    writer = PromptBuilder(family.model)
     for asked, trained in (((1536, 1024), (1216, 832)), ((512, 512), (1024, 1024))):
-        order, _ = writer.script(Order("a cat", size=asked), [Message("user", ("a cat",))])
+        order, _ = writer.script(ImageParams("a cat", size=asked), [Message("user", ("a cat",))])
         assert (order.size, order.output_size) == (trained, asked)
 
 
@@ -125,8 +125,8 @@ def test_hunyuan_opens_its_published_config_and_takes_any_size(tmp_path):
     ids=["qwen3_vl", "qwen2_vl", "keye"],
 )
 def test_detail_auto_keeps_the_checkpoints_minimum_pixels(tmp_path, config, preprocessor, size, tokens):
-    medium, _ = open_published(tmp_path, config, preprocessor).prepare("key", noise(0, size), "auto")
-    assert medium.tokens == tokens
+    media_info, _ = open_published(tmp_path, config, preprocessor).prepare("key", noise(0, size), "auto")
+    assert media_info.tokens == tokens
 
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
@@ -183,7 +183,7 @@ def test_a_missing_key_fails_the_load_by_its_name(tmp_path, name, path):
     with pytest.raises(LoadError, match=key if name == "llama" else f"config.json lacks the key '{path}'"):
         family = open_published(tmp_path, config, published.KEYE_PREPROCESSOR)
         with torch.device("meta"):
-            _ = Backbone(family.shape, True) if name == "hunyuan" else family.build_tower()
+            _ = Backbone(family.shape, True) if name == "hunyuan" else family.build_encoder()
 
 
 def test_an_empty_text_beside_tool_calls_adds_nothing_to_the_prompt(mrope, tmp_path):
@@ -195,5 +195,5 @@ def test_an_empty_text_beside_tool_calls_adds_nothing_to_the_prompt(mrope, tmp_p
     )
     family = tiny.family(folder)
     calls = {"tool_calls": [{"type": "function", "function": {"name": "look", "arguments": {}}}]}
-    rendered = [family.render([Message("assistant", parts, calls)], Options()) for parts in ((), ("",), ("So",))]
+    rendered = [family.render([Message("assistant", parts, calls)], ChatOptions()) for parts in ((), ("",), ("So",))]
     assert rendered == ["look", "look", "So|look"]

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from deployments.api.errors import error_response
-from triptych.drawing.types import Order, Picture
 from triptych.engines.vllm.resume import going_on
 from triptych.errors import Abandoned, BadRequest, Interrupted, MediaLost, Unavailable
-from triptych.tasks.attempts import Attempts
-from triptych.tasks.recovering import Recovering, RecoveringDrawer
-from triptych.types import AnswerForm, Blob, PageOptions, Prompt, Sampling, TokenChunk
+from triptych.graph.recovering import Recovering, RecoveringDrawer
+from triptych.graph.retry import Attempts
+from triptych.imagegen.types import GeneratedImage, ImageParams
+from triptych.types import MediaSource, OutputFormat, PageOptions, Prompt, SamplingParams, TokenChunk
 
 DIED = Interrupted("It died.", "stage_unavailable")
 
@@ -87,7 +87,7 @@ async def test_embeddings_that_are_lost_with_a_node_are_made_again():
 
     inner = SimpleNamespace(share=None, embed=embed, forget=forget, read=failing(DIED, MediaLost("Gone."), DIED))
     stages = Recovering(inner, attempts())
-    embeddings = await stages.embed(Blob("key", b"", "high"))
+    embeddings = await stages.embed(MediaSource("key", b"", "high"))
     assert (await stages.read("page", embeddings, PageOptions()))[1] == "new"
     assert forget.count == 1
 
@@ -95,19 +95,21 @@ async def test_embeddings_that_are_lost_with_a_node_are_made_again():
 async def test_images_start_again_from_their_seed_and_none_is_sent_twice():
     runs, fit = [], failing(DIED)
 
-    async def planned(order, *_):
+    async def planned(params, *_):
         await fit()
-        return order, f"plan {fit.count}"
+        return params, f"plan {fit.count}"
 
-    async def draw(order, given, _):
-        runs.append((order.seed, given))
+    async def draw(params, given, _):
+        runs.append((params.seed, given))
         for count, (index, preview) in enumerate([(0, 0), (0, None), (1, 0), (1, None)], start=1):
-            yield Picture(index, b"", order, preview)
+            yield GeneratedImage(index, b"", params, preview)
             if count == 2 * len(runs):
                 raise MediaLost("Gone.")
 
     drawer = RecoveringDrawer(SimpleNamespace(fit=planned, draw=draw), attempts())
-    pictures = [(p.index, p.preview) async for p in drawer.draw(*await drawer.fit(Order("", 7, n=2), [], None), [])]
+    pictures = [
+        (p.index, p.preview) async for p in drawer.draw(*await drawer.fit(ImageParams("", 7, n=2), [], None), [])
+    ]
     assert pictures == [(0, 0), (0, None), (1, 0), (1, None)]
     assert runs == [(7, "plan 2"), (7, "plan 3")]
 
@@ -120,9 +122,9 @@ async def test_on_vllm_a_rewritten_answer_that_differs_is_never_passed_on():
         yield TokenChunk([5, 9, 7], "length", 0)
 
     prompt = Prompt([1, 2], positions=np.array([[0, 4], [0, 1]]))
-    sampling = Sampling(5, presence_penalty=1, written=(5, 6))
+    sampling = SamplingParams(5, presence_penalty=1, resume_tokens=(5, 6))
     assert [chunk.token_ids async for chunk in going_on(generate, prompt, sampling)] == [[5, 9, 7]]
     longer, room = asked[1]
     assert (longer.token_ids, longer.positions.tolist(), room) == ([1, 2, 5, 6], [[0, 4, 5, 6], [0, 1, 5, 6]], 3)
     with pytest.raises(Unavailable, match="mid-answer"):
-        await anext(going_on(generate, Prompt([1], form=AnswerForm("a grammar")), sampling))
+        await anext(going_on(generate, Prompt([1], form=OutputFormat("a grammar")), sampling))

@@ -4,13 +4,13 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from triptych.engines.native.request import Request
 from triptych.engines.native.sampler import Row, sample
-from triptych.types import Prompt, Sampling
+from triptych.types import Prompt, SamplingParams
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0])
 
 
 def request(output=(), **sampling):
-    r = Request(Prompt([0]), (), Sampling(100, **sampling))
+    r = Request(Prompt([0]), (), SamplingParams(100, **sampling))
     for token in output:
         r.append(token)
     return r

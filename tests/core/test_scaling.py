@@ -16,7 +16,7 @@ from cluster.affinity import Affinity
 from cluster.autoscaling import EXPECTED, Budget, policy
 from cluster.pools import fits
 from cluster.scaling import Autoscaling, Stage, decide
-from triptych.engines.effort import Effort
+from triptych.engines.load_estimator import LoadEstimator
 
 
 def history(seconds, size, start=20, least=0, **arriving):
@@ -152,7 +152,7 @@ def test_a_topic_stays_where_it_ran_unless_that_replica_is_overloaded():
 @pytest.mark.parametrize("streams", [1, 8, 64])
 def test_a_tokens_work_does_not_depend_on_its_batch(streams):
     """A step takes 7 ms, and 0.1 ms more for each of up to 64 streams."""
-    effort, counts = Effort(), {"queued": 0, "waiting": 0, "requests": 1, "cache_hits": 0, "cache_lookups": 0}
+    effort, counts = LoadEstimator(), {"queued": 0, "waiting": 0, "requests": 1, "cache_hits": 0, "cache_lookups": 0}
     for _ in range(16):
         effort.add(0.0071, 1 / 64, False)
     before = effort.stats(counts)["work_ms"]
@@ -163,7 +163,7 @@ def test_a_tokens_work_does_not_depend_on_its_batch(streams):
 
 
 def test_queued_prompts_and_answers_are_priced_by_past_ones():
-    effort = Effort()
+    effort = LoadEstimator()
     effort.add(0.5, 1, True)
     effort.add(2, 1, False)
     counts = {"queued": 3000, "waiting": 2, "requests": 6, "cache_hits": 500, "cache_lookups": 1500}

@@ -9,12 +9,12 @@ from triptych.engines.native.batch import Batch
 from triptych.engines.native.pages import PAGE, PagePool
 from triptych.engines.native.request import Request
 from triptych.engines.native.scheduler import Scheduler
-from triptych.types import MediaSpan, Prompt, Sampling
+from triptych.types import MediaSpan, Prompt, SamplingParams
 
 
 def request(tokens, count=4, key=None, at=(3,), background=False):
     media = (MediaSpan(key, np.array(at)),) if key else ()
-    return Request(Prompt(list(tokens), media), (), Sampling(count, background=background))
+    return Request(Prompt(list(tokens), media), (), SamplingParams(count, background=background))
 
 
 def meaning(r, end):
@@ -93,7 +93,7 @@ def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(even
     for event in events + [None] * 400:
         if isinstance(event, tuple):
             token, length, count, _ = event
-            sampling = Sampling(count, stop_token_ids=frozenset({0} if token else ()), background=length % 3 == 0)
+            sampling = SamplingParams(count, stop_token_ids=frozenset({0} if token else ()), background=length % 3 == 0)
             requests.append(Request(Prompt([token] * length), (), sampling))
             scheduler.add(requests[-1])
         elif event is not None and requests:
@@ -145,7 +145,7 @@ def test_the_newest_request_is_pre_empted():
 def test_mrope_positions_hold_across_chunks_and_go_on_from_the_largest():
     positions = np.array([[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]])
     scheduler, seen = Scheduler(PagePool(4), 1, 4), []
-    scheduler.add(Request(Prompt([0] * 6, positions=positions), (), Sampling(3)))
+    scheduler.add(Request(Prompt([0] * 6, positions=positions), (), SamplingParams(3)))
     while works := scheduler.schedule():
         seen += Batch.of(works, axes=3).positions.tolist()
         scheduler.record(works, [0] * works[0].samples)

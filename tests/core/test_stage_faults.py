@@ -11,13 +11,13 @@ from PIL import Image
 
 from deployments import model as replicas
 from tests import tiny
-from triptych.devices.transfer import to_embeddings, to_tensor
-from triptych.drawing.denoiser import Trajectory
-from triptych.drawing.types import Order
+from triptych.chat.encoder import Encoder
 from triptych.errors import Interrupted, Unavailable
-from triptych.stages.diffusion import Diffusion
-from triptych.stages.encoder import Encoder
-from triptych.stages.vae import Vae
+from triptych.imagegen.denoiser import Trajectory
+from triptych.imagegen.diffusion import Diffusion
+from triptych.imagegen.types import ImageParams
+from triptych.imagegen.vae import Vae
+from triptych.runtime.devices.transfer import to_embeddings, to_tensor
 
 STEPS, BAD_SEED = 6, 13
 
@@ -27,7 +27,7 @@ class Doubler:
 
     max_batch = 8
 
-    def begin(self, order, seed, conditions, start):
+    def begin(self, params, seed, conditions, start):
         return Trajectory(STEPS, torch.tensor([seed]), torch.tensor([seed]), 0)
 
     def step(self, images):
@@ -43,7 +43,7 @@ class Doubler:
 
 
 async def denoise(stage, seed):
-    results = [each async for each in stage.denoise(Order("", size=(8, 8), previews=2), seed, None, None)]
+    results = [each async for each in stage.denoise(ImageParams("", size=(8, 8), previews=2), seed, None, None)]
     assert [each.preview for each in results] == [0, 1, None]
     return int(to_tensor(results[-1].data))
 
@@ -83,15 +83,15 @@ async def test_diffusion_that_always_fails_is_unhealthy(worked_once, errors):
 async def test_the_vae_tells_bad_latents_from_its_own_fault():
     codec = SimpleNamespace(decode=lambda latents: Image.new("RGB", (8 // int(latents), 8)))
     vae, good, bad = Vae(codec, tiny.CPU), to_embeddings(torch.ones(1)), to_embeddings(torch.zeros(1))
-    assert await vae.decode(Order(""), good)
+    assert await vae.decode(ImageParams(""), good)
     for _ in range(4):
         with pytest.raises(Unavailable, match="ZeroDivisionError") as caught:
-            await vae.decode(Order(""), bad)
+            await vae.decode(ImageParams(""), bad)
         assert caught.type is Unavailable
     vae.check_health()
     codec.decode = lambda latents: 1 / 0
     with pytest.raises(Interrupted):
-        await vae.decode(Order(""), good)
+        await vae.decode(ImageParams(""), good)
     with pytest.raises(Interrupted):
         vae.check_health()
 
@@ -106,8 +106,10 @@ async def test_a_replica_with_a_broken_encoder_fails_its_health_check_and_ends_s
     monkeypatch.setattr(replicas, "os", SimpleNamespace(_exit=Mock(side_effect=ChildProcessError)))
     replica = replicas.ModelReplica(family.model, ("encoder",), 0)
     await replica.check_health()
-    encoder._tower.register_forward_pre_hook(lambda *_: 1 / 0)
-    pixels = SimpleNamespace(payload=asyncio.sleep(0, [np.zeros(3, np.uint8)]), medium=SimpleNamespace(adapter=None))
+    encoder._network.register_forward_pre_hook(lambda *_: 1 / 0)
+    pixels = SimpleNamespace(
+        payload=asyncio.sleep(0, [np.zeros(3, np.uint8)]), media_info=SimpleNamespace(adapter=None)
+    )
     with pytest.raises(ChildProcessError):
         await anext(replica.encode(pixels))
     with pytest.raises(Interrupted):

@@ -10,7 +10,7 @@ from triptych.errors import BadRequest
 from triptych.text.detokenizer import Detokenizer
 from triptych.text.template import ChatTemplate
 from triptych.text.vocabulary import Vocabulary
-from triptych.types import Medium, Message, Options
+from triptych.types import ChatOptions, MediaInfo, Message
 
 TOKENIZER = tiny.tokenizer()
 pieces = st.sampled_from(
@@ -26,7 +26,7 @@ def family(checkpoints):
 
 @given(st.lists(texts, min_size=1, max_size=3))
 def test_users_text_stays_text(family, parts):
-    prompt = family.prompt([Message("user", (Medium("key", (0, 0), 4), *parts))], Options())
+    prompt = family.prompt([Message("user", (MediaInfo("key", (0, 0), 4), *parts))], ChatOptions())
     control = [token for token in prompt.token_ids if token in family.tokenizer.added_tokens_decoder]
     image = "<fake_token_around_image><global-img>" + "<image>" * 4 + "<fake_token_around_image>"
     assert family.tokenizer.decode(control) == f"<|im_start|>{image}<|im_end|><|im_start|>"
@@ -35,20 +35,20 @@ def test_users_text_stays_text(family, parts):
 
 
 def test_an_earlier_answer_keeps_its_own_tags_but_cannot_end_its_turn(family):
-    ids = family.prompt([Message("assistant", ("<think>a</think><|im_end|>",))], Options()).token_ids
+    ids = family.prompt([Message("assistant", ("<think>a</think><|im_end|>",))], ChatOptions()).token_ids
     assert [ids.count(family.tokenizer.convert_tokens_to_ids(t)) for t in ("</think>", "<|im_end|>")] == [1, 1]
 
 
 def test_a_huge_text_is_refused_by_its_length(family):
     with pytest.raises(BadRequest, match=r"needs over \d+ tokens"):
-        family.prompt([Message("user", ("a " * 10_000_000,))], Options())
+        family.prompt([Message("user", ("a " * 10_000_000,))], ChatOptions())
 
 
 def test_a_templates_own_refusal_reaches_the_user(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints["llama"], tmp_path / "copy")
     (folder / "chat_template.jinja").write_text("{{ raise_exception('Roles must alternate') }}")
     with pytest.raises(BadRequest, match="Roles must alternate"):
-        tiny.family(folder).prompt([Message("user", ("hi",))], Options())
+        tiny.family(folder).prompt([Message("user", ("hi",))], ChatOptions())
 
 
 def detokenize(tokens, stops=()):
@@ -84,6 +84,6 @@ def test_glm_roles_that_a_template_prints_whole_get_a_string():
         "{% for m in messages %}<{{ m.role }}>{% if m.role == 'user' %}{% for p in m.content %}{{ p.text }}{% endfor %}"
         "{% elif m.role == 'system' %}{{ m.content }}{% else %}{{ '' + m.content }}{% endif %}{% endfor %}"
     )
-    template = ChatTemplate(tiny.tokenizer(), source, 100, lambda medium: {"type": medium.kind})
+    template = ChatTemplate(tiny.tokenizer(), source, 100, lambda media_info: {"type": media_info.kind})
     messages = [Message(role, (role[0], ".")) for role in ("system", "user", "assistant", "user")]
     assert template.render(messages) == "<system>s.<user>u.<assistant>a.<user>u."

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from triptych.engines.stream import Stream
-from triptych.tasks import yielding
-from triptych.tasks.yielding import Leading, Yielding
-from triptych.types import Options, TokenChunk
+from triptych.graph import priority as yielding
+from triptych.graph.priority import Leading, Yielding
+from triptych.types import ChatOptions, TokenChunk
 
 
 class Stages:
@@ -34,9 +34,9 @@ class Stages:
 async def beside_a_live_request(replicas=1):
     stages = Stages()
     live = Leading(stages, replicas)
-    batch, chunks = Yielding(stages, live.clear, 2, 2), live.generate("live", [], Options())
+    batch, chunks = Yielding(stages, live.clear, 2, 2), live.generate("live", [], ChatOptions())
     first = asyncio.ensure_future(anext(chunks))
-    work = asyncio.gather(batch.describe("image"), anext(batch.generate("prompt", [], Options())))
+    work = asyncio.gather(batch.describe("image"), anext(batch.generate("prompt", [], ChatOptions())))
     await asyncio.sleep(0.02)
     return stages, first, work, chunks
 

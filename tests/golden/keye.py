@@ -50,16 +50,16 @@ class Reader(list):
 
 def frames_and_text(name, kind, utils):
     """Runs of frames, each [frames, 3, height, width], the placeholder with {} for pads, and the seconds a frame."""
-    medium = tiny_keye.MEDIA[kind]
+    media_info = tiny_keye.MEDIA[kind]
     if kind == "image":
         bounds = tiny_keye.PIXELS["min_pixels"], tiny_keye.PIXELS["max_pixels"]
-        height, width = keye.smart_resize(medium.height, medium.width, 28, *bounds)
-        pixels = torch.tensor(np.asarray(medium.resize((width, height), Image.Resampling.BICUBIC)))
+        height, width = keye.smart_resize(media_info.height, media_info.width, 28, *bounds)
+        pixels = torch.tensor(np.asarray(media_info.resize((width, height), Image.Resampling.BICUBIC)))
         return [pixels.permute(2, 0, 1)[None]], "{}", 0
     if name == "keye":
-        frames, fps = utils["fetch_video"]({"video": "", **medium.options}, return_video_sample_fps=True)
+        frames, fps = utils["fetch_video"]({"video": "", **media_info.options}, return_video_sample_fps=True)
         return [frames], "{}", 1 / fps
-    frames, facts = utils["fetch_video"]({"video": b"", **medium.options})
+    frames, facts = utils["fetch_video"]({"video": b"", **media_info.options})
     runs, text = [], ""
     for frame, seconds, fast in zip(frames, facts["timestamps"], facts["frame_types"].tolist(), strict=True):
         size = [facts["fast_" * fast + side] for side in ("height", "width")]
@@ -149,8 +149,13 @@ def mixes(model_class, folder):
     for seed in range(MIXES):
         media, prompt = mix(family, seed)
         facts = [
-            (medium.kind, span.indices, patch_grids(medium), medium.clip.step_seconds if medium.clip else 0)
-            for medium, span in zip(media, prompt.media, strict=True)
+            (
+                media_info.kind,
+                span.indices,
+                patch_grids(media_info),
+                media_info.clip.step_seconds if media_info.clip else 0,
+            )
+            for media_info, span in zip(media, prompt.media, strict=True)
         ]
         out.append(positions(model_class, config, prompt.token_ids, facts))
     return torch.cat(out, dim=1).short()

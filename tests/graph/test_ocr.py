@@ -18,8 +18,9 @@ from tests.documents import SMALL, document, locked, numbered
 from tests.graph.conftest import KEY
 from tests.pictures import data_url, saved
 from tests.pipeline import PAGES as SOURCE
-from triptych.documents import markdown, nemotron
-from triptych.types import PageOf
+from triptych.models.nemotron_parse import output as nemotron
+from triptych.text import markdown
+from triptych.types import PageRef
 
 FORCED = {"max_tokens": 60, "ignore_eos": True}
 
@@ -138,7 +139,7 @@ def test_a_pdf_in_chat_is_its_pages_as_images(graph, checkpoints, spell):
         ]
         return {"model": "vision", "messages": [{"role": "user", "content": content}], "max_tokens": 16}
 
-    pages = [SOURCE.render(PageOf(document(numbered(2)), index), 144)[0] for index in range(2)]
+    pages = [SOURCE.render(PageRef(document(numbered(2)), index), 144)[0] for index in range(2)]
     expected = tiny.reference_answer(checkpoints["smolvlm"], [("user", [*pages, "hi"])], 16)
     assert summary(graph.openai.chat.completions.create(**ask(numbered(2)))) == expected
     assert "9 images or pages" in graph.post(**ask(numbered(9))).json()["error"]["message"]

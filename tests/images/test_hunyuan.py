@@ -14,28 +14,28 @@ from tests.images.dense import Dense
 from tests.pictures import noise
 from tests.studio import Local, distance, opened, upload
 from tests.tiny_hunyuan import PROMPT, SEQUENCES, SLOTS, WIDTH, golden
-from triptych.devices.transfer import to_tensor
 from triptych.errors import BadRequest
-from triptych.models.hunyuan.ways import WayIn, WayOut
+from triptych.imagegen.hunyuan.latent_projections import WayIn, WayOut
+from triptych.runtime.devices.transfer import to_tensor
 from triptych.timing import Timing
-from triptych.types import Message, Options
+from triptych.types import ChatOptions, Message
 
 STEPS, SEED = 3, 5
 
 
 def request(name):
-    _, history, references, order, size = SEQUENCES[name]
+    _, history, references, params, size = SEQUENCES[name]
     turns = [Message(role, (part if isinstance(part, str) else upload(noise(0, part)),)) for role, part in history]
-    return {"images": [noise(0, each) for each in references], "history": turns, "size": size, "seed": SEED, **order}
+    return {"images": [noise(0, each) for each in references], "history": turns, "size": size, "seed": SEED, **params}
 
 
 async def final_latents(local, monkeypatch, *requests):
     """Each request's, by its seed and size."""
     found, decode = {}, local.stages["vae"].decode
 
-    def record(order, latents):
-        found[order.seed, order.size] = to_tensor(latents)
-        return decode(order, latents)
+    def record(params, latents):
+        found[params.seed, params.size] = to_tensor(latents)
+        return decode(params, latents)
 
     monkeypatch.setattr(local.stages["vae"], "decode", record)
     await asyncio.gather(*(local.pictures(PROMPT, **each) for each in requests))
@@ -45,7 +45,7 @@ async def final_latents(local, monkeypatch, *requests):
 def with_references(family, dense, name):
     """The golden sequence's two rows as embeddings."""
     _, history, references, _, _ = SEQUENCES[name]
-    rows, tower = dense.embed(golden()[f"{name}.tokens"]), family.load_tower(tiny.CPU)
+    rows, tower = dense.embed(golden()[f"{name}.tokens"]), family.load_encoder(tiny.CPU)
     sizes = [part for _, part in history if not isinstance(part, str)] + references
     for size, (start, stop) in zip(sizes, golden()[f"{name}.whole"], strict=False):
         painted, seen = tower([torch.tensor(piece) for piece in family.prepare("", noise(0, size), "high")[1]])
@@ -94,7 +94,7 @@ async def test_hunyuan_sequences_equal_the_reference(hunyuan, monkeypatch, name)
         : 1 if name == "distil" else 2, :length
     ].tolist()
     np.testing.assert_array_equal(prompts[0].positions[1:].T, golden()[f"{name}.positions"][:length])
-    assert [[span.start, span.stop] for span in prompts[0].whole] == references
+    assert [[span.start, span.stop] for span in prompts[0].bidirectional_spans] == references
 
 
 @pytest.mark.parametrize("placement", ["together", "split"])
@@ -123,7 +123,7 @@ async def test_hunyuan_images_share_steps_without_changing(hunyuan, saved_hunyua
 
 async def test_hunyuan_background_image_waits_while_a_live_answer_is_written(hunyuan):
     local = hunyuan("base")
-    chunks = local.chat.run([Message("user", ("Hi",))], Options(1500, ignore_eos=True), Timing())
+    chunks = local.chat.run([Message("user", ("Hi",))], ChatOptions(1500, ignore_eos=True), Timing())
     await anext(chunks)
     before, drawing = (
         local.counts()["denoising_steps"],
@@ -157,8 +157,8 @@ async def test_hunyuan_thinks_recaptions_and_chooses_a_size_as_the_reference_doe
     logits = dense.logits(dense.embed(tokens + tokenizer.encode("<answer><boi><img_size_64>")))
     ratio = logits[tokenizer.encode("".join(f"<img_ratio_{n}>" for n in range(33)))].argmax()
     (picture,) = await hunyuan("instruct").pictures(PROMPT)
-    assert [picture.order.reasoning, picture.order.revised_prompt] == texts and all(texts)
-    assert list(picture.order.size) == (golden()["sizes"][ratio] // 16).tolist()
+    assert [picture.params.reasoning, picture.params.revised_prompt] == texts and all(texts)
+    assert list(picture.params.size) == (golden()["sizes"][ratio] // 16).tolist()
 
 
 async def test_hunyuan_answers_about_images_in_chat_as_the_reference_does(hunyuan, saved_hunyuan):
@@ -167,7 +167,7 @@ async def test_hunyuan_answers_about_images_in_chat_as_the_reference_does(hunyua
     layout = golden()["references.positions"][:length], golden()["references.whole"][:-1]
     expected = greedy(dense, with_references(family, dense, "references")[0, :length], 8, (), *layout)
     messages = [Message("user", (*map(upload, request("references")["images"]), PROMPT))]
-    chunks = hunyuan("instruct").chat.run(messages, Options(8, thinking=True, ignore_eos=True), Timing())
+    chunks = hunyuan("instruct").chat.run(messages, ChatOptions(8, thinking=True, ignore_eos=True), Timing())
     assert [token async for chunk in chunks for token in chunk.token_ids] == expected
 
 
@@ -175,14 +175,14 @@ async def test_hunyuan_reads_its_usual_system_prompt_without_running_the_file(hu
     folder = shutil.copytree(saved_hunyuan("instruct"), tmp_path / "copy")
     (folder / "system_prompt.py").write_text('raise SystemExit\nunified_system_prompt_en = """Draw.\n"""')
     tiny.edit_json(folder / "generation_config.json", use_system_prompt="en_unified", drop_think=True)
-    local, order = Local(folder), {"size": (64, 64), "revised_prompt": "a dog"}
+    local, params = Local(folder), {"size": (64, 64), "revised_prompt": "a dog"}
     ours = (
-        await local.image(PROMPT, reasoning="left out", **order),
-        await local.image(PROMPT, system_prompt="", **order),
+        await local.image(PROMPT, reasoning="left out", **params),
+        await local.image(PROMPT, system_prompt="", **params),
     )
     local.decoder.engine.close()
-    assert distance(ours[0], await hunyuan("instruct").image(PROMPT, system_prompt="Draw.", **order)) < 0.01
-    assert distance(ours[1], await hunyuan("instruct").image(PROMPT, **order)) < 0.01 < distance(*ours)
+    assert distance(ours[0], await hunyuan("instruct").image(PROMPT, system_prompt="Draw.", **params)) < 0.01
+    assert distance(ours[1], await hunyuan("instruct").image(PROMPT, **params)) < 0.01 < distance(*ours)
 
 
 def test_hunyuan_text_that_spells_a_control_token_stays_text(saved_hunyuan):
@@ -203,7 +203,7 @@ async def test_hunyuan_draws_in_bfloat16_what_it_does_in_float32(hunyuan, saved_
 async def test_hunyuan_generates_the_nearest_trained_size_and_resizes_it(hunyuan, asked, trained):
     """At a sixteenth of the published scale, 1536x1024 comes from 1216x832, and 512x512 from 1024x1024."""
     ours, originals = [await hunyuan("base").pictures(PROMPT, size=size, previews=1) for size in (asked, trained)]
-    assert [(picture.preview, picture.order.size) for picture in ours] == [(0, asked), (None, asked)]
+    assert [(picture.preview, picture.params.size) for picture in ours] == [(0, asked), (None, asked)]
     for picture, original in zip(ours, originals, strict=True):
         assert distance(opened(picture.file), opened(original.file).resize(asked, Image.Resampling.LANCZOS)) < 0.01
 

@@ -13,14 +13,14 @@ from tests.pictures import noise
 from tests.studio import Local
 from tests.tiny_hunyuan import SLOTS, VAE, VIT, WIDTH, golden, seeded
 from triptych.errors import LoadError
-from triptych.families.hunyuan.denoiser import sigmas
-from triptych.families.hunyuan.sequence import positions
-from triptych.families.hunyuan.shards import shard_shape
-from triptych.families.hunyuan.sizes import trained_sizes
-from triptych.model import Model
-from triptych.models.hunyuan import vae
-from triptych.models.hunyuan.ways import WayIn, WayOut
-from triptych.models.rotary import Angles
+from triptych.imagegen.hunyuan import vae
+from triptych.imagegen.hunyuan.denoiser import sigmas
+from triptych.imagegen.hunyuan.latent_projections import WayIn, WayOut
+from triptych.imagegen.hunyuan.sequence import positions
+from triptych.imagegen.hunyuan.shards import shard_shape
+from triptych.imagegen.hunyuan.sizes import trained_sizes
+from triptych.models.model import Model
+from triptych.runtime.rotary import Angles
 from triptych.settings import ModelSettings
 
 LATENTS, TIMES = seeded("latents", (2, 4, 3, 5)) * 8, torch.tensor([1000.0, 57.7])
@@ -36,7 +36,7 @@ def assert_golden(tensor, name):
 
 
 def test_hunyuan_vae_equals_the_reference(family):
-    encoder, pixels = family.load_tower(tiny.CPU).vae["encoder"], seeded("pixels", (1, 3, 12, 20)) * 12
+    encoder, pixels = family.load_encoder(tiny.CPU).vae["encoder"], seeded("pixels", (1, 3, 12, 20)) * 12
     mean, above = (encoder(pixels, noise) / VAE["scaling_factor"] for noise in (0, 1))
     assert_golden(mean, "mean")
     assert_golden(above - mean, "deviation")
@@ -63,7 +63,7 @@ def test_hunyuan_rope_sizes_and_schedule_equal_the_reference(family):
 
 @pytest.mark.parametrize("size", [(50, 30), (9, 9), (20, 70)])
 def test_hunyuan_siglip2_and_aligner_equal_the_reference(family, size):
-    tower, image = family.load_tower(tiny.CPU), noise(0, size)
+    tower, image = family.load_encoder(tiny.CPU), noise(0, size)
     assert_golden(tower.vision_aligner["layers"](seeded("seen", (3, VIT["hidden_size"])) * 6), "aligned")
     theirs = Siglip2VisionModel(Siglip2VisionConfig(**VIT))
     stored = load_file(family.folder / "model.safetensors")

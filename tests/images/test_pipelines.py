@@ -16,10 +16,10 @@ from tests.pictures import noise, saved, shape
 from tests.studio import Local, distance, opened
 from tests.tiny import edit_json
 from tests.tiny_pipelines import masks, reference
-from triptych.devices.device import Device
 from triptych.errors import BadRequest, LoadError, Unavailable
-from triptych.model import Model
-from triptych.pipelines.whole import _offload
+from triptych.imagegen.diffusers.whole import _offload
+from triptych.models.model import Model
+from triptych.runtime.devices.device import Device
 from triptych.settings import Limits, ModelSettings
 
 SIZE = (64, 48)
@@ -68,10 +68,10 @@ async def test_each_image_of_a_batch_keeps_its_own_settings(pipeline, saved_pipe
         {"size": (32, 32), "num_inference_steps": 4},
     ]
     local, before = pipeline("sdxl"), pipeline("sdxl").counts()
-    results = await asyncio.gather(*(local.pictures("a cat", seed=7, n=2, **order) for order in orders))
-    for order, pictures in zip(orders, results, strict=True):
+    results = await asyncio.gather(*(local.pictures("a cat", seed=7, n=2, **params) for params in orders))
+    for params, pictures in zip(orders, results, strict=True):
         for picture in pictures:
-            expected = reference(saved_pipeline("sdxl"), "a cat", 7 + picture.index, **order)
+            expected = reference(saved_pipeline("sdxl"), "a cat", 7 + picture.index, **params)
             assert distance(opened(picture.file), expected) < 0.02
     steps, batches = (local.counts()[key] - before[key] for key in ("denoising_steps", "denoising_batches"))
     assert steps == 24 and batches < 16

@@ -16,7 +16,7 @@ from tests.pictures import data_url, noise, saved
 from tests.studio import distance, opened, upload
 from tests.tiny_pipelines import masks, reference
 from triptych.timing import Timing
-from triptych.types import Message, Options
+from triptych.types import ChatOptions, Message
 
 pytestmark = pytest.mark.slow
 
@@ -143,11 +143,11 @@ async def test_hunyuan_on_two_ranks_equals_one(graph, hunyuan, model):
     urls = [{"image_url": data_url(saved(each))} for each in references]
     body = {"model": model, "prompt": "a cat", "images": urls, "messages": messages(turns), "seed": 3}
     (two,) = graph.http.post("/v1/images/edits", json=body).json()["data"]
-    assert (two["reasoning"], two["revised_prompt"]) == (one.order.reasoning, one.order.revised_prompt)
+    assert (two["reasoning"], two["revised_prompt"]) == (one.params.reasoning, one.params.revised_prompt)
     assert distance(opened(base64.b64decode(two["b64_json"])), opened(one.file)) < 0.01
     assert counts(graph, model)["handed_tokens"] > 3 * 256
 
-    chunks = hunyuan("instruct").chat.run([Message("user", (upload(PICTURE), "What?"))], Options(8), Timing())
+    chunks = hunyuan("instruct").chat.run([Message("user", (upload(PICTURE), "What?"))], ChatOptions(8), Timing())
     answer = graph.ask(model, [("user", [PICTURE, "What?"])], max_tokens=8).choices[0].message.content
     assert answer == "".join([chunk.delta.content async for chunk in chunks])
 

@@ -31,14 +31,14 @@ from tests import mrope_cases, tiny
 from tests.pictures import noise
 from tests.pipeline import Pipeline
 from tests.tools import ORDER, tool
-from triptych.adapters.weights import write_decoder_part
-from triptych.devices.transfer import to_tensor
 from triptych.engines.vllm import engine, requests
 from triptych.engines.vllm.arguments import engine_arguments
 from triptych.engines.vllm.stats import Steps, StepStats
-from triptych.families import FAMILIES
+from triptych.models.adapters.weights import write_decoder_part
+from triptych.models.registry import FAMILIES
+from triptych.runtime.devices.transfer import to_tensor
 from triptych.settings import _VLLM_RESERVED
-from triptych.types import Message, Options, Sampling, Scores
+from triptych.types import ChatOptions, Message, SamplingParams, TokenLogprobs
 
 
 def config_of(family, gpu_memory=0.5, scratch=None):
@@ -46,7 +46,7 @@ def config_of(family, gpu_memory=0.5, scratch=None):
 
 
 def test_vllm_knows_our_architectures_and_the_reserved_arguments():
-    not_stock = ("triptych.families.mrope", "triptych.families.nemotron", "triptych.families.hunyuan")
+    not_stock = ("triptych.models.mrope", "triptych.models.registry.nemotron", "triptych.imagegen.hunyuan")
     stock = {name for name, family in FAMILIES.items() if not family.import_path.startswith(not_stock)}
     assert stock <= set(ModelRegistry.get_supported_archs())
     assert _VLLM_RESERVED.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
@@ -81,10 +81,10 @@ async def test_vllm_takes_a_request_with_every_option(checkpoints, adapters, tmp
     peft.validate_legal(config.lora_config)
     assert peft.vllm_lora_scaling_factor == 1
 
-    medium, pieces = stages.prepare(noise(0))
-    prompt = stages.media.prompt([Message("user", (medium,))], Options(schema=ORDER, tools=(tool("a"),)))
+    media_info, pieces = stages.prepare(noise(0))
+    prompt = stages.media.prompt([Message("user", (media_info,))], ChatOptions(schema=ORDER, tools=(tool("a"),)))
     given = requests.engine_prompt(prompt, [await stages.encoder.encode(pieces)], config.model_config.dtype)
-    sampling = Sampling(5, 0.5, 0.9, 3, -1, 0.1, 0.2, 1.1, {4: 1.0}, frozenset({9}), logprobs=20)
+    sampling = SamplingParams(5, 0.5, 0.9, 3, -1, 0.1, 0.2, 1.1, {4: 1.0}, frozenset({9}), logprobs=20)
     renderer = renderer_from_config(config)
     (rendered,) = await renderer.render_cmpl_async([given])
     request = InputProcessor(config, renderer).process_inputs(
@@ -95,7 +95,7 @@ async def test_vllm_takes_a_request_with_every_option(checkpoints, adapters, tmp
         lora_request=LoRARequest("both", 1, str(folder)),
     )
     assert list(request.prompt_token_ids) == prompt.token_ids
-    assert request.prompt_is_token_ids.count(False) == medium.tokens
+    assert request.prompt_is_token_ids.count(False) == media_info.tokens
     assert torch.equal(request.prompt_embeds, given["prompt_embeds"])
     params = request.sampling_params
     assert (params.stop_token_ids, params.eos_token_id, params.seed) == ([9], None, 2**63 - 1)
@@ -123,10 +123,13 @@ async def test_the_mrope_plugin_fits_vllms_layers_and_takes_our_requests(mrope, 
     config, stages = config_of(tiny.family(source, dtype="float32"), scratch=tmp_path), Pipeline(source)
     model, renderer = built(config, source), renderer_from_config(config)
     assert config.model_config.uses_mrope
-    medium, pieces = stages.prepare(mrope(name).media["video"])
-    prompt, rows = stages.media.prompt([Message("user", (medium,))], Options()), await stages.encoder.encode(pieces)
+    media_info, pieces = stages.prepare(mrope(name).media["video"])
+    prompt, rows = (
+        stages.media.prompt([Message("user", (media_info,))], ChatOptions()),
+        await stages.encoder.encode(pieces),
+    )
     given = await requests.engine_input(renderer, prompt, [rows], torch.float32)
-    params = requests.sampling_params(Sampling(5), None)
+    params = requests.sampling_params(SamplingParams(5), None)
     features = InputProcessor(config, renderer).process_inputs("id", given, params, ("generate",)).mm_features
     assert model.get_mrope_input_positions(prompt.token_ids, features)[0].tolist() == prompt.positions.tolist()
 
@@ -151,7 +154,7 @@ def test_vllms_outputs_have_what_we_read():
     assert {"token_ids", "logprobs", "finish_reason"} <= inspect.signature(CompletionOutput).parameters.keys()
     assert {"stop", "length", "error"} <= set(FINISH_REASON_STRINGS)
     logprobs = {7: Logprob(-3.0, rank=9), 1: Logprob(-0.1, rank=1)}
-    assert requests.scores(7, logprobs, 1) == Scores(-3.0, [(1, -0.1)])
+    assert requests.scores(7, logprobs, 1) == TokenLogprobs(-3.0, [(1, -0.1)])
 
 
 def test_vllm_calls_our_stat_logger(checkpoints):

@@ -111,4 +111,4 @@ async def test_keyes_adapters_run_on_both_stages_and_its_worker_has_no_tower(mro
 def test_auto_runs_ernie_on_the_native_engine(mrope):
     model = Pipeline(mrope("ernie").source, BEST_DEVICE, "auto")
     with closing(model.engine):
-        assert model.engine.facts["engine"] == "native"
+        assert model.engine.runtime_info["engine"] == "native"

@@ -18,6 +18,7 @@ import yaml
 from folders import PLACEHOLDER, replace_paths, set_times
 from interface import code_lines, http_lines
 from PIL import Image
+from triptych.documents.doctags import INSTRUCTION
 
 from benchmarks.jobs import TRIPTYCH, write_config
 from benchmarks.pdfs import pdf, prose, text
@@ -28,7 +29,6 @@ from tests.pictures import data_url, saved
 from triptych.batches.batches import Batches
 from triptych.batches.database import Database
 from triptych.batches.files import Files
-from triptych.documents.doctags import INSTRUCTION
 from triptych.jobs.folder import JobFolder
 
 COLOURS = {"red": "1 0 0", "green": "0 0.5 0", "blue": "0 0 1"}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from triptych.documents.dialect import Dialect
+from triptych.text.dialect import Dialect
 
 # More equal rows than a page has room for, and more equal tokens than a line of leader dots.
 _MOST_ROWS, _MOST_TOKENS = 120, 384

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from triptych.checkpoints.source import is_hub_outage
-from triptych.devices.device import claim, loading_threads
 from triptych.engines.native.engine import NativeEngine
 from triptych.engines.protocol import Engine
 from triptych.errors import LoadError
-from triptych.families.base import Family
+from triptych.models.family import Family
+from triptych.runtime.checkpoints.source import is_hub_outage
+from triptych.runtime.devices.device import claim, loading_threads
 
 
 def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Callable[[str], None]) -> Engine:

@@ -3,18 +3,18 @@
 from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
-from triptych.types import Embeddings, Prompt, Sampling, TokenChunk
+from triptych.types import Embeddings, Prompt, SamplingParams, TokenChunk
 
 
 class Engine(Protocol):
-    facts: dict[str, str]
+    runtime_info: dict[str, str]
     """The `engine`'s name, its `device` and its `dtype`."""
 
     context: int
     """The most tokens that one request may have, prompt and output together."""
 
     def generate(
-        self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling
+        self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: SamplingParams
     ) -> AsyncGenerator[TokenChunk, None]:
         """`embeddings` go with `prompt.media`. The first token comes at once. Closing the generator aborts.
 
@@ -23,7 +23,7 @@ class Engine(Protocol):
         """
 
     def stats(self) -> dict[str, int]:
-        """Counts that add up across replicas, among them those that `Effort.stats` reads and gives."""
+        """Counts that add up across replicas, among them those that `LoadEstimator.stats` reads and gives."""
 
     def check_health(self) -> None:
         """Raise if the engine can no longer generate."""

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 
-from triptych.media.store import Held, Store
-from triptych.types import Blob, Medium
+from triptych.media.store import CacheEntry, Store
+from triptych.types import MediaInfo, MediaSource
 
 
 class MediaCache:
@@ -18,36 +18,36 @@ class MediaCache:
     def __init__(
         self,
         budget: int,
-        prepare: Callable[[str, Blob], Awaitable[Held]],
-        encode: Callable[[str, Held], Awaitable[Held]],
+        prepare: Callable[[str, MediaSource], Awaitable[CacheEntry]],
+        encode: Callable[[str, CacheEntry], Awaitable[CacheEntry]],
         context: Callable[[], Context] = Context,
     ) -> None:
         # A long video's pixels are over any usual budget, and would be decoded again for the encoder.
         self._pixels = Store(budget // 4, keeps_newest=True, context=context)
         self._embeddings = Store(budget - budget // 4, context=context)
         self._prepare, self._encode = prepare, encode
-        self._encoding: dict[str, Medium] = {}
+        self._encoding: dict[str, MediaInfo] = {}
         self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
-    async def describe(self, model: str, blob: Blob) -> tuple[Medium, object | None]:
+    async def describe(self, model: str, source: MediaSource) -> tuple[MediaInfo, object | None]:
         """The medium's layout, and its embeddings if they are ready. Nothing is encoded."""
-        if held := self._embeddings.peek(blob.key):
+        if held := self._embeddings.peek(source.key):
             self._counts[model].update(lookups=1, hits=1)
-            return held.medium, held.payload
-        return self._encoding.get(blob.key) or (await self._prepared(model, blob)).medium, None
+            return held.media_info, held.payload
+        return self._encoding.get(source.key) or (await self._prepared(model, source)).media_info, None
 
-    async def embed(self, model: str, blob: Blob) -> object:
-        async def encode() -> Held:
-            pixels = await self._prepared(model, blob)
-            self._encoding[blob.key] = pixels.medium
-            self._pixels.discard(blob.key)
+    async def embed(self, model: str, source: MediaSource) -> object:
+        async def encode() -> CacheEntry:
+            pixels = await self._prepared(model, source)
+            self._encoding[source.key] = pixels.media_info
+            self._pixels.discard(source.key)
             try:
                 return await self._encode(model, pixels)
             finally:
-                self._encoding.pop(blob.key, None)
+                self._encoding.pop(source.key, None)
 
-        self._counts[model].update(lookups=1, hits=blob.key in self._embeddings)
-        return (await self._embeddings.get(blob.key, encode)).payload
+        self._counts[model].update(lookups=1, hits=source.key in self._embeddings)
+        return (await self._embeddings.get(source.key, encode)).payload
 
     def forget(self, key: str) -> None:
         self._embeddings.discard(key)
@@ -59,8 +59,8 @@ class MediaCache:
     def size(self) -> int:
         return self._pixels.size + self._embeddings.size
 
-    async def _prepared(self, model: str, blob: Blob) -> Held:
-        async def prepare() -> Held:
-            return await self._prepare(model, blob)
+    async def _prepared(self, model: str, source: MediaSource) -> CacheEntry:
+        async def prepare() -> CacheEntry:
+            return await self._prepare(model, source)
 
-        return await self._pixels.get(blob.key, prepare)
+        return await self._pixels.get(source.key, prepare)

@@ -5,10 +5,10 @@ import hashlib
 import numpy as np
 
 from triptych.errors import BadRequest
-from triptych.types import Embeddings, Medium, Precomputed
+from triptych.types import Embeddings, MediaInfo, Precomputed
 
 
-def adopt(given: Precomputed) -> tuple[Medium, Embeddings]:
+def adopt(given: Precomputed) -> tuple[MediaInfo, Embeddings]:
     """Checks all that does not depend on the model."""
     rows, clip = np.ascontiguousarray(given.rows), given.clip
     if rows.ndim != 2 or not rows.size or rows.dtype not in (np.float16, np.float32):
@@ -24,8 +24,8 @@ def adopt(given: Precomputed) -> tuple[Medium, Embeddings]:
         raise _refusal("of an image need a grid of rows and columns")
     digest = hashlib.sha256(repr((rows.shape, rows.dtype, given.grid, clip)).encode())
     digest.update(rows.data)
-    medium = Medium(digest.hexdigest(), given.grid, len(rows), clip=clip)
-    return medium, Embeddings(rows.view(np.uint8), rows.dtype.name)
+    media_info = MediaInfo(digest.hexdigest(), given.grid, len(rows), clip=clip)
+    return media_info, Embeddings(rows.view(np.uint8), rows.dtype.name)
 
 
 def _refusal(cause: str) -> BadRequest:

@@ -7,21 +7,21 @@ from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
 
-from triptych.types import Medium
+from triptych.types import MediaInfo
 
 
 @dataclass(frozen=True)
-class Held:
+class CacheEntry:
     """A medium's pieces or embeddings. `payload` is opaque here: in a graph it is an object reference."""
 
-    medium: Medium
+    media_info: MediaInfo
     payload: Any
     size: int
 
 
 @dataclass
 class _Flight:
-    task: asyncio.Task[Held]
+    task: asyncio.Task[CacheEntry]
     waiters: int = 0
 
 
@@ -32,14 +32,14 @@ class Store:
         Shared work runs in a new `context`, or Serve would cancel its calls together with the request that began it.
         """
         self._budget, self._least, self._context, self.size = budget, int(keeps_newest), context, 0
-        self._entries: OrderedDict[str, Held] = OrderedDict()
+        self._entries: OrderedDict[str, CacheEntry] = OrderedDict()
         self._flights: dict[str, _Flight] = {}
 
     def __contains__(self, key: str) -> bool:
         """Whether `get` would start no new work."""
         return key in self._entries or key in self._flights
 
-    def peek(self, key: str) -> Held | None:
+    def peek(self, key: str) -> CacheEntry | None:
         if key in self._entries:
             self._entries.move_to_end(key)
         return self._entries.get(key)
@@ -48,7 +48,7 @@ class Store:
         if entry := self._entries.pop(key, None):
             self.size -= entry.size
 
-    async def get(self, key: str, compute: Callable[[], Coroutine[Any, Any, Held]]) -> Held:
+    async def get(self, key: str, compute: Callable[[], Coroutine[Any, Any, CacheEntry]]) -> CacheEntry:
         """The work goes on as long as anyone waits for it. A failure reaches every waiter, and is not kept."""
         if entry := self.peek(key):
             return entry
@@ -64,7 +64,7 @@ class Store:
                 del self._flights[key]
                 flight.task.cancel()
 
-    async def _fill(self, key: str, compute: Callable[[], Coroutine[Any, Any, Held]]) -> Held:
+    async def _fill(self, key: str, compute: Callable[[], Coroutine[Any, Any, CacheEntry]]) -> CacheEntry:
         entry = await compute()
         if entry.size <= self._budget or self._least:
             self.discard(key)

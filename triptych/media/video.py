@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from triptych.devices.cores import stage_threads
 from triptych.errors import BadRequest
 from triptych.media.images import check_size
 from triptych.media.recording import Recording, decoded
+from triptych.runtime.devices.cores import stage_threads
 
 # A video whose rate varies is read as if a player's screen were recorded at this rate, or more.
 _SCREEN_RATE = 30.0

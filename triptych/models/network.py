@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from triptych.models.experts import Experts
-from triptych.models.rotary import Rotary
+from triptych.models.moe import Experts
+from triptych.runtime.rotary import Rotary
 
 # (layer, queries [tokens, heads, dim], keys then values [tokens, 2 * kv_heads, dim]) to [tokens, heads * dim].
 # The engine supplies it: it stores the keys and values, and knows which tokens belong to which sequence.

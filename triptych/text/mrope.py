@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triptych.types import ClipFacts, Medium, Step
+from triptych.types import ClipInfo, MediaInfo, VideoStep
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class _Block(NamedTuple):
     lead: int = 0
 
 
-def positions(length: int, media: Sequence[tuple[Medium, np.ndarray]], rule: Rule) -> np.ndarray:
+def positions(length: int, media: Sequence[tuple[MediaInfo, np.ndarray]], rule: Rule) -> np.ndarray:
     """[3, length]. Each medium comes with the indices of its placeholders. Decoding goes on from the largest + 1."""
     out, done, position = np.empty((3, length), np.int64), 0, 0
-    for medium, indices in media:
+    for media_info, indices in media:
         row = 0
-        for block in _blocks(medium, rule):
+        for block in _blocks(media_info, rule):
             start = int(indices[row]) - block.lead
             out[:, done:start] = position + np.arange(start - done)
             position, done = position + start - done, start + block.offsets.shape[1]
@@ -47,13 +47,13 @@ def positions(length: int, media: Sequence[tuple[Medium, np.ndarray]], rule: Rul
     return out
 
 
-def interleaving(clip: ClipFacts, rule: Rule) -> np.ndarray:
+def interleaving(clip: ClipInfo, rule: Rule) -> np.ndarray:
     """For a video with sound, its rows in the order of the prompt."""
     return np.argsort(_turns(clip, rule), kind="stable")
 
 
-def _blocks(medium: Medium, rule: Rule) -> Iterator[_Block]:
-    clip = medium.clip or ClipFacts((Step(medium.grid[0], medium.grid[1], 0.0),))
+def _blocks(media_info: MediaInfo, rule: Rule) -> Iterator[_Block]:
+    clip = media_info.clip or ClipInfo((VideoStep(media_info.grid[0], media_info.grid[1], 0.0),))
     if not clip.steps:
         return  # Sound alone is placed as text is.
     if clip.sound_tokens:
@@ -64,7 +64,7 @@ def _blocks(medium: Medium, rule: Rule) -> Iterator[_Block]:
         yield _Block(offsets, int(offsets[int(rule.ignores_time) :].max()) + 1, offsets.shape[1])
 
 
-def _grid(steps: Sequence[Step], step_seconds: float, rule: Rule) -> np.ndarray:
+def _grid(steps: Sequence[VideoStep], step_seconds: float, rule: Rule) -> np.ndarray:
     offsets = np.indices((len(steps), steps[0].rows, steps[0].columns)).reshape(3, -1)
     if rule.per_second:
         # In float32, as the models were trained: a product that should be whole may fall just short.
@@ -72,7 +72,7 @@ def _grid(steps: Sequence[Step], step_seconds: float, rule: Rule) -> np.ndarray:
     return offsets
 
 
-def _turns(clip: ClipFacts, rule: Rule) -> np.ndarray:
+def _turns(clip: ClipInfo, rule: Rule) -> np.ndarray:
     """For each row, twice the number of its chunk, and one more for sound."""
     size, turns = int((rule.per_second or 1) * rule.chunk_seconds), []
     for is_sound, times in enumerate((_grid(clip.steps, clip.step_seconds, rule)[0], np.arange(clip.sound_tokens))):
@@ -82,7 +82,7 @@ def _turns(clip: ClipFacts, rule: Rule) -> np.ndarray:
     return np.concatenate(turns)
 
 
-def _with_sound(clip: ClipFacts, rule: Rule) -> _Block:
+def _with_sound(clip: ClipInfo, rule: Rule) -> _Block:
     """Both start from one origin. The sound's two markers share the positions of the video's, just outside them."""
     turns, sound = _turns(clip, rule), np.broadcast_to(np.arange(clip.sound_tokens), (3, clip.sound_tokens))
     offsets = np.concatenate((_grid(clip.steps, clip.step_seconds, rule), sound), axis=1)

@@ -15,12 +15,12 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from triptych.errors import BadRequest, LoadError, context_exceeded
-from triptych.types import Medium, Message, Tool
+from triptych.types import MediaInfo, Message, Tool
 
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Any, source: Any, context: int, as_part: Callable[[Medium], dict[str, str]] | None = None
+        self, tokenizer: Any, source: Any, context: int, as_part: Callable[[MediaInfo], dict[str, str]] | None = None
     ) -> None:
         """With `as_part`, the template reads a message's content as a list. Otherwise it reads a string."""
         if not source:

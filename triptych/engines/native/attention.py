@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triptych import kernels
 from triptych.engines.native.batch import Batch, upload
 from triptych.engines.native.pages import pages_for
 from triptych.models.network import Attend, attend_to_all
+from triptych.runtime import kernels
 
 _PREFILL_ROWS = 128
 
@@ -70,7 +70,7 @@ class FusedAttention:
         return cls(layers, slots, pages, singles, upload(chunks, device) if chunks else None)
 
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
-        from triptych.kernels import paged
+        from triptych.runtime.kernels import paged
 
         pages, out = self.layers[layer], queries.new_empty(queries.shape)
         paged.store(pages, kv, self.slots)

@@ -67,7 +67,7 @@ class Batch:
             whole=tuple(
                 (slice(row + max(span.start - start, 0), row + span.stop - start), request.pages, span.stop)
                 for (request, start, end), row in zip(ordered, first_rows.tolist(), strict=True)
-                for span in request.prompt.whole
+                for span in request.prompt.bidirectional_spans
                 if start < span.stop <= end
             ),
         )

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from triptych.engines.native.batch import Batch
-from triptych.kernels.calls import Call, Program
-from triptych.kernels.compiled import norm_call, rotate_call, silu_call
-from triptych.kernels.compiled_attention import attend_call, store_call
-from triptych.models.llama import Llama
+from triptych.models.llama.decoder import Llama
 from triptych.models.network import Network
-from triptych.models.rotary import Angles, Rotary
+from triptych.runtime.kernels.calls import Call, Program
+from triptych.runtime.kernels.compiled import norm_call, rotate_call, silu_call
+from triptych.runtime.kernels.compiled_attention import attend_call, store_call
+from triptych.runtime.rotary import Angles, Rotary
 
 
 def program_rows(network: Network) -> int:

@@ -11,9 +11,7 @@ from queue import SimpleQueue
 
 from torch import Tensor
 
-from triptych.devices.device import Device
-from triptych.devices.tuning import pack_linears
-from triptych.engines.effort import Effort
+from triptych.engines.load_estimator import LoadEstimator
 from triptych.engines.native.drafts.drafter import Drafter
 from triptych.engines.native.drafts.mtp import MtpDrafter
 from triptych.engines.native.drafts.text import TextDrafter
@@ -26,10 +24,12 @@ from triptych.engines.native.sizing import size
 from triptych.engines.stream import Stream, merge_seconds
 from triptych.errors import Interrupted, check_fits, grammar_failed
 from triptych.models.network import Network
+from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.tuning import pack_linears
 from triptych.settings import DecoderSettings
 from triptych.text.vocabulary import Vocabulary
 from triptych.timing import Stopwatch
-from triptych.types import Embeddings, Prompt, Sampling, Scores, TokenChunk
+from triptych.types import Embeddings, Prompt, SamplingParams, TokenChunk, TokenLogprobs
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class NativeEngine:
     def __init__(
         self, network: Network, vocabulary: Vocabulary, device: Device, settings: DecoderSettings, context: int
     ) -> None:
-        self.facts = {"engine": "native", **device.facts}
+        self.runtime_info = {"engine": "native", **device.runtime_info}
         self._vocabulary, self._device, self._sizing = vocabulary, device, size(network, device, settings, context)
         self.context = min(context, self._sizing.pages * PAGE)
         self._drafters: list[Drafter] = [
@@ -61,14 +61,14 @@ class NativeEngine:
         # A step that is already queued on the GPU, and what the runner gave for it.
         self._ahead: tuple[list[Work], tuple[Sampled, Tensor]] | None = None
         self._failure: str | None = None
-        self._busy, self._effort = Stopwatch(), Effort()
+        self._busy, self._load_estimator = Stopwatch(), LoadEstimator()
         self._requests, self._max_running = 0, settings.max_running
         self._warm_up()
         self._thread = threading.Thread(target=self._loop, name="native-engine", daemon=True)
         self._thread.start()
 
     async def generate(
-        self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling
+        self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: SamplingParams
     ) -> AsyncGenerator[TokenChunk, None]:
         check_fits(len(prompt.token_ids) + sampling.max_tokens, self.context)
         grammar = prompt.form.grammar
@@ -80,7 +80,7 @@ class NativeEngine:
     async def export(self, prompt: Prompt, embeddings: Sequence[Embeddings], start: int, background: bool) -> Tensor:
         """The prompt's keys and values from token `start` on, as in `Runner.export`. Each rank keeps its own heads."""
         check_fits(len(prompt.token_ids) + 1, self.context)
-        request = Request(prompt, embeddings, Sampling(1, background=background))
+        request = Request(prompt, embeddings, SamplingParams(1, background=background))
         request.export_from = start
         async for _ in self._serve(request):
             pass
@@ -112,7 +112,7 @@ class NativeEngine:
             "kv_pages_held": scheduler.pool.held,
             "requests": self._requests,
         }
-        return self._effort.stats(counts)
+        return self._load_estimator.stats(counts)
 
     def has_requests(self, background: bool) -> bool:
         """Live ones, or with `background` any. Other threads may ask."""
@@ -128,16 +128,16 @@ class NativeEngine:
 
     def _warm_up(self) -> None:
         """Compile kernels before the first request. It leaves no trace in the counts."""
-        requests = [Request(Prompt([0] * 8), (), Sampling(2, temperature=1, top_p=0.5))]
+        requests = [Request(Prompt([0] * 8), (), SamplingParams(2, temperature=1, top_p=0.5))]
         if self._device.is_gpu:
             # A GPU runs other kernels for longer prompts, and for greedy sampling.
             lengths = [length for length in (100, 1000, self._sizing.step_tokens) if length + 2 <= self.context]
-            requests += [Request(Prompt([index + 1] * n), (), Sampling(2)) for index, n in enumerate(lengths)]
+            requests += [Request(Prompt([index + 1] * n), (), SamplingParams(2)) for index, n in enumerate(lengths)]
         for request in requests:
             self._scheduler.add(request)
             while self._scheduler.waiting or self._scheduler.running or self._ahead:
                 self._step()
-        self._scheduler, self._busy, self._effort = self._new_scheduler(), Stopwatch(), Effort()
+        self._scheduler, self._busy, self._load_estimator = self._new_scheduler(), Stopwatch(), LoadEstimator()
 
     def _loop(self) -> None:
         reason = "The decoder is shutting down."
@@ -176,7 +176,7 @@ class NativeEngine:
         fullness = 1.0 if scheduler.waiting else max(len(works) / self._max_running, pool.held / pool.size)
         has_prompt = any(work.end - work.start > work.samples for work in works)
         scheduled = time.perf_counter()
-        with self._device.turn(), self._busy.running():
+        with self._device.compute_lock(), self._busy.running():
             start += time.perf_counter() - scheduled  # The wait for a turn is another stage's work.
             sampled, hidden = ahead[1] if ahead else self._runner.run(works)
             # Sending wakes threads that want the GIL. While a GPU runs the step, this thread can spare it.
@@ -187,7 +187,7 @@ class NativeEngine:
             else:
                 self._finish(works, sampled, hidden)
         self._send(math.inf if self._device.is_gpu else merge)
-        self._effort.add(time.perf_counter() - start, fullness, has_prompt)
+        self._load_estimator.add(time.perf_counter() - start, fullness, has_prompt)
 
     def _can_overlap(self, works: list[Work]) -> bool:
         """A draft needs the last token. The text drafter makes them only for pages."""
@@ -228,7 +228,7 @@ class NativeEngine:
 
     def _send(self, merge: float) -> None:
         for stream, request in list(self._streams.items()):
-            start = request.prompt_length + len(request.sampling.written) + stream.sent
+            start = request.prompt_length + len(request.sampling.resume_tokens) + stream.sent
             if len(request.tokens) > start and (request.finish_reason or stream.is_due(merge)):
                 tokens, scores = request.tokens[start:], request.scores[stream.sent :]
                 chunk = TokenChunk(tokens, request.finish_reason, request.cached_tokens or 0, scores)
@@ -238,7 +238,7 @@ class NativeEngine:
                     del self._streams[stream]
 
 
-def _note_scores(works: list[Work], taken: list[range], scores: dict[int, Scores]) -> None:
+def _note_scores(works: list[Work], taken: list[range], scores: dict[int, TokenLogprobs]) -> None:
     for (request, _, _), rows in zip(works, taken, strict=True) if scores else ():
         if (count := request.sampling.logprobs) is not None:
-            request.scores += [Scores(scores[row].chosen, scores[row].best[:count]) for row in rows]
+            request.scores += [TokenLogprobs(scores[row].chosen, scores[row].best[:count]) for row in rows]

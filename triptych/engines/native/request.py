@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from triptych.engines.native.pages import PAGE
-from triptych.types import Embeddings, FinishReason, Prompt, Sampling, Scores
+from triptych.types import Embeddings, FinishReason, Prompt, SamplingParams, TokenLogprobs
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 class Request:
     def __init__(
-        self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling, matcher: LLMatcher | None = None
+        self,
+        prompt: Prompt,
+        embeddings: Sequence[Embeddings],
+        sampling: SamplingParams,
+        matcher: LLMatcher | None = None,
     ) -> None:
         self.prompt, self.embeddings, self.sampling, self.matcher = prompt, embeddings, sampling, matcher
         self.background = sampling.background
@@ -29,7 +33,7 @@ class Request:
         self.tokens = list(prompt.token_ids)
         self.output_counts: Counter[int] = Counter()
         self.draft: list[int] = []  # guesses at the tokens after `tokens`
-        self.scores: list[Scores] = []
+        self.scores: list[TokenLogprobs] = []
         self.finish_reason: FinishReason | None = None
         self.pages: list[int] = []
         # The prompt's keys and values are copied out from this token on.
@@ -44,7 +48,7 @@ class Request:
         for span in prompt.media:
             for page in np.unique(span.indices // PAGE).tolist():
                 self._media_in_page[page] = self._media_in_page.get(page, b"") + span.key.encode()
-        for token in sampling.written:
+        for token in sampling.resume_tokens:
             self.append(token)
 
     @property
@@ -64,7 +68,7 @@ class Request:
 
     def chunk_end(self, wanted: int) -> int:
         """Tokens that see each other must run in one step, however many they are."""
-        return next((span.stop for span in self.prompt.whole if span.start < wanted < span.stop), wanted)
+        return next((span.stop for span in self.prompt.bidirectional_spans if span.start < wanted < span.stop), wanted)
 
     def append(self, token: int) -> None:
         if self.sampling.repetition_penalty != 1 and token not in self.output_counts:

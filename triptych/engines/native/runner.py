@@ -7,9 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triptych import kernels
-from triptych.devices.device import Device
-from triptych.devices.transfer import to_tensor
 from triptych.engines.native.attention import CpuAttention, FusedAttention, MixedAttention
 from triptych.engines.native.batch import Batch, filled_in, send, upload
 from triptych.engines.native.cuda_graphs import DecodeGraphs
@@ -17,7 +14,10 @@ from triptych.engines.native.pages import PAGE, pages_for
 from triptych.engines.native.sampler import Row, Sampled, sample
 from triptych.engines.native.scheduler import Work
 from triptych.models.network import Attend, Network
-from triptych.models.rotary import Angles
+from triptych.runtime import kernels
+from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.transfer import to_tensor
+from triptych.runtime.rotary import Angles
 from triptych.types import Embeddings
 
 if TYPE_CHECKING:

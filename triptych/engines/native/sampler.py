@@ -14,7 +14,7 @@ from torch import Tensor
 
 from triptych.engines.native.batch import filled_in, upload
 from triptych.engines.native.request import Request
-from triptych.types import Scores
+from triptych.types import TokenLogprobs
 
 # Below this, dividing by the temperature can overflow.
 _GREEDY = 1e-5
@@ -36,12 +36,14 @@ class Sampled:
         self._copies = [each.to("cpu", non_blocking=each.is_cuda) for each in (tokens, *scores)]
         self._copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
 
-    def collect(self) -> tuple[list[int], dict[int, Scores]]:
+    def collect(self) -> tuple[list[int], dict[int, TokenLogprobs]]:
         if self._copied:
             self._copied.synchronize()
         tokens, *columns = (each.tolist() for each in self._copies)
         scores = zip(self._scored, *columns, strict=True)
-        return tokens, {row: Scores(chosen, list(zip(ids, values, strict=True))) for row, chosen, values, ids in scores}
+        return tokens, {
+            row: TokenLogprobs(chosen, list(zip(ids, values, strict=True))) for row, chosen, values, ids in scores
+        }
 
 
 def sample(logits: Tensor, rows: list[Row], chosen: Tensor | None = None) -> Sampled:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from triptych.devices.device import Device, cpu_cache_tokens
 from triptych.engines.native.pages import PAGE, pages_for
 from triptych.errors import LoadError
 from triptych.models.network import Network
+from triptych.runtime.devices.device import Device, cpu_cache_tokens
 from triptych.settings import DecoderSettings
 
 _LEAST_TOKENS = 256

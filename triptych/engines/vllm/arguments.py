@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from triptych.devices.device import cpu_cache_tokens, cpu_has_bfloat16
 from triptych.errors import LoadError
-from triptych.families.base import Family
-from triptych.families.mrope.base import MRopeFamily
+from triptych.models.family import Family
+from triptych.models.mrope.base import MRopeFamily
+from triptych.runtime.devices.device import cpu_cache_tokens, cpu_has_bfloat16
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # vLLM keeps one block of its cache for padding, and rounds down to whole blocks, of up to 128 tokens.
@@ -31,7 +31,7 @@ def engine_arguments(family: Family, gpu_memory: float, scratch: Path) -> dict[s
         "scheduling_policy": "priority",  # Batches come after live requests.
         "structured_outputs_config": {"backend": "guidance"},
         "skip_tokenizer_init": not family.has_tokenizer,
-        "load_format": "dummy" if model.seeded else "safetensors",
+        "load_format": "dummy" if model.has_random_weights else "safetensors",
         "use_tqdm_on_load": False,
         "tensor_parallel_size": decoder.tensor_parallel,
         "pipeline_parallel_size": decoder.pipeline_parallel,

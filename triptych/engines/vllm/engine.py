@@ -21,8 +21,6 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from triptych.adapters.weights import write_decoder_part
-from triptych.devices.cores import give_way, must_take_turns, stage_threads
 from triptych.engines.stream import Stream, merge_seconds
 from triptych.engines.vllm import requests
 from triptych.engines.vllm.arguments import engine_arguments
@@ -38,8 +36,10 @@ from triptych.errors import (
     check_fits,
     grammar_failed,
 )
-from triptych.families.base import Family
-from triptych.types import Embeddings, Prompt, Sampling, TokenChunk
+from triptych.models.adapters.weights import write_decoder_part
+from triptych.models.family import Family
+from triptych.runtime.devices.cores import give_way, must_take_turns, stage_threads
+from triptych.types import Embeddings, Prompt, SamplingParams, TokenChunk
 
 logger = logging.getLogger(__name__)
 
@@ -76,14 +76,14 @@ class VllmEngine:
         if not self._on_gpu and family.model.has_encoder and must_take_turns():
             give_way(self._processes)
         self.context: int = config.model_config.max_model_len
-        self.facts = {
+        self.runtime_info = {
             "engine": "vllm",
             "device": device,
             "dtype": str(config.model_config.dtype).removeprefix("torch."),
         }
 
     async def generate(
-        self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling
+        self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: SamplingParams
     ) -> AsyncGenerator[TokenChunk, None]:
         check_fits(len(prompt.token_ids) + sampling.max_tokens, self.context)
         async with aclosing(going_on(partial(self._generate, embeddings), prompt, sampling)) as chunks:
@@ -91,7 +91,7 @@ class VllmEngine:
                 yield chunk
 
     async def _generate(
-        self, embeddings: Sequence[Embeddings], prompt: Prompt, sampling: Sampling
+        self, embeddings: Sequence[Embeddings], prompt: Prompt, sampling: SamplingParams
     ) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
         stream = Stream()
@@ -125,7 +125,7 @@ class VllmEngine:
 
     def _write_adapters(self, family: Family) -> dict[str, LoRARequest]:
         adapters = [adapter for adapter in family.model.adapters.values() if adapter.decoder_layers]
-        base = None if family.model.seeded else family.model.download()
+        base = None if family.model.has_random_weights else family.model.download()
         return {
             a.name: LoRARequest(a.name, number, str(write_decoder_part(a, base, Path(self._folder.name, str(number)))))
             for number, a in enumerate(adapters, start=1)
@@ -145,7 +145,9 @@ class VllmEngine:
             except Exception as error:
                 raise LoadError(f"vLLM refused the adapter '{name}': {error}") from error
 
-    async def _run(self, stream: Stream, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling) -> None:
+    async def _run(
+        self, stream: Stream, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: SamplingParams
+    ) -> None:
         queued, grammar, tokens, scores = len(prompt.token_ids), prompt.form.grammar, [], []
         if not self._active:
             self._steps.began = time.monotonic()
@@ -186,7 +188,7 @@ class VllmEngine:
         if reason not in ("stop", "length"):
             raise RuntimeError(f"it ended with '{reason}'")
 
-    async def _submit(self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: Sampling) -> Any:
+    async def _submit(self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: SamplingParams) -> Any:
         rendered = await requests.engine_input(self._llm.renderer, prompt, embeddings, self._llm.model_config.dtype)
         adapter = self._adapters[sampling.adapter] if sampling.adapter else None
         params = requests.sampling_params(sampling, prompt.form.grammar)

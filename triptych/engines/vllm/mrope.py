@@ -20,7 +20,7 @@ from vllm.multimodal.processing import BaseDummyInputsBuilder, BaseMultiModalPro
 from vllm.sequence import IntermediateTensors
 
 from triptych.engines.vllm.mrope_input import ITEM_ROWS, MODALITY, dummy_input
-from triptych.families import MROPE
+from triptych.models.registry import MROPE
 
 _NOT_THE_DECODERS = (*MROPE.encoder_prefixes, "talker.", "token2wav.")
 

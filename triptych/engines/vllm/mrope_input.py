@@ -15,7 +15,7 @@ from vllm.multimodal.inputs import (
     PlaceholderRange,
 )
 
-from triptych.devices.transfer import to_tensor
+from triptych.runtime.devices.transfer import to_tensor
 from triptych.types import Embeddings, Prompt
 
 MODALITY = "image"

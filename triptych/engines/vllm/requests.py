@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.sampling_params import SamplingParams as VllmSamplingParams
 
-from triptych.devices.transfer import to_tensor
 from triptych.engines.vllm.mrope_input import mrope_input
-from triptych.types import Embeddings, Prompt, Sampling, Scores
+from triptych.runtime.devices.transfer import to_tensor
+from triptych.types import Embeddings, Prompt, SamplingParams, TokenLogprobs
 
 
 async def engine_input(renderer: Any, prompt: Prompt, embeddings: Sequence[Embeddings], dtype: torch.dtype) -> Any:
@@ -22,7 +23,7 @@ async def engine_input(renderer: Any, prompt: Prompt, embeddings: Sequence[Embed
 def engine_prompt(prompt: Prompt, embeddings: Sequence[Embeddings], dtype: torch.dtype) -> dict[str, Any]:
     if not prompt.media:
         return {"prompt_token_ids": prompt.token_ids}
-    rows = [to_tensor(medium).to(dtype) for medium in embeddings]
+    rows = [to_tensor(each).to(dtype) for each in embeddings]
     # Zeros where there is text, because the prefix cache hashes every row.
     embeds = torch.zeros(len(prompt.token_ids), rows[0].shape[1], dtype=dtype)
     is_text = torch.ones(len(embeds), dtype=torch.bool)
@@ -32,8 +33,8 @@ def engine_prompt(prompt: Prompt, embeddings: Sequence[Embeddings], dtype: torch
     return {"prompt_embeds": embeds, "prompt_token_ids": prompt.token_ids, "prompt_is_token_ids": is_text.tolist()}
 
 
-def sampling_params(sampling: Sampling, grammar: str | None) -> SamplingParams:
-    return SamplingParams(
+def sampling_params(sampling: SamplingParams, grammar: str | None) -> VllmSamplingParams:
+    return VllmSamplingParams(
         max_tokens=sampling.max_tokens,
         # vLLM takes no top_p of 0, and reads a seed of -1 as none.
         temperature=sampling.temperature if sampling.top_p else 0.0,
@@ -53,7 +54,7 @@ def sampling_params(sampling: Sampling, grammar: str | None) -> SamplingParams:
     )
 
 
-def scores(token: int, logprobs: dict[int, Any], count: int) -> Scores:
+def scores(token: int, logprobs: dict[int, Any], count: int) -> TokenLogprobs:
     """vLLM lists the chosen token among the best, wherever it ranks."""
     ranked = sorted(((other, entry.logprob) for other, entry in logprobs.items()), key=lambda pair: -pair[1])
-    return Scores(logprobs[token].logprob, ranked[:count])
+    return TokenLogprobs(logprobs[token].logprob, ranked[:count])

@@ -7,16 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from triptych.errors import Unavailable
-from triptych.types import Prompt, Sampling, TokenChunk
+from triptych.types import Prompt, SamplingParams, TokenChunk
 
-Generate = Callable[[Prompt, Sampling], AsyncGenerator[TokenChunk, None]]
+Generate = Callable[[Prompt, SamplingParams], AsyncGenerator[TokenChunk, None]]
 
 
-async def going_on(generate: Generate, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[TokenChunk, None]:
+async def going_on(generate: Generate, prompt: Prompt, sampling: SamplingParams) -> AsyncGenerator[TokenChunk, None]:
     """A grammar, or a penalty on the output, has a state that only writing the answer again restores."""
-    written = list(sampling.written)
-    if written and (prompt.form.grammar or sampling.presence_penalty or sampling.frequency_penalty):
-        left = written
+    resume_tokens = list(sampling.resume_tokens)
+    if resume_tokens and (prompt.form.grammar or sampling.presence_penalty or sampling.frequency_penalty):
+        left = resume_tokens
         async with aclosing(generate(prompt, sampling)) as chunks:
             async for chunk in chunks:
                 known = min(len(left), len(chunk.token_ids))
@@ -29,8 +29,10 @@ async def going_on(generate: Generate, prompt: Prompt, sampling: Sampling) -> As
             return
         if prompt.form.grammar:
             raise Unavailable("The decoder was replaced in mid-answer. Send the request again.", "stage_unavailable")
-    rest = replace(sampling, max_tokens=sampling.max_tokens - len(written), seed=sampling.seed + len(written))
-    async with aclosing(generate(_extended(prompt, written), rest)) as chunks:
+    rest = replace(
+        sampling, max_tokens=sampling.max_tokens - len(resume_tokens), seed=sampling.seed + len(resume_tokens)
+    )
+    async with aclosing(generate(_extended(prompt, resume_tokens), rest)) as chunks:
         async for chunk in chunks:
             yield chunk
 

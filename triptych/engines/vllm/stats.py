@@ -5,14 +5,14 @@ from typing import Any
 
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from triptych.engines.effort import Effort
+from triptych.engines.load_estimator import LoadEstimator
 
 
 class Steps:
     """vLLM's steps run in another process, so one lasts from `began` until it is reported."""
 
     def __init__(self) -> None:
-        self.effort, self.began = Effort(), time.monotonic()
+        self.effort, self.began = LoadEstimator(), time.monotonic()
 
 
 class StepStats(StatLoggerBase):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from triptych.engines.native.drafts.drafter import Odds
 from triptych.engines.native.request import Request
-from triptych.types import Hint
+from triptych.types import DraftHint
 
 MOST_TOKENS = 15
 
@@ -36,7 +36,7 @@ class TextDrafter:
     def propose(self, requests: list[Request], hidden: Tensor, rows: list[int], floor: float) -> list[list[int]]:
         return [self._draft(r, r.prompt.hint, floor) if r.prompt.hint else [] for r in requests]
 
-    def _draft(self, request: Request, hint: Hint, floor: float) -> list[int]:
+    def _draft(self, request: Request, hint: DraftHint, floor: float) -> list[int]:
         if request not in self._pages:
             self._pages[request] = _Page(hint)
         page, output = self._pages[request], request.tokens[request.prompt_length :]
@@ -90,7 +90,7 @@ class TextDrafter:
 
 
 class _Page:
-    def __init__(self, hint: Hint) -> None:
+    def __init__(self, hint: DraftHint) -> None:
         # PDFium marks a word that a line break has split.
         self.text = " ".join(re.sub(r"[\x02\ufffe]\s*", "", unicodedata.normalize("NFKC", hint.text)).split())
         self.places = [place for place, letter in enumerate(self.text) if letter != " "]

@@ -1,0 +1,1 @@
+"""Language and vision-language models: messages and media in, text out."""

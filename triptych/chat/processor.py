@@ -1,0 +1,132 @@
+"""The media stage, on CPUs: files become pieces, messages become token ids, and a parser's output becomes a page.
+
+Its methods are safe in threads.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, cached_property
+
+from triptych.documents.layout import as_jpeg, lay_out
+from triptych.errors import BadRequest, check_fits, context_exceeded
+from triptych.media.images import decode_image, open_image, upright_size
+from triptych.media.pages.source import PageSource
+from triptych.media.recording import Recording
+from triptych.media.video import Video
+from triptych.models.model import Model
+from triptych.models.registry import open_family
+from triptych.models.vision import Prepared, VisionFamily, media_of
+from triptych.settings import Limits
+from triptych.text.answers.form import Forms
+from triptych.text.page import Page
+from triptych.types import (
+    ChatOptions,
+    ClipRef,
+    Document,
+    MediaInfo,
+    MediaSource,
+    Message,
+    PageInfo,
+    PageOptions,
+    PageRef,
+    ParserOutput,
+    Prompt,
+)
+
+# For a model that has no wish of its own.
+_DPI = 144
+
+
+class MediaProcessor:
+    def __init__(self, model: Model, limits: Limits, pages: PageSource) -> None:
+        self._family, self._limits, self._pages = open_family(model), limits, pages
+        self._family.load_preprocessing()
+        self._dialect = self._family.dialect
+        self._dpi = self._dialect.dpi if self._dialect else _DPI
+
+    def count_pages(self, document: Document, to_parse: bool) -> int:
+        if to_parse:
+            self.check_parses()
+        return self._pages.count(document)
+
+    def check_parses(self) -> None:
+        if not self._dialect:
+            raise BadRequest(f"'{self._family.model.name}' does not parse pages.", "unsupported_model").at("model")
+
+    def check(self, source: MediaSource) -> None:
+        """Refuses what the file's header gives away, without decoding it."""
+        if isinstance(source.data, bytes):
+            open_image(source.data, self._limits.max_pixels)
+        elif isinstance(source.data, ClipRef):
+            _ = self._recording(source.data).packets
+
+    def check_context(self, sources: list[MediaSource]) -> int:
+        """Refuses images whose headers show that they cannot all fit the context. Returns the context's length."""
+        assert isinstance(self._family, VisionFamily)
+        tokens = 0
+        for source in sources:
+            # A damaged image is refused as it is decoded, with its place in the request.
+            with suppress(BadRequest):
+                if isinstance(source.data, bytes):
+                    tokens += self._family.image_tokens(
+                        *upright_size(source.data, self._limits.max_pixels), source.detail
+                    )
+        if tokens > self._family.context:
+            raise context_exceeded(f"over {tokens}", self._family.context)
+        return self._family.context
+
+    def check_layout(self, media_info: MediaInfo, width: int) -> None:
+        """For embeddings that no encoder of ours has made."""
+        family = self._family
+        assert isinstance(family, VisionFamily)
+        _ = family.template  # A parser has none, and refuses.
+        if (media_info.tokens, width) != (needed := (family.count_rows(media_info), family.row_width)):
+            raise BadRequest(
+                f"the embeddings are {[media_info.tokens, width]}, but this layout needs {list(needed)}.",
+                "invalid_value",
+            )
+
+    def prepare(self, source: MediaSource) -> Prepared:
+        """A blank page that is to be parsed has no pieces."""
+        assert isinstance(self._family, VisionFamily)
+        if isinstance(source.data, ClipRef):
+            recording, options = self._recording(source.data), source.data.options
+            if options.kind == "audio":
+                media_info, pieces = self._family.prepare_audio(source.key, recording)
+            else:
+                media_info, pieces = self._family.prepare_video(source.key, Video(recording), options, source.detail)
+            return replace(media_info, adapter=source.adapter), pieces
+        page_info = None
+        if not isinstance(source.data, PageRef):
+            image = decode_image(source.data, self._limits.max_pixels)
+        elif source.data.attempt is None:
+            image, _ = self._pages.render(source.data, self._dpi)
+        else:
+            image, page_info = self._pages.inspect(source.data, self._dpi)
+            if page_info.blank:
+                return MediaInfo(source.key, (), 0, page=page_info), []
+        media_info, pieces = self._family.prepare(source.key, image, source.detail)
+        return replace(media_info, adapter=source.adapter, page=page_info), pieces
+
+    def lay_out(self, page: PageRef, page_info: PageInfo, output: ParserOutput, options: PageOptions) -> Page:
+        assert self._dialect
+        picture = cache(lambda: self._pages.render(page, self._dpi)[0])
+        laid_out = lay_out(page.index, page_info, output, self._dialect, picture if options.with_images else None)
+        return replace(laid_out, image=as_jpeg(picture())) if options.with_page else laid_out
+
+    def prompt(self, messages: list[Message], options: ChatOptions) -> Prompt:
+        """Refuses a prompt that is too long, or a schema that cannot be kept, before any image is encoded for it."""
+        self._forms.check(messages, options)
+        if (rows := sum(media_info.tokens for media_info in media_of(messages))) > self._family.context:
+            raise context_exceeded(f"over {rows}", self._family.context)
+        prompt = self._family.prompt(messages, options)
+        check_fits(len(prompt.token_ids) + (options.max_tokens or 1), self._family.context)
+        return replace(prompt, form=self._forms.form(prompt.token_ids, options))
+
+    @cached_property
+    def _forms(self) -> Forms:
+        family = self._family
+        return Forms(family.template, family.vocabulary, family.wraps_answers, bool(family.thinking_suffixes))
+
+    def _recording(self, clip: ClipRef) -> Recording:
+        return Recording(clip.document.data, clip.options.kind, self._limits)

@@ -1,0 +1,33 @@
+"""A pipeline's stages, from its kind."""
+
+from collections.abc import Callable
+from typing import Any
+
+from triptych.imagegen.diffusers.architectures import kind_of, runs_in_stages
+from triptych.imagegen.diffusers.codec import PipelineCodec
+from triptych.imagegen.diffusers.flux import FluxDenoiser
+from triptych.imagegen.diffusers.text_encoder import TextEncoder
+from triptych.imagegen.diffusers.unet import UnetDenoiser
+from triptych.imagegen.diffusers.whole import WholePipeline
+from triptych.imagegen.diffusion import Diffusion
+from triptych.imagegen.vae import Vae
+from triptych.models.model import Model
+from triptych.runtime.devices.device import Device
+from triptych.settings import StageName
+
+
+def open_stages(
+    model: Model, names: tuple[StageName, ...], claim: Callable[[StageName], Device]
+) -> dict[StageName, Any]:
+    return {name: _open(model, name, claim(name)) for name in names}
+
+
+def _open(model: Model, name: StageName, device: Device) -> Any:
+    if not runs_in_stages(model.checkpoint, model.settings):
+        return WholePipeline(model, device)
+    if name == "encoder":
+        return TextEncoder(model, device)
+    if name == "vae":
+        return Vae(PipelineCodec(model, device), device)
+    denoiser = FluxDenoiser if kind_of(model.checkpoint) == "Flux" else UnetDenoiser
+    return Diffusion(denoiser(model, device), device, model.settings.diffusion.max_running)

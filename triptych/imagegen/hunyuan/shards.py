@@ -1,0 +1,84 @@
+"""The backbone across ranks. Each has some of the heads, and a slice of the width of every expert.
+
+So every rank does the same work whatever the router chooses, and each block's outputs are added up.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triptych.errors import LoadError
+from triptych.imagegen.hunyuan.backbone import Backbone, Shape
+from triptych.runtime.devices.ranks import Ranks
+
+# Grouped products need rows of a multiple of 16 bytes.
+_ALIGNMENT = 8
+
+
+def shard_shape(shape: Shape, size: int) -> Shape:
+    if shape.num_key_value_heads % size or any(width % (size * _ALIGNMENT) for width in shape.expert_width):
+        raise LoadError(
+            f"tensor_parallel is {size}, but must divide the {shape.num_key_value_heads} KV heads, "
+            f"and the experts' width into multiples of {_ALIGNMENT}"
+        )
+    return replace(
+        shape,
+        num_attention_heads=shape.num_attention_heads // size,
+        num_key_value_heads=shape.num_key_value_heads // size,
+        expert_width=tuple(width // size for width in shape.expert_width),
+        shared_width=tuple(width // size for width in shape.shared_width),
+    )
+
+
+def add_up_blocks(backbone: Backbone, ranks: Ranks) -> None:
+    layers: Any = backbone.layers
+    for block in (block for layer in layers for block in (layer.self_attn, layer.mlp) if ranks.size > 1):
+        block.register_forward_hook(lambda _block, _inputs, output: ranks.add_up(output))
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A stored tensor, as one rank's backbone holds it. `shape` is the whole model's."""
+
+    name: str
+    stored: Any
+    shape: Shape
+    ranks: Ranks
+
+    def get_shape(self) -> list[int]:
+        try:
+            return list(self._arranged(torch.empty(self.stored.get_shape(), device="meta")).shape)
+        except RuntimeError:
+            return list(self.stored.get_shape())
+
+    def __getitem__(self, everything: Any) -> Tensor:
+        return self._arranged(self.stored[everything])
+
+    def _arranged(self, tensor: Tensor) -> Tensor:
+        if self.name.endswith("qkv_proj.weight"):
+            # Stored by KV head: its queries, its key and its value.
+            groups = self._own(tensor.unflatten(0, (self.shape.num_key_value_heads, -1, self.shape.head_dim)), 0)
+            return torch.cat((groups[:, :-2].flatten(0, 1), groups[:, -2], groups[:, -1])).flatten(0, 1)
+        if self.name.endswith("gate_and_up_proj.weight"):
+            # Despite its name, the gate is stored last.
+            return self._own(tensor.unflatten(0, (2, -1)), 1).flip(0).flatten(0, 1)
+        return self._own(tensor, 1) if self.name.endswith(("o_proj.weight", "down_proj.weight")) else tensor
+
+    def _own(self, tensor: Tensor, axis: int) -> Tensor:
+        return tensor.chunk(self.ranks.size, axis)[self.ranks.rank]
+
+
+def gather_heads(cache: Tensor, ranks: Ranks) -> Tensor:
+    """From each rank's [layers, tokens, 2 * kv_heads, dim] to the whole model's."""
+    if ranks.size == 1:
+        return cache
+    whole = cache.new_zeros(*cache.shape[:2], 2, ranks.size, cache.shape[2] // 2, cache.shape[3])
+    whole[:, :, :, ranks.rank] = cache.unflatten(2, (2, -1))
+    return ranks.add_up(whole).flatten(2, 4)
+
+
+def own_heads(cache: Tensor, ranks: Ranks) -> Tensor:
+    """The reverse of `gather_heads`."""
+    return cache.unflatten(2, (2, ranks.size, -1))[:, :, :, ranks.rank].flatten(2, 3)

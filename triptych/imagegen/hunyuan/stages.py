@@ -1,0 +1,58 @@
+"""The model's stages in one replica. A decoder and a diffusion stage that share one also share the backbone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from triptych.chat.encoder import Encoder
+from triptych.engines.native.engine import NativeEngine
+from triptych.imagegen.diffusion import Diffusion
+from triptych.imagegen.hunyuan import vae
+from triptych.imagegen.hunyuan.denoiser import HunyuanDenoiser
+from triptych.imagegen.hunyuan.family import HunyuanImage3
+from triptych.imagegen.hunyuan.reasoner import Reasoner
+from triptych.imagegen.vae import Vae
+from triptych.models.model import Model
+from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.ranks import Ranks
+from triptych.settings import StageName
+
+# Beside a diffusion stage, the decoder's cache cannot take all the memory that is left.
+_CONTEXTS_WHEN_TOGETHER = 4
+
+
+class HunyuanCodec:
+    def __init__(self, family: HunyuanImage3, device: Device) -> None:
+        self._decoder = family.load_part(lambda: vae.Decoder(family.facts["vae"]), device, "vae.decoder.")
+
+    def decode(self, latents: Tensor) -> Image.Image:
+        pixels = (self._decoder(latents)[0].float() * 127.5 + 127.5).round().clamp(0, 255)
+        return Image.fromarray(pixels.to(torch.uint8).permute(1, 2, 0).cpu().numpy())
+
+
+def open_stages(
+    model: Model, names: tuple[StageName, ...], claim: Callable[[StageName], Device], ranks: Ranks
+) -> dict[StageName, Any]:
+    """The encoder and the VAE are small, and run on the first rank alone."""
+    family, stages, settings = ranks.make(HunyuanImage3, model), dict[StageName, Any](), model.settings
+    if "encoder" in names:
+        stages["encoder"] = Encoder(family, claim("encoder"))
+    if "vae" in names:
+        stages["vae"] = Vae(HunyuanCodec(family, device := claim("vae")), device)
+    devices = {name: claim(name) for name in names if name in ("decoder", "diffusion")}
+    if devices:
+        backbone = ranks.make(family.load_decoder, next(iter(devices.values())), "decoder" in names)
+    if "decoder" in names:
+        usual = _CONTEXTS_WHEN_TOGETHER * family.context if "diffusion" in names else None
+        sizes = {"drafters": (), "kv_cache_tokens": settings.decoder.kv_cache_tokens or usual}
+        decoder = settings.decoder.model_copy(update=sizes)
+        engine = NativeEngine(backbone, family.vocabulary, devices["decoder"], decoder, family.context)
+        stages["decoder"] = Reasoner(family, engine, None if "diffusion" in names else claim("decoder"))
+    if "diffusion" in names:
+        denoiser = HunyuanDenoiser(family, backbone, devices["diffusion"])
+        beside = [engine.has_requests] if "decoder" in names else []
+        stages["diffusion"] = Diffusion(denoiser, devices["diffusion"], settings.diffusion.max_running, *beside)
+    return stages

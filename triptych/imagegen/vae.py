@@ -1,0 +1,44 @@
+"""The VAE stage: latents to a file, and an edit's picture to latents."""
+
+import asyncio
+from typing import Any, Protocol
+
+from PIL.Image import Image
+from torch import Tensor
+
+from triptych.imagegen.files import save
+from triptych.imagegen.types import ImageParams, Sources, Tensors
+from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.transfer import to_tensor
+from triptych.runtime.worker import DeviceThread
+from triptych.types import Embeddings
+
+
+class Codec(Protocol):
+    """One whose model edits from latents also has `encode`, from `Sources` to `Tensors`."""
+
+    def decode(self, latents: Tensor) -> Image | None:
+        """From [1, channels, height, width]. None if the safety checker rejects it."""
+
+
+class Vae:
+    def __init__(self, codec: Codec, device: Device) -> None:
+        self._codec: Any = codec
+        self._device, self._worker = device, DeviceThread("vae", device)
+
+    async def encode(self, sources: Sources) -> Tensors:
+        size = sum(picture.size for picture in sources.pictures)
+        return await self._worker.run_checked("encode", size, self._codec.encode, sources)
+
+    async def decode(self, params: ImageParams, latents: Embeddings) -> bytes | None:
+        def decode() -> Image | None:
+            return self._codec.decode(to_tensor(latents).to(self._device.torch, self._device.dtype))
+
+        image = await self._worker.run_checked("decode", latents.data.size, decode)
+        return None if image is None else await asyncio.to_thread(save, image, params)
+
+    def check_health(self) -> None:
+        self._worker.health.check()
+
+    def stats(self) -> dict[str, int]:
+        return self._worker.stats()

@@ -1,0 +1,40 @@
+"""Adapters on a tower's linear layers. The base weights stay as they are, so all adapters share them."""
+
+from collections.abc import Callable, Iterable
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from triptych.models.adapters.source import Adapter
+from triptych.models.adapters.weights import factors, misfit
+
+
+class EncoderAdapters:
+    """Set `active` to an adapter's name, or to None for the base model, before running the tower."""
+
+    def __init__(self, tower: nn.Module, adapters: Iterable[Adapter], checkpoint_name: Callable[[str], str]) -> None:
+        self.active: str | None = None
+        linears = {checkpoint_name(p): (p, m) for p, m in tower.named_modules() if isinstance(m, nn.Linear)}
+        adapted: dict[str, _Adapted] = {}
+        for adapter in adapters:
+            for layer, down, up in factors(adapter, adapter.encoder_layers):
+                if layer not in linears or linears[layer][1].weight.shape != (len(up), down.shape[1]):
+                    raise misfit(adapter, layer)
+                path, linear = linears[layer]
+                wrapper = adapted.setdefault(path, _Adapted(linear, lambda: self.active))
+                wrapper.factors[adapter.name] = down.to(linear.weight), up.to(linear.weight)
+        for path, wrapper in adapted.items():
+            tower.set_submodule(path, wrapper)
+
+
+class _Adapted(nn.Module):
+    def __init__(self, base: nn.Linear, active: Callable[[], str | None]) -> None:
+        super().__init__()
+        self.base, self.active = base, active
+        self.factors: dict[str | None, tuple[Tensor, Tensor]] = {}
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.active() not in self.factors:
+            return self.base(x)
+        down, up = self.factors[self.active()]
+        return self.base(x) + F.linear(F.linear(x, down), up)

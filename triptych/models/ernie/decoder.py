@@ -1,0 +1,73 @@
+"""ERNIE-4.5-VL's decoder: Llama's, with one group of experts for text and another for images and video."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from triptych.errors import LoadError
+from triptych.models.llama.decoder import MLP, Llama, Traits
+from triptych.models.moe import Experts
+from triptych.models.network import Attend
+from triptych.runtime import kernels
+from triptych.runtime.rotary import Angles
+
+
+class TwoGroups(nn.Module):
+    keeps_float32 = True  # its own parameters, which are the routers'
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        count, width, inner = config.moe_num_experts, config.hidden_size, config.moe_intermediate_size
+        self.k, self.least_sum = config.moe_k, config.moe_norm_min
+        self.routers = nn.Parameter(torch.empty(2, count, width))
+        self.preferences = nn.Parameter(torch.empty(2, count))
+        self.groups = nn.ModuleList(Experts(count, width, each) for each in inner)
+        self.shared_experts = MLP(config, inner[0] * config.moe_num_shared_experts)
+
+    def forward(self, x: Tensor, visual: Tensor) -> Tensor:
+        odds = F.linear(x.float(), self.routers.flatten(0, 1)).unflatten(1, (2, -1)).softmax(-1)
+        # Preferences sway the choice of experts, but not their weights.
+        chosen = (odds + self.preferences).topk(self.k).indices
+        weights = odds.gather(2, chosen)
+        weights = (weights / weights.sum(-1, keepdim=True).clamp(min=self.least_sum)).to(x.dtype)
+        out = self.shared_experts(x)
+        for index, member in enumerate((~visual, visual)):
+            out = out + self.groups[index](x, chosen[:, index], weights[:, index], member)
+        return out
+
+    def stored(self) -> Iterator[tuple[str, Tensor]]:
+        """Views of the routers and the groups, as the checkpoint names and shapes them."""
+        yield "gate.weight", self.routers.data[0].T
+        yield "gate.weight_1", self.routers.data[1].T
+        yield "moe_statics.e_score_correction_bias", self.preferences.data
+        groups: Any = self.groups
+        experts = [pair for group in groups for pair in zip(group.gate_up.data, group.down.data, strict=True)]
+        for number, (gate_up, down) in enumerate(experts):
+            for name, tensor in zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True):
+                yield f"experts.{number}.{name}_proj.weight", tensor
+
+
+class Ernie(Llama):
+    def __init__(self, config: Any, traits: Traits, visual_ids: Sequence[int]) -> None:
+        if config.use_bias or not config.moe_num_shared_experts:
+            raise LoadError("ERNIE needs use_bias off, and shared experts")
+        super().__init__(config, traits)
+        self.visual_ids = nn.Buffer(torch.tensor(visual_ids), persistent=False)
+        for layer, kind in zip(self.layers, config.mlp_layer_types, strict=True):
+            if kind == "sparse":
+                layer.mlp = TwoGroups(config)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """A last column says which tokens go to the visual experts."""
+        visual = (token_ids[:, None] == self.visual_ids).any(1, keepdim=True)
+        return torch.cat((self.embed_tokens(token_ids), visual), dim=1)
+
+    def forward(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
+        x, visual = x[:, :-1].contiguous(), x[:, -1:].bool()
+        residual = torch.zeros_like(x)
+        for layer in self.layers:
+            x = layer(x, residual, angles, attend, *[visual] * isinstance(layer.mlp, TwoGroups))
+        return kernels.on(x).add_rms_norm_(residual, x, self.norm.weight, self.config.rms_norm_eps)

@@ -1,1 +1,0 @@
-"""HunyuanImage-3's networks. Their parameters have the published names, but for the backbone's."""

@@ -1,0 +1,1 @@
+"""Idefics3, SmolVLM and granite-docling."""

@@ -1,0 +1,1 @@
+"""Keye-VL Preview and Keye-VL 1.5."""

@@ -1,0 +1,110 @@
+"""The Llama decoder and its near relatives, over a flat batch of tokens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from triptych.errors import LoadError
+from triptych.models.network import Attend, Network
+from triptych.runtime import kernels
+from triptych.runtime.linear import Stacked
+from triptych.runtime.rotary import Angles, Layout, Rotary
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What sets a decoder apart from Llama's, and is not in its config."""
+
+    qkv_bias: bool = False  # on q, k and v but not o_proj, whatever the config's attention_bias says
+    qk_norm: bool = False
+    output_norms: bool = False  # on each block's output, before it joins the residual
+    stored_gate_up: bool = False  # the checkpoint has the MLP's first two layers as one
+    adjacent_pairs: bool = False
+    layout: Layout | None = None
+
+
+_TRAITS = {"llama": Traits(), "qwen2": Traits(qkv_bias=True), "qwen3": Traits(qk_norm=True)}
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Any, traits: Traits, dim: int, index: int) -> None:
+        super().__init__()
+        self.index, self.dim, self.eps = index, dim, config.rms_norm_eps
+        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        bias = getattr(config, "attention_bias", False)
+        widths = {"q_proj": self.heads * dim, "k_proj": self.kv_heads * dim, "v_proj": self.kv_heads * dim}
+        self.qkv = Stacked(config.hidden_size, widths, bias or traits.qkv_bias)
+        self.o_proj = nn.Linear(self.heads * dim, config.hidden_size, bias and not traits.qkv_bias)
+        self.normed = traits.qk_norm
+        if self.normed:
+            self.q_norm, self.k_norm = nn.RMSNorm(dim), nn.RMSNorm(dim)
+
+    def forward(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
+        qkv = self.qkv(x).view(x.shape[0], -1, self.dim)
+        norms = (self.q_norm.weight, self.k_norm.weight) if self.normed else None
+        kernels.on(x).rotate_(qkv[:, : self.heads + self.kv_heads], angles, self.heads, norms, self.eps)
+        return self.o_proj(attend(self.index, qkv[:, : self.heads], qkv[:, self.heads :]))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: Any, width: int, stored_as_one: bool = False) -> None:
+        super().__init__()
+        bias = getattr(config, "mlp_bias", False)
+        parts = {"gate_up_proj": 2 * width} if stored_as_one else {"gate_proj": width, "up_proj": width}
+        self.gate_up = Stacked(config.hidden_size, parts, bias)
+        self.down_proj = nn.Linear(width, config.hidden_size, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(kernels.on(x).silu_mul(self.gate_up(x)))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Any, traits: Traits, dim: int, index: int) -> None:
+        super().__init__()
+        self.eps, self.output_norms = config.rms_norm_eps, traits.output_norms
+        self.input_layernorm = nn.RMSNorm(config.hidden_size)
+        self.self_attn = Attention(config, traits, dim, index)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size)
+        self.mlp: nn.Module = MLP(config, config.intermediate_size, traits.stored_gate_up)
+        if self.output_norms:
+            self.post_self_attn_layernorm = nn.RMSNorm(config.hidden_size, self.eps)
+            self.post_mlp_layernorm = nn.RMSNorm(config.hidden_size, self.eps)
+
+    def forward(self, x: Tensor, residual: Tensor, angles: Angles, attend: Attend, *for_mlp: Tensor) -> Tensor:
+        """`x` is the last block's output. It is added to `residual` in place, together with the next norm."""
+        add_norm = kernels.on(x).add_rms_norm_
+        x = self.self_attn(add_norm(residual, x, self.input_layernorm.weight, self.eps), angles, attend)
+        x = self.post_self_attn_layernorm(x) if self.output_norms else x
+        x = self.mlp(add_norm(residual, x, self.post_attention_layernorm.weight, self.eps), *for_mlp)
+        return self.post_mlp_layernorm(x) if self.output_norms else x
+
+
+class Llama(Network):
+    def __init__(self, config: Any, traits: Traits | None = None) -> None:
+        if not traits and config.model_type not in _TRAITS:
+            raise LoadError(f"the decoder type '{config.model_type}' is not supported")
+        if config.hidden_act != "silu":
+            raise LoadError(f"hidden_act '{config.hidden_act}' is not supported; silu is")
+        if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+            raise LoadError("sliding-window attention is not supported")
+        super().__init__(config, getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+        self.traits = traits or _TRAITS[config.model_type]
+        self.layers = nn.ModuleList(
+            Layer(config, self.traits, self.head_dim, index) for index in range(config.num_hidden_layers)
+        )
+        self.norm = nn.RMSNorm(config.hidden_size)
+
+    def rotary(self, device: torch.device) -> Rotary:
+        return Rotary.of(self.config, self.head_dim, device, self.traits.layout, self.traits.adjacent_pairs)
+
+    def forward(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
+        """Media rows may be several times as wide. Each further part is added after one of the first layers."""
+        x, *deeper = x.split(self.config.hidden_size, dim=1)
+        x = x.contiguous()
+        residual = torch.zeros_like(x)
+        for layer in self.layers:
+            x = layer(x, residual, angles, attend)
+            x = x + deeper.pop(0) if deeper else x
+        return kernels.on(x).add_rms_norm_(residual, x, self.norm.weight, self.config.rms_norm_eps)

@@ -1,0 +1,67 @@
+"""Nemotron Parse's decoder: mBART's layers, with shared key heads, and with no positions or cross-attention."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from triptych.models.network import Attend, Network
+from triptych.runtime.linear import Stacked
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Any, index: int) -> None:
+        super().__init__()
+        width, self.index, self.heads, self.dim = config.hidden_size, index, config.num_attention_heads, config.head_dim
+        shared = config.num_key_value_heads * self.dim
+        self.qkv = Stacked(width, {"q_proj": width, "k_proj": shared, "v_proj": shared}, bias=True)
+        self.out_proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, attend: Attend) -> Tensor:
+        qkv = self.qkv(x).view(x.shape[0], -1, self.dim)
+        return self.out_proj(attend(self.index, qkv[:, : self.heads], qkv[:, self.heads :]))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Any, index: int) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.self_attn_layer_norm, self.self_attn = nn.LayerNorm(width), Attention(config, index)
+        self.final_layer_norm = nn.LayerNorm(width)
+        self.fc1, self.fc2 = nn.Linear(width, config.intermediate_size), nn.Linear(config.intermediate_size, width)
+
+    def forward(self, x: Tensor, attend: Attend) -> Tensor:
+        x = x + self.self_attn(self.self_attn_layer_norm(x), attend)
+        return x + self.fc2(F.gelu(self.fc1(self.final_layer_norm(x))))
+
+
+class PrefixMBart(Network):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config, config.head_dim)
+        width = config.hidden_size
+        self.layernorm_embedding, self.layer_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.layers = nn.ModuleList(Layer(config, index) for index in range(config.num_hidden_layers))
+        self.extra_proj, self.extra_heads = (
+            nn.ModuleList(nn.Linear(width, width) for _ in range(config.num_extra_heads)) for _ in range(2)
+        )
+        self.has_mtp = config.num_extra_heads > 0
+
+    @property
+    def eagle3_taps(self) -> tuple[int, ...]:
+        """Where an EAGLE-3 drafter reads, unless its own config says otherwise."""
+        return 2, len(self.layers) // 2, len(self.layers) - 3
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """Only text is scaled. A page's rows go in as they are."""
+        return self.embed_tokens(token_ids) * self.config.embed_scale
+
+    def forward(self, x: Tensor, angles: None, attend: Attend) -> Tensor:
+        x, tapped = self.layernorm_embedding(x), []
+        for index, layer in enumerate(self.layers):
+            tapped += [x] * (index in self.taps)
+            x = layer(x, attend)
+        return torch.cat((self.layer_norm(x), *tapped), dim=1) if tapped else self.layer_norm(x)
+
+    def predict_next(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
+        return self.lm_head(self.extra_heads[0](hidden + self.extra_proj[0](self.embed_tokens(token_ids))))

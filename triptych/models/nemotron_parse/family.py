@@ -1,0 +1,153 @@
+"""Nemotron 3.5 Parse: a whole page through C-RADIO, as the prefix of a small decoder."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+from triptych.engines.vllm.plugin import PREFIX_MBART
+from triptych.errors import BadRequest, LoadError
+from triptych.models.nemotron_parse.decoder import PrefixMBart
+from triptych.models.nemotron_parse.encoder import MERGE, RadioConfig, RadioWithNeck
+from triptych.models.nemotron_parse.output import NEMOTRON, TASK
+from triptych.models.network import Network
+from triptych.models.vision import Prepared, VisionFamily
+from triptych.runtime.checkpoints.config import ConfigDict
+from triptych.runtime.checkpoints.source import read_json
+from triptych.text.dialect import Dialect
+from triptych.text.template import ChatTemplate
+from triptych.types import Detail, MediaInfo, MediaSpan, Prompt
+
+# The config names its tower as timm does: width, layers, heads, MLP width.
+_TOWERS = {
+    "vit_small_patch16_224": (384, 12, 6, 1536),
+    "vit_base_patch16_224": (768, 12, 12, 3072),
+    "vit_large_patch16_224": (1024, 24, 16, 4096),
+    "vit_huge_patch16_224": (1280, 32, 16, 5120),
+    "vit_so400m_patch16_224": (1152, 27, 16, 4304),
+}
+_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+class NemotronParse(VisionFamily):
+    """A medium's grid is its rows and columns of tokens, after which comes a summary."""
+
+    @property
+    def dialect(self) -> Dialect:
+        return NEMOTRON
+
+    def read_config(self) -> PreTrainedConfig:
+        """The decoder's sizes, under Llama's names. The checkpoint's own config class is code, which is not run."""
+        top = ConfigDict(self.model.checkpoint.config)
+        top.require("image_size")
+        decoder = top["decoder"]
+        if not (decoder.get("causal_vision_prefix") and top.get("navit_packing")) or decoder["add_cross_attention"]:
+            raise LoadError("Parse needs causal_vision_prefix and navit_packing on, and add_cross_attention off")
+        if decoder["activation_function"] != "gelu":
+            raise LoadError(f"activation_function '{decoder['activation_function']}' is not supported; gelu is")
+        width, heads = decoder["d_model"], decoder["decoder_attention_heads"]
+        sizes = dict(
+            vocab_size=decoder["vocab_size"],
+            hidden_size=width,
+            intermediate_size=decoder["decoder_ffn_dim"],
+            num_hidden_layers=decoder["decoder_layers"],
+            num_attention_heads=heads,
+            num_key_value_heads=decoder.get("self_attention_kv_heads") or heads,
+            head_dim=width // heads,
+            max_position_embeddings=top["max_sequence_length"],
+            embed_scale=width**0.5 if decoder["scale_embedding"] else 1.0,
+            num_extra_heads=top.get("num_extra_heads", 0),
+            tie_word_embeddings=bool(top.get("tie_word_embeddings") or decoder.get("tie_word_embeddings")),
+            eos_token_id=top.get("eos_token_id"),
+        )
+        return PreTrainedConfig(**sizes)
+
+    @cached_property
+    def tower_config(self) -> RadioConfig:
+        encoder = ConfigDict(self.model.checkpoint.config)["encoder"]
+        args = encoder["args"]
+        patch = encoder["patch_size"]
+        pixels = read_json(self.folder / "preprocessor_config.json")
+        if args["model"] not in _TOWERS:
+            raise LoadError(f"the tower '{args['model']}' is not supported; {', '.join(_TOWERS)} are")
+        teachers = args.get("teachers") or []
+        classes = len({teacher["name"] for teacher in teachers}) if args.get("cls_token_per_teacher") else 1
+        multiple = args.get("register_multiple")
+        registers = args.get("cpe_num_registers") or (multiple - classes % multiple if multiple else 0)
+        return RadioConfig(
+            *_TOWERS[args["model"]],
+            patch=patch,
+            table_side=round(args.get("cpe_max_size", 2048) / patch),
+            prefix_tokens=classes + registers,
+            summary_tokens=tuple(i for i, t in enumerate(teachers) if t.get("use_summary", True)) or (0,),
+            out_width=self.text_config.hidden_size,
+            mean=tuple(pixels.get("image_mean", _CLIP_MEAN)),
+            std=tuple(pixels.get("image_std", _CLIP_STD)),
+        )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not self.has_tokenizer:
+            raise LoadError(f"{self.folder} has no tokenizer.json")
+        return PreTrainedTokenizerFast.from_pretrained(self.folder)
+
+    @property
+    def template(self) -> ChatTemplate:
+        raise BadRequest("this model only parses pages. Send them to /v1/ocr.", "unsupported_model").at("model")
+
+    @property
+    def vllm_config(self) -> dict[str, Any]:
+        plugin = {"model_type": "llama", "architectures": [PREFIX_MBART]}
+        return self.text_config.to_dict() | self.vllm_quantization | plugin
+
+    def load_preprocessing(self) -> None:
+        _ = self.tower_config
+
+    def prepare(self, key: str, image: Image.Image, detail: Detail) -> Prepared:
+        """The one piece is the content. The tower pads it."""
+        size = content_size(image.height, image.width, *self.model.checkpoint.config["image_size"])
+        pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
+        rows, columns = self.tower_config.grid(*size)
+        tokens = self.image_tokens(image.width, image.height, detail)
+        return MediaInfo(key, (rows, columns // MERGE), tokens), [pixels.transpose(2, 0, 1).copy()]
+
+    def image_tokens(self, width: int, height: int, detail: Detail) -> int:
+        size = content_size(height, width, *self.model.checkpoint.config["image_size"])
+        rows, columns = self.tower_config.grid(*size)
+        return rows * columns // MERGE + 1
+
+    def page_prompt(self, media_info: MediaInfo) -> Prompt:
+        task = self.vocabulary.backend.encode(TASK, add_special_tokens=False).ids
+        return Prompt(
+            [self.vocabulary.added["<pad>"]] * media_info.tokens + task,
+            (MediaSpan(media_info.key, np.arange(media_info.tokens)),),
+        )
+
+    def build_encoder(self) -> nn.Module:
+        return RadioWithNeck(self.tower_config)
+
+    def build_decoder(self) -> Network:
+        return PrefixMBart(self.text_config)
+
+    def encoder_tensor(self, name: str) -> str:
+        in_radio = name.startswith(("patch_generator.", "blocks."))
+        return f"encoder.{'model_encoder.radio_model.model.' * in_radio}{name}"
+
+    def decoder_tensor(self, name: str) -> str:
+        return name if name.startswith("lm_head.") else f"decoder.{name}"
+
+    def is_unused(self, name: str) -> bool:
+        return "input_conditioner." in name or name.endswith("summary_idxs")
+
+
+def content_size(height: int, width: int, most_height: int, most_width: int) -> tuple[int, int]:
+    """Shrunk to fit, first by height and then by width, and never enlarged."""
+    ratio = width / height
+    if height > most_height:
+        height, width = most_height, int(most_height * ratio)
+    if width > most_width:
+        height, width = int(most_width / ratio), most_width
+    return max(height, 1), max(width, 1)

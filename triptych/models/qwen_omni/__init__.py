@@ -1,0 +1,1 @@
+"""The thinker of Qwen2.5-Omni."""

@@ -1,0 +1,1 @@
+"""Devices, checkpoints and kernels, and a stage's thread on its device."""

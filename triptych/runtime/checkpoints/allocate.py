@@ -1,0 +1,31 @@
+"""Networks whose parameters are allocated on their device, and left for a checkpoint to fill."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.memory import check_memory
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def allocate(build: Callable[[], M], device: Device) -> M:
+    """Buffers keep their values and dtypes. So do the dtypes of a layer that `keeps_float32`."""
+    with register_module_parameter_registration_hook(_on_meta):
+        network = build()
+    if not device.is_gpu:
+        check_memory(sum(parameter.numel() for parameter in network.parameters()) * device.dtype.itemsize)
+    for layer in network.modules():
+        dtype = torch.float32 if getattr(layer, "keeps_float32", False) else device.dtype
+        for name, unset in list(layer.named_parameters(recurse=False)):
+            setattr(layer, name, nn.Parameter(torch.empty_like(unset, dtype=dtype, device=device.torch), False))
+    return network.to(device.torch).eval()
+
+
+def _on_meta(_layer: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+    """It takes the parameter's place before the layer initialises it."""
+    return nn.Parameter(parameter.data.to("meta"), requires_grad=False)

@@ -1,0 +1,80 @@
+"""Fill a stage's tensors from safetensors files or from a seed."""
+
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from triptych.errors import LoadError
+from triptych.runtime.checkpoints.config import read_config_file
+from triptych.runtime.linear import Stacked
+
+
+def slots(module: nn.Module, rename: Callable[[str], str]) -> dict[str, Tensor]:
+    """Where each of a checkpoint's tensors goes. A `Stacked` layer has a slot for each of its parts."""
+    return {rename(name): tensor for name, tensor in _slots(module)}
+
+
+def _slots(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """A layer with a `stored` method says itself how its parameters are laid out in a checkpoint."""
+    covered = set()
+    for path, layer in module.named_modules():
+        for name, view in getattr(layer, "stored", tuple)():
+            covered.add(view.untyped_storage().data_ptr())
+            yield f"{path}.{name}", view
+    for name, parameter in module.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        layer = module.get_submodule(path)
+        if isinstance(layer, Stacked):
+            parent = path.rpartition(".")[0]
+            for part, rows in zip(layer.parts, parameter.data.split(list(layer.parts.values())), strict=True):
+                yield f"{parent}.{part}.{leaf}", rows
+        elif parameter.untyped_storage().data_ptr() not in covered:
+            yield name, parameter.data
+
+
+def stored_in(folder: Path, rename: Callable[[str], str]) -> dict[str, Any]:
+    """Each tensor, unread, under its name as `rename` spells it."""
+    try:
+        files = [safe_open(path, "pt") for path in _weight_files(folder)]
+    except (OSError, SafetensorError) as error:
+        raise LoadError(f"cannot read the weights in {folder}: {error}") from error
+    return {rename(name): file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
+
+
+def load(stored: dict[str, Any], targets: dict[str, Tensor], skip: Callable[[str], bool]) -> None:
+    """Read only `targets`. Every other tensor in the files must be one to `skip`, such as another stage's."""
+    _refuse("lacks", targets.keys() - stored.keys())
+    _refuse("has unexpected", [name for name in stored if name not in targets and not skip(name)])
+    for name, target in targets.items():
+        if (shape := stored[name].get_shape()) != list(target.shape):
+            raise LoadError(f"tensor {name} is {shape}, but config.json implies {list(target.shape)}")
+        target.copy_(stored[name][...])
+
+
+def seed(targets: dict[str, Tensor]) -> None:
+    """Seed each tensor by its name, at a scale that keeps activations near 1, so that timings are realistic."""
+    for name, target in targets.items():
+        generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode()))
+        if target.dim() > 1:
+            target.normal_(0, target[0].numel() ** -0.5, generator=generator)
+        else:
+            target.normal_(0 if name.endswith("bias") else 1, 0.02, generator=generator)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if (index := folder / "model.safetensors.index.json").exists():
+        return [folder / name for name in sorted(set(read_config_file(index)["weight_map"].values()))]
+    raise LoadError(f"{folder} has no model.safetensors or model.safetensors.index.json; only safetensors are read")
+
+
+def _refuse(problem: str, names: Collection[str]) -> None:
+    if names:
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        raise LoadError(f"the checkpoint {problem} tensors: {', '.join(sorted(names)[:5])}{more}")

@@ -1,0 +1,63 @@
+"""Sharing one machine's cores among stages.
+
+OpenMP threads spin while they wait for each other. When two stages each run a thread on every core, a thread spins
+for a partner that the system has set aside, and both stages crawl. So on a small machine they compute in turns.
+"""
+
+import fcntl
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+# Small models gain little from more.
+_MOST_THREADS = 8
+
+
+def usable_cores() -> int:
+    """Physical cores, within what this process and its container may use."""
+    limits = [psutil.cpu_count(logical=False) or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # No cgroup, or a quota of "max".
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(max(int(quota) // int(period), 1))
+    return min(limits)
+
+
+def stage_threads() -> int:
+    return min(usable_cores(), _MOST_THREADS)
+
+
+def must_take_turns() -> bool:
+    return usable_cores() < 2 * stage_threads()
+
+
+def give_way(processes: Iterable[psutil.Process]) -> None:
+    """For processes that cannot take turns: they get the cores when no stage wants them."""
+    # A nice value would not do, because Ray's workers have one of 15 by default. Each thread has a policy of its own.
+    for thread in [thread for process in processes for thread in process.threads()] if sys.platform == "linux" else []:
+        with suppress(ProcessLookupError):
+            os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
+
+
+class CoreLock:
+    """A lock across processes, which the system releases when its holder dies. Each thread needs its own object."""
+
+    def __init__(self, folder: Path) -> None:
+        self._queue = os.open(folder / "triptych-queue.lock", os.O_CREAT | os.O_RDONLY)
+        self._cores = os.open(folder / "triptych-cores.lock", os.O_CREAT | os.O_RDONLY)
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        # Whoever waits for the cores holds the queue, so that a stage cannot take two turns in a row past it.
+        fcntl.flock(self._queue, fcntl.LOCK_EX)
+        fcntl.flock(self._cores, fcntl.LOCK_EX)
+        fcntl.flock(self._queue, fcntl.LOCK_UN)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._cores, fcntl.LOCK_UN)

@@ -1,0 +1,70 @@
+"""The operations of `plain`, each as one Triton kernel that computes in float32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+
+from triptych.runtime.kernels.fused_attention import attend_within
+from triptych.runtime.kernels.fused_rotary import rotate_
+
+__all__ = ["add_layer_norm_", "add_rms_norm_", "attend_within", "rotate_", "silu_mul"]
+
+
+@triton.jit
+def _add_rms_norm(
+    residual: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    total = tl.load(residual + at, inside, 0.0).to(tl.float32) + tl.load(x + at, inside, 0.0).to(tl.float32)
+    tl.store(residual + at, total, inside)
+    scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
+    tl.store(out + at, total * scale * tl.load(weight + column, inside, 0.0).to(tl.float32), inside)
+
+
+def add_rms_norm_(residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    tokens, width = x.shape
+    out = torch.empty_like(x)
+    _add_rms_norm[(tokens,)](residual, x, weight, out, eps, width, triton.next_power_of_2(width), num_warps=8)
+    return out
+
+
+@triton.jit
+def _add_layer_norm(
+    residual: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    total = tl.load(residual + at, inside, 0.0).to(tl.float32) + tl.load(x + at, inside, 0.0).to(tl.float32)
+    tl.store(residual + at, total, inside)
+    centred = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
+    tl.store(out + at, normed * tl.load(weight + column, inside) + tl.load(bias + column, inside), inside)
+
+
+def add_layer_norm_(residual: Tensor, x: Tensor, norm: nn.LayerNorm) -> Tensor:
+    (tokens, width), out = x.shape, torch.empty_like(x)
+    _add_layer_norm[(tokens,)](residual, x, norm.weight, norm.bias, out, norm.eps, width, triton.next_power_of_2(width))
+    return out
+
+
+@triton.jit
+def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gate = tl.load(gate_up + token * 2 * WIDTH + column, inside).to(tl.float32)
+    up = tl.load(gate_up + (token * 2 + 1) * WIDTH + column, inside).to(tl.float32)
+    tl.store(out + token * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, width)
+    _silu_mul[(tokens, triton.cdiv(width, 1024))](gate_up, out, width, 1024)
+    return out

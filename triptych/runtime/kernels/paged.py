@@ -1,0 +1,117 @@
+"""Causal attention that reads keys and values straight from their pages, in Triton.
+
+The unit of work is a block: a few consecutive queries of one sequence, as four integers: its first row in the batch,
+its number of rows, the first row's index in its sequence, and where the sequence's pages start in `pages`.
+One program takes a block with all the query heads that share a KV head. Few blocks would leave most of the GPU idle,
+so the keys can be split among several programs, whose results a second kernel merges. On a GPU with little shared
+memory, a block's rows are also divided into tiles, with a program for each.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from triptych.runtime.kernels.tiles import fit_tiles
+
+
+@triton.jit
+def _store(
+    cache: tl.tensor, kv: tl.tensor, slots: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    tl.store(cache + tl.load(slots + token) * WIDTH + column, tl.load(kv + token * STRIDE + column, inside), inside)
+
+
+def store(cache: Tensor, kv: Tensor, slots: Tensor) -> None:
+    """Write `kv` [tokens, 2 * kv_heads, dim] to its slots in `cache` [pages, page, 2 * kv_heads, dim]."""
+    width = kv.shape[1] * kv.shape[2]
+    _store[(kv.shape[0],)](cache, kv, slots, kv.stride(0), width, triton.next_power_of_2(width))
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor, cache: tl.tensor, blocks: tl.tensor, pages: tl.tensor, out: tl.tensor, sums: tl.tensor,
+    scale: float, STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    PAGE: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    kv_head, split, block = tl.program_id(0) // TILES, tl.program_id(1), blocks + tl.program_id(2) * 4
+    first_row, count = tl.load(block), tl.load(block + 1).to(tl.int32)
+    first_index, table = tl.load(block + 2).to(tl.int32), pages + tl.load(block + 3)
+
+    block_row = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
+    token, head = block_row // GROUP, kv_head * GROUP + block_row % GROUP
+    column = tl.arange(0, COLUMNS)[None, :]
+    real = (token < count)[:, None] & (column < DIM)
+    q = tl.load(queries + ((first_row + token) * STRIDE + head * DIM)[:, None] + column, real, 0.0)
+
+    length = first_index + count
+    share = tl.cdiv(length, SPLITS * KEYS) * KEYS
+    # A finite floor, so that a split with no keys yields a weight of zero and no NaN.
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    result = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(split * share, tl.minimum((split + 1) * share, length), KEYS):
+        index = start + tl.arange(0, KEYS)
+        # Past the end, read the reserved page 0. Its values are finite, and masked below.
+        slot = tl.load(table + index // PAGE, index < length, 0) * PAGE + index % PAGE
+        at = cache + ((slot * 2 * KV_HEADS + kv_head) * DIM)[:, None] + column
+        if COLUMNS == DIM:
+            k, v = tl.load(at), tl.load(at + KV_HEADS * DIM)
+        else:
+            k, v = tl.load(at, column < DIM, 0.0), tl.load(at + KV_HEADS * DIM, column < DIM, 0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.where(index[None, :] <= (first_index + token)[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        result = tl.dot(weights.to(v.dtype), v, result * decay[:, None], input_precision="ieee")
+        peak = new_peak
+
+    total = tl.maximum(total, 1e-30)
+    row = ((first_row + token) * KV_HEADS * GROUP + head) * SPLITS + split
+    tl.store(out + row[:, None] * DIM + column, result / total[:, None], real)
+    if SPLITS > 1:
+        tl.store(sums + row, peak + tl.log2(total), token < count)
+
+
+@triton.jit
+def _merge(
+    parts: tl.tensor, sums: tl.tensor, out: tl.tensor, DIM: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    split, column = row * SPLITS + tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    logs = tl.load(sums + split)
+    weights = tl.exp2(logs - tl.max(logs))
+    values = tl.load(parts + split[:, None] * DIM + column[None, :], column[None, :] < DIM, 0.0)
+    tl.store(out + row * DIM + column, tl.sum(values * weights[:, None], 0) / tl.sum(weights), column < DIM)
+
+
+def attend(queries: Tensor, cache: Tensor, blocks: Tensor, pages: Tensor, out: Tensor, rows: int, splits: int) -> None:
+    """Write the blocks' results to `out`, [tokens, heads, dim] like `queries`.
+
+    `rows`, a power of two from 16, bounds a block's queries times the heads in a group. `splits` is a power of two.
+    With more than one split, every row of `queries` must belong to a block.
+    """
+    tokens, heads, dim = queries.shape
+    kv_heads, columns = cache.shape[2] // 2, max(triton.next_power_of_2(dim), 16)
+    parts = sums = out
+    if splits > 1:
+        parts = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
+        sums = parts.new_empty(tokens, heads, splits)
+    # Wider rows take fewer keys a round, to stay within shared memory.
+    keys = 64 if columns * cache.element_size() <= 256 else 32
+    tile_rows, keys = fit_tiles(queries, rows, keys, columns, kv_buffers=1)
+    tiles = rows // tile_rows
+    _attend[(kv_heads * tiles, splits, blocks.shape[0])](
+        queries, cache, blocks, pages, parts, sums, math.log2(math.e) / math.sqrt(dim),
+        queries.stride(0), kv_heads, heads // kv_heads, dim, cache.shape[1], splits, tile_rows, keys, columns, tiles,
+        num_warps=4, num_stages=3,
+    )  # fmt: skip
+    if splits > 1:
+        _merge[(tokens * heads,)](parts, sums, out, dim, splits, columns)

@@ -1,1 +1,0 @@
-"""Stages: the plain objects that a replica holds."""

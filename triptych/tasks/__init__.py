@@ -1,1 +1,0 @@
-"""Tasks: what a request does, written once over stages. They import no torch."""
