@@ -12,9 +12,11 @@ import typer
 from triptych.chat.decoder import Decoder
 from triptych.chat.encoder import Encoder
 from triptych.chat.processor import MediaProcessor
+from triptych.documents.calls import ReadPage
 from triptych.engines.choice import open_engine
+from triptych.graph.calls import Ref
+from triptych.kinds import resolve_model
 from triptych.media.pages.source import PageSource
-from triptych.models.model import Model
 from triptych.models.registry import open_family
 from triptych.runtime.devices.device import claim
 from triptych.settings import Limits, ModelSettings
@@ -27,9 +29,9 @@ async def timed(
     decoder: Decoder, media_info: MediaInfo, rows: Embeddings, most: int | None
 ) -> tuple[ParserOutput, int, float]:
     """With its steps and seconds. The prompt goes into the prefix cache first, so that only decoding is timed."""
-    await decoder.pages.read(media_info, [rows], PageOptions(1))
+    await ReadPage(media_info, Ref(rows), PageOptions(1)).run(decoder)
     steps, start = decoder.stats()["steps"], time.perf_counter()
-    reading = await decoder.pages.read(media_info, [rows], PageOptions(most))
+    reading = await ReadPage(media_info, Ref(rows), PageOptions(most)).run(decoder)
     return reading, decoder.stats()["steps"] - steps, time.perf_counter() - start
 
 
@@ -41,7 +43,7 @@ def with_layer(media_info: MediaInfo, layer: str) -> MediaInfo:
 
 async def measure(pages: dict[str, PageRef], dtype: str, layers: list[str], most: int | None) -> None:
     settings = [ModelSettings(source=SOURCE, dtype=dtype, decoder={"drafters": names}) for names in ([], ["text"])]
-    families, folder = [open_family(Model.resolve("parse", s)) for s in settings], Path(tempfile.gettempdir())
+    families, folder = [open_family(resolve_model("parse", s).model) for s in settings], Path(tempfile.gettempdir())
     media = MediaProcessor(families[0].model, Limits(), PageSource(Limits(), 1))
     encoder = Encoder(families[0], claim("encoder", "auto", 0, folder))
     plain, drafting = (Decoder(family, open_engine(family, 0, folder, lambda _: None)) for family in families)

@@ -15,12 +15,12 @@ import typer
 
 from benchmarks.ceilings import ON_GPU, gpu_flops, seconds
 from benchmarks.hunyuan_model import VAE, write_config
+from triptych.graph.kind import Hardware
+from triptych.imagegen.flow import ColocatedStages
 from triptych.imagegen.hunyuan.family import HunyuanImage3
 from triptych.imagegen.hunyuan.sequence import Script
-from triptych.imagegen.opening import open_stages
 from triptych.imagegen.types import ImageParams
-from triptych.models.model import Model
-from triptych.runtime.devices.ranks import Ranks
+from triptych.kinds import resolve_model
 from triptych.runtime.devices.transfer import to_embeddings
 from triptych.settings import ModelSettings
 
@@ -32,10 +32,13 @@ SMALL |= {"vae": VAE | {"ffactor_spatial": 64}}
 def opened(folder: Path, layers: int, groups: list[Any], changes: dict[str, Any]) -> tuple[HunyuanImage3, Any]:
     write_config(folder, "instruct", num_hidden_layers=layers, **changes)
     settings = ModelSettings(source=str(folder), weights="random", decoder={"kv_cache_tokens": 16_384})
-    model, stages = Model.resolve("hunyuan", settings), {}
+    kind = resolve_model("hunyuan", settings)
+    stages: dict[str, Any] = {}
     for names in groups:
-        stages |= open_stages(model, names, float(ON_GPU), folder, Ranks())[0]
-    return HunyuanImage3(model), stages
+        stages |= kind.load_stages(names, Hardware(float(ON_GPU), folder)).stages
+    if isinstance(stages["diffusion"], ColocatedStages):
+        stages["diffusion"] = stages["diffusion"].diffusion
+    return HunyuanImage3(kind.model), stages
 
 
 def new_script(tokens: int) -> Script:

@@ -2,38 +2,30 @@
 
 from ray.serve.handle import DeploymentHandle
 
-from deployments import metrics, wire
+from deployments import metrics
+from deployments.backend import ServeBackend
 from deployments.request_id import detached
-from triptych.errors import TriptychError
-from triptych.media.cache import MediaCache
-from triptych.types import MediaInfo, MediaSource
+from deployments.server import StageServer
+from triptych.chat.cache import MediaCache
+from triptych.chat.calls import Encode, Preprocess
+from triptych.chat.lru import CacheEntry
+from triptych.graph.client import StageClient
+from triptych.graph.media_stage import MEDIA
+from triptych.types import MediaSource
 
 
-class CacheReplica:
-    def __init__(self, budget: int, media: DeploymentHandle, encoders: dict[str, DeploymentHandle]) -> None:
-        self._cache = MediaCache(
-            budget,
-            prepare=lambda model, source: wire.hold(media, "prepare", model, source),
-            encode=lambda model, pixels: wire.hold(encoders[model], "encode", pixels),
-            context=detached,
-        )
+class CacheReplica(StageServer):
+    def __init__(self, max_bytes: int, media: DeploymentHandle, encoders: dict[str, DeploymentHandle]) -> None:
+        super().__init__()
+        self._clients = {
+            model: StageClient(ServeBackend(model, {MEDIA: media, "encoder": encoder}))
+            for model, encoder in encoders.items()
+        }
+        self._cache = MediaCache(max_bytes, self._preprocess, self._encode, context=detached)
         self._published = {model: self._cache.stats(model) for model in encoders}
 
-    async def describe(self, model: str, source: MediaSource) -> tuple[MediaInfo, object | None] | TriptychError:
-        try:
-            return await self._cache.describe(model, source)
-        except TriptychError as error:
-            return error
-
-    async def embed(self, model: str, source: MediaSource) -> list[object] | TriptychError:
-        """The reference is in a list, so that it is not resolved on the way."""
-        try:
-            return [await self._cache.embed(model, source)]
-        except TriptychError as error:
-            return error
-
-    async def forget(self, key: str) -> None:
-        self._cache.forget(key)
+    def find_stage(self, model: str, name: str) -> MediaCache:
+        return self._cache
 
     async def check_health(self) -> None:
         """Serve calls it every few seconds, which suits the metrics too."""
@@ -45,3 +37,11 @@ class CacheReplica:
     async def stats(self) -> tuple[int, dict[str, dict[str, int]]]:
         """The bytes held, and each model's hits and lookups."""
         return self._cache.size, {model: self._cache.stats(model) for model in self._published}
+
+    async def _preprocess(self, model: str, source: MediaSource) -> CacheEntry:
+        (media_info, size), pieces = await self._clients[model].store(Preprocess(source))
+        return CacheEntry(media_info, pieces, size)
+
+    async def _encode(self, model: str, pixels: CacheEntry) -> CacheEntry:
+        size, embeddings = await self._clients[model].store(Encode(pixels.payload, pixels.media_info.adapter))
+        return CacheEntry(pixels.media_info, embeddings, size + pixels.media_info.nbytes)

@@ -20,11 +20,11 @@ from deployments.monitor import Monitor
 from deployments.proxy.admission import ProxyLimits
 from deployments.proxy.middleware import LIMITS_PATH
 from deployments.topology import INGRESS, Topology
-from deployments.wiring import model_tasks
+from deployments.wiring import connect
 from triptych.batches.batches import Batches
 from triptych.batches.database import Database
 from triptych.batches.files import Files
-from triptych.graph.pending import PendingCalls
+from triptych.graph.kind import BatchLimits
 from triptych.settings import Limits
 
 
@@ -38,22 +38,20 @@ class Ingress:
         key_digest: bytes | None,
         home: str,
     ) -> None:
-        live, background, rooms = {}, {}, {}
-        self._nodes, self._expected = topology.nodes, {name: PendingCalls() for name in topology.models}
-        for name, expected in self._expected.items():
-            live[name], background[name], rooms[name] = model_tasks(name, topology, handles, limits, expected)
+        self._nodes = topology.nodes
+        self._models = {name: connect(name, topology, handles, limits) for name in topology.models}
+        self._catalog = Catalog(topology, {name: m.live for name, m in self._models.items()}, limits.max_requests)
+        batch_catalog = Catalog(topology, {name: m.batch for name, m in self._models.items()}, sys.maxsize)
+
+        def max_batch_requests(name: object) -> int:
+            model = self._models.get(topology.parents.get(str(name), str(name)))
+            return model.max_batch_requests if model else BatchLimits.max_requests
 
         database = Database(home)
         batches = Batches(database, Files(database, limits.max_stored_bytes))
-        runner = BatchRunner(
-            batches,
-            partial(answer, Catalog(background, topology.failures, topology.parents, sys.maxsize)),
-            lambda name: rooms.get(topology.parents.get(str(name), str(name)), 4),
-            limits.max_body_bytes,
-        )
+        runner = BatchRunner(batches, partial(answer, batch_catalog), max_batch_requests, limits.max_body_bytes)
         self._running = asyncio.create_task(runner.run(), context=contextvars.Context())
         monitor = Monitor(serve.get_replica_context().app_name, topology, handles)
-        self._catalog = Catalog(live, topology.failures, topology.parents, limits.max_requests)
         self._sampled = (time.monotonic(), time.process_time())
         self._api = create_app(
             self._catalog, monitor, limits, key_digest, [stored_routes(batches, limits, topology.build_id)]
@@ -73,7 +71,7 @@ class Ingress:
         self._sampled, load = (now, spent), max((spent - before) / max(now - then, 1e-3), self._catalog.fullness)
         return {"load": min(load, 1), "calls": self._catalog.requests} | {
             # A replica that holds all of an image model's stages gets one call for them.
-            EXPECTED + node.name: max(map(self._expected[node.model].at, node.stages))
+            EXPECTED + node.name: max(map(self._models[node.model].pending.count, node.stages))
             for node in self._nodes
             if node.model
         }

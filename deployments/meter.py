@@ -1,12 +1,15 @@
 """A replica's work, as the autoscaler, Prometheus and the log are told of it."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import Any
 
 from deployments import metrics
 from deployments.report import work_ms
 from deployments.request_id import log
+from triptych.graph.calls import StageCall, StreamCall
+from triptych.graph.client import Replies, Send
 
 Counts = dict[str, int]
 # A call's work is the mean of about this many.
@@ -23,19 +26,28 @@ class Meter:
         self._sampled = (time.monotonic(), 0.0)
         self._published: tuple[float, dict[str, Counts]] = (time.monotonic(), {})
 
-    @contextmanager
-    def call(self, stage: str) -> Iterator[None]:
-        start, outcome = time.monotonic(), "done"
-        self._calls, self._begun = self._calls + 1, self._begun + 1
+    async def __call__(self, send: Send, call: StageCall[Any, Any]) -> Replies:
+        """As middleware, it counts and times each call."""
+        start = time.monotonic()
+        outcome = "done"
+        awaits_first_token = isinstance(call, StreamCall) and call.precedes_first_token
+        self._calls += 1
+        self._begun += 1
         try:
-            yield
+            async with aclosing(send(call)) as replies:
+                async for reply in replies:
+                    if awaits_first_token:
+                        metrics.record("first_token_seconds", self._model, call.stage, time.monotonic() - start)
+                        awaits_first_token = False
+                    yield reply
         except BaseException as error:
             outcome = type(error).__name__
             raise
         finally:
-            self._calls, seconds = self._calls - 1, time.monotonic() - start
-            metrics.record("stage_seconds", self._model, stage, seconds)
-            log(f"{stage}: {outcome} in {seconds * 1000:.0f} ms")
+            self._calls -= 1
+            seconds = time.monotonic() - start
+            metrics.record("stage_seconds", self._model, call.stage, seconds)
+            log(f"{call.stage}: {outcome} in {seconds * 1000:.0f} ms")
 
     def sample(self) -> dict[str, float]:
         """For `cluster.autoscaling`. A call that came and went since the last sample counts as one."""

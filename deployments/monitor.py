@@ -10,7 +10,6 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from deployments import wire
 from deployments.loading import WILL_RETRY
 from deployments.report import Report
 from deployments.status import application_status
@@ -48,7 +47,10 @@ class Monitor:
 
     async def graph(self) -> dict[str, Any]:
         running, _ = await self._survey(ask_all=True)
-        size, media = await wire.call(self._handles[CACHE], "stats") if running[CACHE] else (0, {})
+        size, media = 0, {}
+        if running[CACHE]:
+            with suppress(RayError, RayServeException):
+                size, media = await self._handles[CACHE].stats.remote()
         stages = {}
         for node in self._topology.nodes:
             reports = self._reports.get(node.name, [])

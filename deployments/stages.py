@@ -1,63 +1,64 @@
-"""Loading a model's stages into a Ray worker: a Serve replica, or a job's actor."""
+"""Loading a group of stages into a Ray worker: a Serve replica, or a job's actor."""
 
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ray
 
 from deployments.loading import importing
-from triptych.models.model import Model
-from triptych.settings import StageName
+from triptych.graph.kind import Hardware, LoadedStages, ModelKind, StageGroup
+from triptych.settings import ParallelSettings
+
+if TYPE_CHECKING:
+    from deployments.ranks import RankGroup
 
 logger = logging.getLogger("ray.serve")
 
 
-@contextmanager
-def loading(model: Model, names: tuple[StageName, ...], gpu_memory: float) -> Iterator[tuple[float, Path]]:
-    """Import torch inside it. It gives the share of a GPU to use, and the folder for the locks on the cores."""
+def load_stages(kind: ModelKind, group: StageGroup, gpu_memory: float) -> tuple[LoadedStages, "RankGroup | None"]:
+    """Also returns the actors of the further ranks, if the group needs them."""
+    model = kind.model
     start = time.monotonic()
     # Huge pages, for weights that a CPU streams through on every step. Torch reads this once, at its first use.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # vLLM's Ray executor runs in a child process, which must find this cluster.
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
-    logger.info(f"Loading the {' and '.join(names)} of '{model.name}' from {model.settings.source}")
+    logger.info(f"Loading the {' and '.join(group.stages)} of '{model.name}' from {model.settings.source}")
     with importing():
-        from triptych.runtime.devices.device import finds_gpu
-
-        if gpu_memory and not finds_gpu():
-            logger.warning(f"Ray gave '{model.name}' a GPU, but torch finds none on this node, so it runs on the CPU")
-            gpu_memory = 0
-        yield gpu_memory, Path(ray.get_runtime_context().get_temp_dir())
+        hardware = Hardware(_usable(gpu_memory, model.name), Path(ray.get_runtime_context().get_temp_dir()))
+        if group.needs_ranks:
+            loaded, ranks = _load_sharded(kind, group, hardware)
+        else:
+            loaded, ranks = kind.load_stages(group.stages, hardware), None
     logger.info(f"Loaded '{model.name}' in {time.monotonic() - start:.0f} s")
+    logger.info(f"'{model.name}' runs with {loaded.runtime_info}")
+    return loaded, ranks
 
 
-def load_stages(
-    model: Model, names: tuple[StageName, ...], gpu_memory: float
-) -> tuple[dict[StageName, Any], dict[str, str]]:
-    """The stages, and the facts for their report."""
-    with loading(model, names, gpu_memory) as (gpu_memory, lock_folder):
-        from triptych.models.registry import open_family
-        from triptych.runtime.devices.device import claim, loading_threads
+def _usable(gpu_memory: float, model: str) -> float:
+    if not gpu_memory:
+        return 0
+    from triptych.runtime.devices.device import finds_gpu
 
-        family: Any = open_family(model)
-        stages: dict[StageName, Any] = {}
-        if "encoder" in names:
-            from triptych.chat.encoder import Encoder
+    if finds_gpu():
+        return gpu_memory
+    logger.warning(f"Ray gave '{model}' a GPU, but torch finds none on this node, so it runs on the CPU")
+    return 0
 
-            device = claim("encoder", model.settings.dtype_of("encoder"), gpu_memory, lock_folder)
-            with loading_threads():
-                stages["encoder"], runtime_info = Encoder(family, device), device.runtime_info
-            stages["encoder"].warm_up()
-        if "decoder" in names:
-            from triptych.chat.decoder import Decoder
-            from triptych.engines.choice import open_engine
 
-            engine = open_engine(family, gpu_memory, lock_folder, logger.info)
-            stages["decoder"], runtime_info = Decoder(family, engine), engine.runtime_info
-    logger.info(f"'{model.name}' runs with {runtime_info}")
-    return stages, runtime_info
+def _load_sharded(kind: ModelKind, group: StageGroup, hardware: Hardware) -> tuple[LoadedStages, "RankGroup | None"]:
+    from deployments.ranks import RankGroup
+
+    assert isinstance(group.settings, ParallelSettings)
+    if not kind.model.has_random_weights:
+        kind.download()  # Here, so that a failed download is reported as one, and not as a rank's death.
+    ranks = RankGroup(group.settings.ranks, bool(hardware.gpu_memory), group.settings.span_nodes)
+    try:
+        return kind.load_stages(group.stages, replace(hardware, ranks=ranks.ranks)), ranks
+    except BaseException:
+        ranks.close()
+        raise

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from deployments.loading import WAITS_FOR_HUB
-from triptych.models.model import Model
-from triptych.settings import StageName
+from triptych.graph.kind import ModelKind, StageGroup
 
 INGRESS, MEDIA, CACHE = "ingress", "media", "cache"
 
@@ -17,7 +16,7 @@ class Node:
     min_replicas: int
     max_replicas: int
     model: str | None = None
-    stages: tuple[StageName, ...] = ()
+    stages: tuple[str, ...] = ()
     pool: str | None = None
     gpus: float = 0.0
 
@@ -33,7 +32,7 @@ class Topology:
     `parents` has each adapter's model. `build_id` is set if the ingress may have several replicas.
     """
 
-    models: dict[str, Model]
+    models: dict[str, ModelKind]
     failures: dict[str, str]
     nodes: list[Node]
     parents: dict[str, str]
@@ -43,5 +42,9 @@ class Topology:
     def waiting_for_hub(self) -> set[str]:
         return {name for name, failure in self.failures.items() if WAITS_FOR_HUB in failure}
 
-    def host(self, model: str, stage: StageName) -> str:
+    def group(self, node: Node) -> StageGroup:
+        assert node.model
+        return next(group for group in self.models[node.model].groups if group.stages == node.stages)
+
+    def host(self, model: str, stage: str) -> str:
         return next(node.name for node in self.nodes if node.model == model and stage in node.stages)

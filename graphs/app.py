@@ -17,7 +17,6 @@ from cluster.pools import Share
 from deployments import proxy
 from deployments.api.auth import key_digest_from_environment
 from deployments.cache import CacheReplica
-from deployments.image_model import ImageReplica
 from deployments.ingress import Ingress
 from deployments.media import MediaReplica
 from deployments.model import ModelReplica
@@ -25,7 +24,7 @@ from deployments.topology import CACHE, INGRESS, MEDIA, Node
 from graphs.config import GraphConfig
 from graphs.hub_watcher import HUB_WATCHER, HubWatcher
 from graphs.layout import plan
-from triptych.models.model import Model
+from triptych.graph.kind import ModelKind, StageGroup
 from triptych.settings import ParallelSettings
 
 logger = logging.getLogger("ray.serve")
@@ -60,9 +59,9 @@ def build(args: dict[str, Any]) -> Application:
     apps = {MEDIA: make.deployment(MediaReplica, nodes[MEDIA], 8).bind(list(topology.models.values()), config.limits)}
     for node in topology.nodes:
         if node.model:
-            apps[node.name] = make.stage(topology.models[node.model], node, shares[node.name])
+            apps[node.name] = make.stage(topology.models[node.model], topology.group(node), node, shares[node.name])
     encoders = {
-        name: apps[topology.host(name, "encoder")] for name, model in topology.models.items() if model.has_encoder
+        name: apps[topology.host(name, "encoder")] for name, kind in topology.models.items() if kind.model.has_encoder
     }
     cache = make.deployment(CacheReplica, nodes[CACHE], 1, **on_head())
     apps[CACHE] = cache.bind(config.cache.max_bytes, apps[MEDIA], encoders)
@@ -95,25 +94,17 @@ class _Maker:
     ingress_reports: bool
     drain_seconds: float
 
-    def stage(self, model: Model, node: Node, share: Share) -> Application:
-        settings = model.settings.stage(node.stages[-1])
-        batch = getattr(settings, "max_running", 16)
-        # Twice a batch keeps the next one ready. The rest wait at the caller, for whichever replica frees up first.
-        most = 2 * (model.settings.decoder.max_running if "decoder" in node.stages else batch)
-        if "diffusion" in node.stages:
-            # Four batches' images may be waiting there, and a live one must still get in to pass them.
-            # But calls that one replica has accepted cannot move to those that are started for them.
-            most = max(most, (4 if node.scales else 64) * batch)
-        parallel = settings if isinstance(settings, ParallelSettings) else ParallelSettings()
-        if model.draws and parallel.ranks > 1:
+    def stage(self, kind: ModelKind, group: StageGroup, node: Node, share: Share) -> Application:
+        parallel = group.settings if isinstance(group.settings, ParallelSettings) else ParallelSettings()
+        if group.needs_ranks:
             options = rank_placement(share, parallel.ranks, parallel.span_nodes)
         else:
             options = placement(share, parallel.span_nodes)
-        if node.stages[-1] == "decoder" and node.max_replicas > 1:
+        if group.has_affinity and node.max_replicas > 1:
             options["request_router_config"] = {"request_router_class": "deployments.router:WarmRouter"}
-        replica = ImageReplica if model.draws else ModelReplica
-        deployment = self.deployment(replica, node, max(batch * 3 // 4, 1), max_ongoing_requests=most, **options)
-        return deployment.bind(model, node.stages, share.memory)
+        target = max(group.batch_size * 3 // 4, 1)
+        deployment = self.deployment(ModelReplica, node, target, max_ongoing_requests=group.max_calls, **options)
+        return deployment.bind(kind, group, share.memory)
 
     def deployment(self, replica: type, node: Node, target: int, **options: Any) -> Any:
         """Without the policy, Serve adds a replica above `target` requests for each."""

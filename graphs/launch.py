@@ -49,7 +49,7 @@ def launch(schema: ServeDeploySchema, config: GraphConfig, metrics_port: int | N
         if not topology.models.keys() - health["failures"]:
             # The hub was unavailable at first, and has come back.
             topology, _ = plan(config, int(ray.cluster_resources().get("GPU", 0)))
-        serving = [model for name, model in topology.models.items() if name not in health["failures"]]
+        serving = [kind for name, kind in topology.models.items() if name not in health["failures"]]
         context = ray.get_runtime_context()
         console.print(f"Logs are in {context.get_temp_dir()}/{context.get_session_name()}/logs/serve")
         console.print(f"Triptych is ready. Open {url}/ in a browser, or try this. Ctrl-C stops it.\n", style="bold")
@@ -85,11 +85,11 @@ def _check_and_download(config: GraphConfig) -> Topology:
     if not (topology.models or topology.waiting_for_hub):
         raise ValueError("\n".join(topology.failures.values()))
     # Here the progress bars reach the terminal. If this fails, the replica tries again, and reports the cause.
-    for name, model in topology.models.items():
-        if model.checkpoint.on_hub and any(node.min_replicas for node in topology.nodes if node.model == name):
-            console.print(f"{name}: fetching {model.settings.source}")
+    for name, kind in topology.models.items():
+        if kind.model.checkpoint.on_hub and any(node.min_replicas for node in topology.nodes if node.model == name):
+            console.print(f"{name}: fetching {kind.model.settings.source}")
             with suppress(Exception):
-                model.download()
+                kind.download()
     return topology
 
 

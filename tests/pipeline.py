@@ -14,8 +14,13 @@ from triptych.chat.decoder import Decoder
 from triptych.chat.encoder import Encoder
 from triptych.chat.processor import MediaProcessor
 from triptych.chat.task import ChatTask
+from triptych.documents.calls import ReadPage
 from triptych.engines.choice import open_engine
 from triptych.engines.native.engine import NativeEngine
+from triptych.graph.calls import Ref
+from triptych.graph.client import LocalBackend, StageClient
+from triptych.graph.kind import TaskContext
+from triptych.graph.media_stage import MediaStage, MediaThreads
 from triptych.media.pages.source import PageSource
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.transfer import to_tensor
@@ -31,7 +36,6 @@ from triptych.types import (
     Message,
     PageInfo,
     PageOptions,
-    Precomputed,
 )
 
 DEVICES = {"cpu": tiny.CPU}
@@ -43,6 +47,7 @@ BEST_DEVICE = DEVICES.get("cuda", tiny.CPU)
 EAGER = {"enforce_eager": not BEST_DEVICE.is_gpu}
 NATIVE_ENGINES = []
 PAGES = PageSource(Limits(), 2)
+THREADS = MediaThreads(1)
 
 
 class Pipeline:
@@ -70,18 +75,23 @@ class Pipeline:
         media_info, pieces = self.prepare(part, detail, adapter)
         return to_tensor(await self.encoder.encode(pieces, media_info.adapter))
 
-    async def stream(self, turns, count=24, wrap=lambda stages: stages, **options):
-        """Through the chat task. A part is text, a Pillow image, a `Clip`, or `Precomputed`."""
+    def stages(self):
+        """A copy of the decoder, so that a test can replace its parts."""
+        return {"media": MediaStage(self.media, THREADS), "encoder": self.encoder, "decoder": copy(self.decoder)}
+
+    async def stream(self, turns, count=24, wrap=lambda stages: StageClient(LocalBackend(stages)), **options):
+        """Through the chat task. A part is text, a Pillow image or a `Clip`. `wrap` makes a client for the stages."""
         messages = [Message(role, tuple(map(_part, parts))) for role, parts in turns]
-        return ChatTask(self.model, wrap(_Stages(self)), Limits()).run(
-            messages, ChatOptions(count, **options), Timing()
-        )
+        task = ChatTask(TaskContext(self.model, wrap(self.stages()), Limits()))
+        return task.run(messages, ChatOptions(count, **options), Timing())
 
     async def read(self, image, text="", **options):
         """As a page whose text layer is `text`."""
         media_info, pieces = self.prepare(image)
         media_info = replace(media_info, page=PageInfo(*image.size, 150, text, rotations=(0,)))
-        return await self.decoder.pages.read(media_info, [await self.encoder.encode(pieces)], PageOptions(**options))
+        return await ReadPage(media_info, Ref(await self.encoder.encode(pieces)), PageOptions(**options)).run(
+            self.decoder
+        )
 
     async def chunks(self, turns, count=24, **options):
         return [chunk async for chunk in await self.stream(turns, count, **options)]
@@ -91,33 +101,8 @@ class Pipeline:
 
 
 def _part(value):
-    if isinstance(value, str | Precomputed):
+    if isinstance(value, str):
         return value
     if isinstance(value, Clip):
         return ClipUrl(data_url(value.data), "high", ClipOptions(value.kind, **value.options), "clip")
     return ImageUrl(data_url(saved(value)), "high", "image")
-
-
-class _Stages:
-    def __init__(self, pipeline):
-        self._pipeline, self._prepared, self.decoder = pipeline, {}, copy(pipeline.decoder)
-        self.generate = self.decoder.generate
-
-    async def check_context(self, blobs):
-        return self._pipeline.media.check_context(blobs)
-
-    async def describe(self, blob):
-        self._prepared[blob.key] = self._pipeline.media.prepare(blob)
-        return self._prepared[blob.key][0], None
-
-    async def embed(self, blob):
-        return await self._pipeline.encoder.encode(self._prepared[blob.key][1], blob.adapter)
-
-    async def share(self, value):
-        return value
-
-    async def check_layout(self, media_info, width):
-        self._pipeline.media.check_layout(media_info, width)
-
-    async def prompt(self, messages, options):
-        return self._pipeline.media.prompt(messages, options)

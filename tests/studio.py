@@ -8,15 +8,13 @@ import numpy as np
 from PIL import Image
 
 from tests.pictures import saved
-from tests.pipeline import BEST_DEVICE, PAGES, _Stages
-from triptych.chat.processor import MediaProcessor
-from triptych.chat.task import ChatTask
-from triptych.imagegen.opening import open_planner, open_stages
-from triptych.imagegen.studio import Studio
-from triptych.imagegen.task import ImageInputs, ImageTask
-from triptych.imagegen.types import ImageParams
-from triptych.models.model import Model
-from triptych.runtime.devices.ranks import Ranks
+from tests.pipeline import BEST_DEVICE, PAGES, THREADS
+from triptych.graph.client import LocalBackend, StageClient
+from triptych.graph.kind import Hardware, TaskContext
+from triptych.graph.media_stage import MediaStage
+from triptych.imagegen.flow import ColocatedStages
+from triptych.imagegen.types import ImageInputs, ImageParams
+from triptych.kinds import resolve_model
 from triptych.settings import Limits, ModelSettings
 from triptych.timing import Timing
 from triptych.types import ImageUrl
@@ -26,27 +24,23 @@ class Local:
     """With `placement: split`, each stage has its own weights, as in a replica of its own."""
 
     def __init__(self, source, limits=None, **settings):
-        self.model = Model.resolve("tiny", ModelSettings(source=str(source), **{"dtype": "float32", **settings}))
-        limits, self.stages, share = limits or Limits(), {}, 0.5 * BEST_DEVICE.is_gpu
-        for names in self.model.stage_groups:
-            self.stages |= open_stages(self.model, names, share, Path(tempfile.gettempdir()), Ranks())[0]
-        self.planner, chat_stages = open_planner(self.model, limits), None
-        self.draw = (Studio(self.stages, 8) if len(self.stages) > 1 else self.stages["diffusion"]).draw
-        if self.model.has_decoder:
-            self.media = MediaProcessor(self.model, limits, PAGES)
-            self.encoder, self.decoder = self.stages["encoder"], self.stages["decoder"]
-            chat_stages = _Stages(self)
-        self.chat = ChatTask(self.model, chat_stages, limits)
-
-    async def fit(self, *arguments):
-        return self.planner.fit(*arguments)
-
-    async def script(self, *arguments):
-        return self.planner.script(*arguments)
+        self.kind = resolve_model("tiny", ModelSettings(source=str(source), **{"dtype": "float32", **settings}))
+        self.model = self.kind.model
+        limits = limits or Limits()
+        hardware = Hardware(0.5 * BEST_DEVICE.is_gpu, Path(tempfile.gettempdir()))
+        stages = {"media": MediaStage(self.kind.load_processor(limits, PAGES), THREADS)}
+        for group in self.kind.groups:
+            stages |= self.kind.load_stages(group.stages, hardware).stages
+        self.task, *others = self.kind.tasks(TaskContext(self.model, StageClient(LocalBackend(stages)), limits))
+        self.chat = next(iter(others), None)
+        self.decoder = stages.get("decoder")
+        self.stages = dict(stages)
+        if isinstance(stages["diffusion"], ColocatedStages):
+            self.stages["diffusion"] = stages["diffusion"].diffusion
 
     def stream(self, prompt, images=(), mask=None, history=(), **params):
         inputs = ImageInputs(tuple(map(upload, images)), mask and upload(mask, "mask"), tuple(history))
-        return ImageTask(self.chat, self).run(ImageParams(prompt, **params), inputs, None, Timing())
+        return self.task.run(ImageParams(prompt, **params), inputs, None, Timing())
 
     async def pictures(self, *arguments, **options):
         return [picture async for picture in self.stream(*arguments, **options)]

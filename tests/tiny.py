@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tests import published_configs as published
-from triptych.models.model import Model
+from triptych.kinds import resolve_model
 from triptych.models.registry import open_family
 from triptych.runtime.devices.device import Device
 from triptych.settings import ModelSettings
@@ -165,7 +165,7 @@ def edit_json(path, **changes):
 
 
 def family(source, **settings):
-    return open_family(Model.resolve("tiny", ModelSettings(source=str(source), **settings)))
+    return open_family(resolve_model("tiny", ModelSettings(source=str(source), **settings)).model)
 
 
 @cache

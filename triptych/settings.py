@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -18,7 +18,6 @@ from pydantic import (
 
 MIB = 2**20
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-StageName = Literal["encoder", "decoder", "diffusion", "vae"]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=100)]
 Steps = Annotated[int, Field(ge=1, le=1000)]
 Guidance = Annotated[float, Field(ge=0, le=100)]
@@ -184,6 +183,7 @@ class Rewrite(Settings):
 
 
 class ModelSettings(Source):
+    kind: str | None = None
     weights: Literal["checkpoint", "random"] = "checkpoint"
     engine: Literal["auto", "vllm", "native"] = "auto"
     placement: Literal["split", "together"] = "split"
@@ -193,20 +193,23 @@ class ModelSettings(Source):
     decoder: DecoderSettings = DecoderSettings()
     diffusion: DiffusionSettings = DiffusionSettings()
     vae: VaeSettings = VaeSettings()
+    stages: dict[str, StageSettings] = {}
     adapters: dict[ModelName, Annotated[Source, _BARE_SOURCE]] = {}
     rewrite: Annotated[Rewrite, BeforeValidator(lambda v: {"model": v} if isinstance(v, str) else v)] | None = None
 
-    def stage(self, name: StageName) -> StageSettings:
-        return getattr(self, name)
+    def stage(self, name: str) -> StageSettings:
+        """The built-in kinds' stages have keys of their own. Any other's settings are under `stages`."""
+        own_key = getattr(self, name, None)
+        return own_key if isinstance(own_key, StageSettings) else self.stages.get(name, StageSettings())
 
     @property
     def changed(self) -> list[str]:
         """The keys that are not at their defaults. A stage's are spelt `stage.key`."""
         given = self.model_dump(exclude_defaults=True)
-        stages = {name: given.pop(name, {}) for name in get_args(StageName)}
+        stages = {name: given.pop(name, {}) for name, value in self if isinstance(value, StageSettings)}
         return [*given, *(f"{name}.{key}" for name, keys in stages.items() for key in keys)]
 
-    def dtype_of(self, name: StageName) -> DType:
+    def dtype_of(self, name: str) -> DType:
         return self.stage(name).dtype or self.dtype
 
     @model_validator(mode="after")

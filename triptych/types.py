@@ -36,7 +36,8 @@ class PageRef:
 class PageInfo:
     """A page as it is displayed, in pixels. `text` is its text layer, and `fields` are its form's entries.
 
-    `rotations` are the quarter turns anticlockwise that may set it upright, the likeliest first. The model sees `rotation`.
+    `rotations` are those that may set it upright, in quarter turns anticlockwise, the likeliest first. The model sees
+    it at `rotation`.
     """
 
     width: int
@@ -78,7 +79,7 @@ class ClipOptions:
 
 @dataclass(frozen=True)
 class ClipUrl:
-    url: str
+    url: str | bytes
     detail: Detail
     options: ClipOptions
     param: str
@@ -108,19 +109,6 @@ class ClipInfo:
     step_seconds: float = 0.0
     seconds: float = 0.0
     sound_tokens: int = 0
-
-
-@dataclass(frozen=True, eq=False)
-class Precomputed:
-    """Rows that a caller has encoded, [tokens, width].
-
-    An image has a `grid`, as in `MediaInfo`, and a video has a `clip`.
-    """
-
-    rows: np.ndarray
-    param: str
-    grid: tuple[int, ...] = ()
-    clip: ClipInfo | None = None
 
 
 @dataclass(frozen=True)
@@ -169,7 +157,7 @@ class Message:
     """`extras` are keys that chat templates read: `tool_calls`, `tool_call_id` and `reasoning_content`."""
 
     role: str
-    parts: tuple[str | ImageUrl | FileUrl | ClipUrl | Precomputed | MediaInfo, ...]
+    parts: tuple[str | ImageUrl | FileUrl | ClipUrl | MediaInfo, ...]
     extras: dict[str, Any] = field(default_factory=dict)
 
 
@@ -222,8 +210,8 @@ class DraftHint:
 class Prompt:
     """`positions` is [axes, tokens] for M-RoPE. Without it, a token's position is its index.
 
-    Attention is causal, except that the tokens of a range in `whole` all see each other. Prompts with one `affinity_key`
-    begin alike, and are best sent to one replica.
+    Attention is causal, except within each of `bidirectional_spans`. Prompts with the same `affinity_key` begin alike,
+    and are best sent to the same replica.
     """
 
     token_ids: list[int]
@@ -262,7 +250,7 @@ class SamplingParams:
 class ChatOptions:
     """Decoding options as a request gives them. The decoder settles each None from the checkpoint.
 
-    After an interruption, `resume_tokens` has the chunks of tokens so far of each answer that is to go on, by its number.
+    After an interruption, `resume_tokens` has the chunks of tokens so far of each unfinished answer, by its index.
     """
 
     max_tokens: int | None = None

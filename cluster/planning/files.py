@@ -7,7 +7,7 @@ import numpy as np
 import yaml
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from triptych.settings import Settings, StageName
+from triptych.settings import Settings
 from triptych.settings_file import reading
 
 DAY_SECONDS = 86_400
@@ -77,7 +77,7 @@ class Profile(Settings):
 
     format: Literal[1]
     accelerator: str
-    stages: dict[StageName | Literal["media"], dict[str, Cost]]
+    stages: dict[str, dict[str, Cost]]
 
 
 def read(kind: type[S], path: Path) -> S:

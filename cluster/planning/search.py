@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import get_args
 
 import numpy as np
 
@@ -12,10 +11,9 @@ from cluster.planning.files import Cost, Offer, Profile, Traffic
 from cluster.planning.queue import Host
 from cluster.planning.simulation import Day, our_policy, simulate
 from cluster.scaling import Autoscaling, Stage
-from triptych.settings import ModelSettings, StageName
+from triptych.settings import ModelSettings
 
 ON_TIME = 0.95
-STAGES: tuple[StageName, ...] = get_args(StageName)
 _HOLDS = (60, 900, 7200)
 # A load is an estimate, which can be a tenth too low.
 _LOADS = np.arange(12, 91, 3) / 100
@@ -80,7 +78,7 @@ def leanest(run: Callable[[float], Plan], settings: np.ndarray) -> Plan:
     return min(tried, key=lambda plan: plan.rank)
 
 
-def _stages(traffic: Traffic, profiles: list[Profile]) -> list[StageName]:
+def _stages(traffic: Traffic, profiles: list[Profile]) -> list[str]:
     for profile in profiles:
         if missing := traffic.kinds.keys() - {kind for costs in profile.stages.values() for kind in costs}:
             raise ValueError(
@@ -92,12 +90,17 @@ def _stages(traffic: Traffic, profiles: list[Profile]) -> list[StageName]:
         raise ValueError("two profiles are for the same accelerator")
     if unknown := traffic.accelerators.keys() - measured:
         raise ValueError(f"no profile is for {', '.join(sorted(unknown))}; they are for {', '.join(sorted(measured))}")
-    if not (names := [name for name in STAGES if name in profiles[0].stages]):
+    if not (names := _model_stages(profiles[0])):
         raise ValueError("the profiles have no stage of a model")
     return names
 
 
-def _host(names: list[StageName], profile: Profile, traffic: Traffic, settings: ModelSettings) -> Host:
+def _model_stages(profile: Profile) -> list[str]:
+    """In the order in which they were measured, which is that of the kind's groups."""
+    return [name for name in profile.stages if name != "media"]
+
+
+def _host(names: list[str], profile: Profile, traffic: Traffic, settings: ModelSettings) -> Host:
     """A replica has whole GPUs. Stages that are together are named after, and set by, their largest."""
     name = "diffusion" if "diffusion" in names else names[-1]
     stage, costs = settings.stage(name), [[profile.stages[n].get(k, Cost()) for k in traffic.kinds] for n in names]
@@ -106,7 +109,7 @@ def _host(names: list[StageName], profile: Profile, traffic: Traffic, settings: 
         raise ValueError(f"a replica of the {name} needs {gpus} GPUs, but there are {size} of {profile.accelerator}")
     work, alone, first = np.array([[(c.work, c.alone, c.first) for c in row] for row in costs]).sum(axis=0).T
     limits = Stage(0, size // gpus, 0, 0, profile.accelerator, gpus)
-    media = profile.stages.get("media", {}) if next(n for n in STAGES if n in profile.stages) in names else {}
+    media = profile.stages.get("media", {}) if _model_stages(profile)[0] in names else {}
     delay = np.array([media.get(kind, Cost()).first for kind in traffic.kinds])
     return Host(name, limits, getattr(stage, "max_running", 1), work, alone, first, delay)
 

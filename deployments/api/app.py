@@ -1,7 +1,7 @@
 """The routes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
@@ -25,6 +25,7 @@ from deployments.api.stored import BatchRequest
 from deployments.console.routes import add_console
 from deployments.monitor import Monitor
 from triptych.errors import TriptychError
+from triptych.graph.kind import Route
 from triptych.settings import Limits
 
 
@@ -80,9 +81,29 @@ def create_app(
         healthy, body = await monitor.health()
         return JSONResponse(body, 200 if healthy else 503)
 
+    for route in catalog.routes:
+        endpoint = _endpoint(route, catalog, limits)
+        v1.add_api_route(route.path, endpoint, methods=["POST"], openapi_extra=takes(route.request))
     for router in more:
         v1.include_router(router)
     add_console(app, v1)
     app.include_router(v1)
-    describe(app, ChatRequest, OcrRequest, ImageRequest, EditRequest, BatchRequest)
+    describe(
+        app,
+        ChatRequest,
+        OcrRequest,
+        ImageRequest,
+        EditRequest,
+        BatchRequest,
+        *(route.request for route in catalog.routes),
+    )
     return app
+
+
+def _endpoint(route: Route, catalog: Catalog, limits: Limits) -> Callable[[Request], Awaitable[dict[str, Any]]]:
+    async def endpoint(request: Request) -> dict[str, Any]:
+        body: Any = await read_body(route.request, request, limits.max_body_bytes)
+        with catalog.admit(body.model, route.task) as task:
+            return await route.handle(task, body)
+
+    return endpoint

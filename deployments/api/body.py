@@ -38,7 +38,7 @@ class Body(BaseModel):
         }
 
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=BaseModel)
 
 
 async def read_body(schema: type[B], request: Request, limit: int) -> B:

@@ -3,29 +3,30 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TypeVar
 
-from triptych.chat.task import ChatTask
-from triptych.documents.task import ParseTask
-from triptych.errors import NotFound, Unavailable, invalid, model_overloaded
-from triptych.imagegen.task import ImageTask
+from deployments.topology import Topology
+from triptych.errors import BadRequest, NotFound, Unavailable, model_overloaded
+from triptych.graph.kind import Route, Task
 
-
-class Tasks(NamedTuple):
-    chat: ChatTask
-    parse: ParseTask
-    draw: ImageTask | None
+T = TypeVar("T", bound=Task)
 
 
 class Catalog:
-    def __init__(
-        self, tasks: dict[str, Tasks], failures: dict[str, str], parents: dict[str, str], max_requests: int
-    ) -> None:
-        self._tasks, self._failures, self._max_requests = tasks, failures, max_requests
+    def __init__(self, topology: Topology, tasks: dict[str, list[Task]], max_requests: int) -> None:
+        self._kinds = topology.models
+        self._tasks = tasks
+        self._max_requests = max_requests
         self._active: Counter[str] = Counter()
+        self.failures = topology.failures
         # An adapter's name leads to its model.
-        self.parents = parents
-        self.names = [*tasks, *failures, *parents]
+        self.parents = topology.parents
+        self.names = [*tasks, *self.failures, *self.parents]
+
+    @property
+    def routes(self) -> list[Route]:
+        """Those that the models' kinds declare."""
+        return list(dict.fromkeys(route for kind in self._kinds.values() for route in kind.routes))
 
     def check_known(self, name: str) -> None:
         if name not in self.names:
@@ -33,20 +34,12 @@ class Catalog:
                 f"There is no model '{name}'. The models are: {', '.join(self.names)}.", "model_not_found", "model"
             )
 
-    def usual_image_model(self) -> str:
-        """For a request that names none."""
-        drawing = [name for name, tasks in self._tasks.items() if tasks.draw]
-        if "image" in drawing or "image" in self._failures:
-            return "image"
-        if len(drawing) != 1:
-            choice = f"name one of {', '.join(drawing)}" if drawing else "this server has no image model"
-            raise invalid("model", choice)
-        return drawing[0]
+    def models_with(self, task_type: type[Task]) -> list[str]:
+        return [name for name, tasks in self._tasks.items() if any(isinstance(task, task_type) for task in tasks)]
 
     def capabilities(self, name: str) -> dict[str, bool]:
-        tasks = self._tasks.get(self.parents.get(name, name))
-        reads = tasks.chat.model.registration.reads if tasks else ()
-        return {"completion_chat": bool(tasks and tasks.chat.model.registration.chats), "vision": "image" in reads}
+        kind = self._kinds.get(self.parents.get(name, name))
+        return kind.capabilities if kind else {"completion_chat": False, "vision": False}
 
     def adapter(self, name: str) -> str | None:
         return name if name in self.parents else None
@@ -61,15 +54,18 @@ class Catalog:
         return max(self._active.values(), default=0) / self._max_requests
 
     @contextmanager
-    def admit(self, name: str) -> Iterator[Tasks]:
+    def admit(self, name: str, task_type: type[T]) -> Iterator[T]:
         self.check_known(name)
         name = self.parents.get(name, name)
-        if name in self._failures:
-            raise Unavailable(self._failures[name], "model_load_failed")
+        if name in self.failures:
+            raise Unavailable(self.failures[name], "model_load_failed")
+        task = next((task for task in self._tasks[name] if isinstance(task, task_type)), None)
+        if task is None:
+            raise BadRequest(f"'{name}' {task_type.refusal}.", "unsupported_model").at("model")
         if self._active[name] >= self._max_requests:
             raise model_overloaded(name, self._max_requests)
         self._active[name] += 1
         try:
-            yield self._tasks[name]
+            yield task
         finally:
             self._active[name] -= 1

@@ -12,6 +12,7 @@ from deployments.api import choices, responses
 from deployments.api.catalog import Catalog
 from deployments.api.chat_schema import ChatRequest, conversation
 from deployments.api.responses import DONE, EventStream, failure_event, timed
+from triptych.chat.task import ChatTask
 from triptych.timing import Timing
 from triptych.types import TextChunk, Usage
 
@@ -37,8 +38,8 @@ def _head(request: ChatRequest) -> dict[str, Any]:
 
 async def _chunks(catalog: Catalog, request: ChatRequest, timing: Timing) -> AsyncGenerator[TextChunk, None]:
     options = request.options(catalog.adapter(request.model))
-    with catalog.admit(request.model) as tasks:
-        async with aclosing(tasks.chat.run(conversation(request.messages), options, timing)) as chunks:
+    with catalog.admit(request.model, ChatTask) as task:
+        async with aclosing(task.run(conversation(request.messages), options, timing)) as chunks:
             async for chunk in chunks:
                 yield chunk
 

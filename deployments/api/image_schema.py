@@ -12,8 +12,7 @@ from deployments.api.body import Body, read_body, read_form
 from deployments.api.chat_schema import Messages, conversation
 from deployments.api.errors import refusal
 from triptych.errors import invalid, unsupported
-from triptych.imagegen.task import ImageInputs
-from triptych.imagegen.types import BotTask, FileFormat, ImageParams
+from triptych.imagegen.types import BotTask, FileFormat, ImageInputs, ImageParams
 from triptych.settings import Guidance, Steps
 from triptych.types import ImageUrl
 

@@ -11,9 +11,10 @@ from fastapi.responses import Response
 from deployments.api.catalog import Catalog
 from deployments.api.image_schema import ImageRequest
 from deployments.api.responses import EventStream, event, failure_event, timed
-from triptych.errors import BadRequest, unsupported
-from triptych.imagegen.task import ImageInputs
-from triptych.imagegen.types import GeneratedImage
+from triptych.chat.task import ChatTask
+from triptych.errors import invalid, unsupported
+from triptych.imagegen.task import ImageTask
+from triptych.imagegen.types import GeneratedImage, ImageInputs
 from triptych.timing import Timing
 
 
@@ -40,18 +41,28 @@ async def whole(
 async def _pictures(
     catalog: Catalog, request: ImageRequest, inputs: ImageInputs, timing: Timing, background: bool
 ) -> AsyncGenerator[GeneratedImage, None]:
-    params, name, rewriter = request.params(background), request.model or catalog.usual_image_model(), None
+    params = request.params(background)
+    rewriter = None
     with ExitStack() as admitted:
-        if not (draw := admitted.enter_context(catalog.admit(name)).draw):
-            raise BadRequest(f"'{name}' does not make images.", "unsupported_model").at("model")
-        rewrite = draw.chat.model.settings.rewrite
+        task = admitted.enter_context(catalog.admit(request.model or _default_model(catalog), ImageTask))
+        rewrite = task.rewrite_settings
         if request.rewrite_prompt and not rewrite:
             raise unsupported("rewrite_prompt", "the config names no model that rewrites this one's prompts")
         if rewrite and request.rewrite_prompt is not False:
-            rewriter = admitted.enter_context(catalog.admit(rewrite.model)).chat
-        async with aclosing(draw.run(params, inputs, rewriter, timing)) as pictures:
+            rewriter = admitted.enter_context(catalog.admit(rewrite.model, ChatTask))
+        async with aclosing(task.run(params, inputs, rewriter, timing)) as pictures:
             async for picture in pictures:
                 yield picture
+
+
+def _default_model(catalog: Catalog) -> str:
+    """For a request that names none."""
+    names = catalog.models_with(ImageTask)
+    if "image" in names or "image" in catalog.failures:
+        return "image"
+    if len(names) != 1:
+        raise invalid("model", f"name one of {', '.join(names)}" if names else "this server has no image model")
+    return names[0]
 
 
 async def _events(

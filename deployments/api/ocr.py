@@ -10,6 +10,7 @@ from deployments.api.catalog import Catalog
 from deployments.api.ocr_pages import PageWriter
 from deployments.api.ocr_schema import OcrRequest
 from deployments.api.responses import DONE, EventStream, event, failure_event, timed
+from triptych.documents.task import ParseTask
 from triptych.timing import Timing
 
 Reply = dict[str, Any]
@@ -32,9 +33,9 @@ async def replies(
 ) -> AsyncGenerator[Reply, None]:
     """One for each page after the `earlier` ones, with the usage so far. If none is left, one without a page."""
     writer, done = PageWriter(request, sum(len(page["images"]) for page in earlier)), len(earlier)
-    with catalog.admit(request.model) as tasks:
+    with catalog.admit(request.model, ParseTask) as task:
         with timing.stage("media"):
-            document, wanted = await tasks.parse.open(request.document.file(), request.password, request.wanted())
+            document, wanted = await task.open(request.document.file(), request.password, request.wanted())
 
         def reply(*pages: Reply) -> Reply:
             usage = {"pages_processed": done, "pages_total": len(wanted), "doc_size_bytes": document.size}
@@ -43,7 +44,7 @@ async def replies(
         if not (left := wanted[done:]):
             yield reply()
         options = request.options(catalog.adapter(request.model))
-        async with aclosing(tasks.parse.run(document, left, options, timing)) as pages:
+        async with aclosing(task.run(document, left, options, timing)) as pages:
             async for page in pages:
                 done += 1
                 yield reply(writer.write(page))

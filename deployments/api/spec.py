@@ -6,8 +6,6 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from deployments.api.body import Body
-
 Json = dict[str, Any]
 _PLACE = "#/components/schemas/{model}"
 FILE = {"type": "string", "format": "binary"}
@@ -27,7 +25,7 @@ class Refusal(BaseModel):
 REFUSALS: dict[int | str, Json] = {"default": {"model": Refusal, "description": "An error, in OpenAI's shape."}}
 
 
-def takes(body: type[Body] | None, form: Json | None = None) -> Json:
+def takes(body: type[BaseModel] | None, form: Json | None = None) -> Json:
     """For a route's `openapi_extra`. `form` has a form's required fields."""
     content = {"application/json": {"schema": {"$ref": _PLACE.format(model=body.__name__)}}} if body else {}
     if form:
@@ -35,7 +33,7 @@ def takes(body: type[Body] | None, form: Json | None = None) -> Json:
     return {"requestBody": {"required": True, "content": content}}
 
 
-def describe(app: FastAPI, *bodies: type[Body]) -> None:
+def describe(app: FastAPI, *bodies: type[BaseModel]) -> None:
     """Call it once the app has all its routes."""
     schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_PLACE)[1]["$defs"]
     app.openapi()["components"]["schemas"] |= schemas

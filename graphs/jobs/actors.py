@@ -23,7 +23,6 @@ from triptych.jobs.crashes import CrashLog
 from triptych.jobs.items import Item, read_item
 from triptych.jobs.work import Tested, Work, attempt
 from triptych.media.pages.source import PageSource
-from triptych.settings import StageName
 from triptych.types import Document
 
 WORK = "_triptych_work"
@@ -150,7 +149,7 @@ class RunModel(_Stage):
     """The encoder, the decoder, or with `placement: together` both."""
 
     def _load(self, *arguments: Any) -> None:
-        names: tuple[StageName, ...] = arguments[0]
+        names: tuple[str, ...] = arguments[0]
         stages, _ = load_stages(self._job.steps.model, names, arguments[1])
         methods: dict[str, Any] = {"encoder": self._job.steps.encode, "decoder": self._job.steps.decode}
         self._steps = [(name, partial(self._watched, Tested(partial(methods[name], stages[name])))) for name in names]

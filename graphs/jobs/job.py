@@ -14,6 +14,7 @@ from triptych.chat.job import Captioning
 from triptych.documents.job import Parsing
 from triptych.errors import JobError, LoadError
 from triptych.jobs.items import Task
+from triptych.kinds import resolve_model
 from triptych.models.model import Model
 from triptych.settings import Limits, ModelSettings
 from triptych.text.page import Page
@@ -75,7 +76,7 @@ def _choose(path: str | Path | None, name: str | None, usual: str) -> tuple[Grap
     key = next((key for key, each in models.items() if name == key or name in each.adapters), None)
     settings = models[key] if key else ModelSettings(source=name)
     try:
-        model = Model.resolve(key or Path(name).name, settings)
+        model = resolve_model(key or Path(name).name, settings).model
     except LoadError as error:
         raise JobError(f"{error}" + f". The config's models are {', '.join(models)}" * (not key)) from None
     if model.draws:

@@ -10,11 +10,11 @@ from rich.console import Console
 
 from cluster.planning import report
 from cluster.planning.files import Cost, Profile, Traffic, read
-from cluster.planning.search import ON_TIME, STAGES, Plan, plans
+from cluster.planning.search import ON_TIME, Plan, plans
 from deployments.topology import CACHE, INGRESS, MEDIA
 from graphs.config import GraphConfig
 from graphs.serve_file import read_serve_file
-from triptych.settings import ModelSettings, Replicas
+from triptych.settings import ModelSettings, Replicas, StageSettings
 
 _PLACING = {"pool", "gpus", "gpu_memory", *Replicas.model_fields}
 _SHARDING = {"tensor_parallel", "span_nodes"}
@@ -77,7 +77,8 @@ def _args(plan: Plan, traffic: Traffic, profile: Profile, config: GraphConfig) -
 
 def _model(plan: Plan, settings: ModelSettings) -> dict[str, Any]:
     hosts = {host.name for host in plan.day.hosts}
-    placing: dict[str, Any] = {stage: _PLACING if stage in hosts else _PLACING | _SHARDING for stage in STAGES}
+    stages = [key for key, value in settings if isinstance(value, StageSettings)]
+    placing: dict[str, Any] = {stage: _PLACING if stage in hosts else _PLACING | _SHARDING for stage in stages}
     model = settings.model_dump(mode="json", exclude_unset=True, exclude={"rewrite": True, **placing})
     for host, most in zip(plan.day.hosts, plan.day.replicas.max(axis=0).tolist(), strict=True):
         placed = {"pool": host.stage.pool, "gpus": host.stage.gpus, "min_replicas": 0, "max_replicas": max(most, 1)}

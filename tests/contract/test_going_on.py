@@ -12,8 +12,8 @@ from tests.contract.test_decoding import HELLO, expected
 from tests.pictures import noise
 from tests.tools import ORDER
 from triptych.errors import Interrupted
-from triptych.graph.recovering import Recovering
-from triptych.graph.retry import Attempts
+from triptych.graph.client import LocalBackend, StageClient
+from triptych.graph.retry import Retry
 
 TALK = [("user", [noise(1), "Describe it."])]
 
@@ -22,7 +22,8 @@ def dying(*after):
     """Wraps a model's stages. Its calls die after these numbers of chunks, of one token each."""
 
     def wrap(stages):
-        generate, engine, deaths = stages.generate, stages.decoder.engine, list(after)
+        decoder = stages["decoder"]
+        generate, engine, deaths = decoder.generate, decoder.engine, list(after)
 
         async def by_the_token(*arguments):
             async with aclosing(engine.generate(*arguments)) as chunks:
@@ -40,9 +41,9 @@ def dying(*after):
             if not left:
                 raise Interrupted("It died.")
 
-        stages.generate = mortal
-        stages.decoder.engine = type("Engine", (), {"generate": staticmethod(by_the_token), "context": engine.context})
-        return Recovering(stages, Attempts(2, lambda *_: None))
+        decoder.generate = mortal
+        decoder.engine = type("Engine", (), {"generate": staticmethod(by_the_token), "context": engine.context})
+        return StageClient(LocalBackend(stages), Retry(2, lambda *_: None))
 
     return wrap
 

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import threading
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -11,17 +10,18 @@ import pytest
 import torch
 
 from benchmarks import keye_model
-from deployments import stages
 from tests import mrope_cases, tiny
 from tests.pictures import noise
 from triptych.chat import encoder as encoder_module
 from triptych.chat.encoder import Encoder
 from triptych.chat.encoder_queue import EncoderQueue, EncoderRequest
 from triptych.errors import BadRequest, Interrupted, Unavailable
+from triptych.graph.kind import Hardware
+from triptych.kinds import resolve_model
 from triptych.runtime.devices.cores import CoreLock
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.transfer import to_tensor
-from triptych.settings import MIB
+from triptych.settings import MIB, ModelSettings
 
 LARGE_BATCHES = replace(tiny.CPU, memory=8192 * MIB)
 
@@ -121,18 +121,18 @@ async def test_an_image_runs_between_the_layers_of_a_video_that_is_one_piece(mro
 
 
 @pytest.mark.parametrize("name", [*mrope_cases.NAMES, "smolvlm", "nemotron"])
-def test_a_replica_has_run_its_whole_encoder_before_it_is_ready(name, request, monkeypatch, tmp_path):
+def test_a_replica_has_run_its_whole_encoder_before_it_is_ready(name, request, tmp_path):
     if name in mrope_cases.NAMES:
         folder = request.getfixturevalue("mrope")(name).source
     else:
         folder = (
             request.getfixturevalue("nemotron") if name == "nemotron" else request.getfixturevalue("checkpoints")[name]
         )
-    monkeypatch.setattr(stages, "loading", lambda *_: nullcontext((0, tmp_path)))
+    kind = resolve_model("tiny", ModelSettings(source=str(folder), dtype="float32"))
     ran = set()
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: ran.add(module)):
-        loaded, _ = stages.load_stages(tiny.family(folder, dtype="float32").model, ("encoder",), 0)
-    encoder = loaded["encoder"]
+        loaded = kind.load_stages(("encoder",), Hardware(0, tmp_path))
+    encoder = loaded.stages["encoder"]
     layers = {layer for each in encoder._network.modules() if isinstance(each, torch.nn.ModuleList) for layer in each}
     assert layers and layers <= ran
     assert not any(encoder.stats().values())

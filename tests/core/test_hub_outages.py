@@ -14,7 +14,7 @@ from tests import tiny_pipelines
 from tests.client import eventually
 from tests.hub import running_hub
 from triptych.errors import LoadError
-from triptych.models.model import Model
+from triptych.kinds import resolve_model
 from triptych.models.registry import open_family
 from triptych.runtime.checkpoints.source import resolve
 from triptych.settings import ModelSettings
@@ -37,7 +37,7 @@ def hub(checkpoints, monkeypatch, tmp_path):
 
 
 def llama():
-    return Model.resolve("m", ModelSettings(source="org/llama"))
+    return resolve_model("m", ModelSettings(source="org/llama")).model
 
 
 @pytest.mark.parametrize(
@@ -111,12 +111,12 @@ def test_a_pipeline_is_the_hubs_fault_until_it_is_cached(hub, monkeypatch, tmp_p
     settings = ModelSettings(source="org/sd")
     hub.fail(429, "model_index")
     with pytest.raises(LoadError, match="rate limiting"):
-        Model.resolve("m", settings)
+        resolve_model("m", settings)
     hub.fail(429, "/api/")
-    model = Model.resolve("m", settings)
+    model = resolve_model("m", settings)
     with pytest.raises(LoadError, match="rate limiting"):
         model.download()
     hub.recover()
     assert list(model.download().glob("unet/*.safetensors"))
     hub.fail(429)
-    assert list(Model.resolve("m", settings).download().glob("unet/*.safetensors"))
+    assert list(resolve_model("m", settings).download().glob("unet/*.safetensors"))

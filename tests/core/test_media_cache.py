@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
+from triptych.chat.cache import MediaCache
+from triptych.chat.lru import CacheEntry
 from triptych.errors import BadRequest
-from triptych.media.cache import MediaCache
-from triptych.media.store import CacheEntry
-from triptych.models.model import Model
+from triptych.kinds import resolve_model
 from triptych.settings import ModelSettings
 from triptych.types import MediaInfo, MediaSource
 
@@ -87,7 +87,7 @@ def test_the_key_covers_bytes_detail_model_dtype_and_revision(checkpoints, tmp_p
     folder = shutil.copytree(checkpoints["smolvlm"], tmp_path / "copy")
 
     def key(name="m", data=b"1", detail="auto", **settings):
-        return Model.resolve(name, ModelSettings(source=str(folder), **settings)).media_source(data, detail).key
+        return resolve_model(name, ModelSettings(source=str(folder), **settings)).model.media_source(data, detail).key
 
     keys = [key(), key(data=b"2"), key(detail="low"), key(name="n"), key(dtype="float16"), key(weights="random")]
     assert key() == keys[0]

@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ from triptych.engines.native.drafts.drafter import Drafter
 from triptych.errors import BadRequest, LoadError
 from triptych.models.mrope import base
 from triptych.runtime.devices.device import Device
-from triptych.types import ChatOptions, ClipInfo, Message, Precomputed, VideoStep
+from triptych.types import ChatOptions, Message
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -128,27 +127,6 @@ async def test_mrope_videos_of_any_length_fit_the_context(mrope, name):
     for options, count in (({"max_frames": 6}, 6), ({"fps": 3}, 18), ({"max_frames": 1}, 1)):
         steps = model.prepare(Clip(scenes(0, 48), options=options))[0].clip.steps
         assert len(steps) == -(-count // frames)
-
-
-@pytest.mark.parametrize("name", ["keye_1_5", "qwen3_vl"])
-async def test_mrope_precomputed_embeddings_give_the_same_answer(mrope, name):
-    case = mrope(name)
-    model = Pipeline(case.source)
-    for kind, part in case.media.items():
-        media_info, rows = model.prepare(part)[0], (await model.rows(part)).numpy()
-        given = Precomputed(rows, "embeds", media_info.grid, media_info.clip)
-        assert await case.ask(model, [("user", ["what", given, "is this"])]) == case.answers[kind][1]
-        for wrong, cause in (
-            (replace(given, rows=rows[1:]), "this layout needs"),
-            (replace(given, rows=rows[:, :64]), "this layout needs"),
-            (replace(given, rows=rows[None]), "tokens, width"),
-            (replace(given, rows=rows.astype(int)), "float32"),
-            (replace(given, rows=rows * np.nan), "not finite"),
-            (replace(given, grid=(1, 2, 3)), "grid"),
-            (Precomputed(rows, "embeds", clip=ClipInfo((VideoStep(0, 1, 0),))), "need steps"),
-        ):
-            with pytest.raises(BadRequest, match=f"^embeds: .*{cause}"):
-                await case.ask(model, [("user", [wrong])])
 
 
 @pytest.mark.parametrize(("thinking", "suffix"), [(None, ""), (True, "/think"), (False, "/no_think")])

@@ -4,26 +4,31 @@ import asyncio
 import math
 from contextlib import aclosing
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from benchmarks.pdfs import pdf, prose, text
 from deployments.api.ocr_pages import PageWriter
 from deployments.api.ocr_schema import OcrRequest
 from tests import tiny
-from tests.documents import document, form, numbered
+from tests.documents import form, numbered
 from tests.pictures import data_url, noise
-from tests.pipeline import PAGES
+from tests.pipeline import PAGES, THREADS
 from triptych.chat.encoder import Encoder
-from triptych.documents.layout import lay_out
-from triptych.documents.reader import PageReader
+from triptych.documents.calls import LayOutPage
 from triptych.documents.task import ParseTask
 from triptych.errors import BadRequest
+from triptych.graph.client import LocalBackend, StageClient
+from triptych.graph.kind import TaskContext
+from triptych.graph.media_stage import MediaStage
 from triptych.models.idefics3.doctags import DOCTAGS
+from triptych.models.vision import VisionFamily
 from triptych.settings import Limits
 from triptych.text.vocabulary import Vocabulary
 from triptych.timing import Timing
-from triptych.types import MediaInfo, MediaSource, Prompt, TokenChunk, TokenLogprobs
+from triptych.types import Embeddings, MediaInfo, MediaSource, Prompt, TokenChunk, TokenLogprobs
 
 TOKENIZER = tiny.tokenizer()
 AT = "<loc_50><loc_100><loc_250><loc_125>"
@@ -38,33 +43,48 @@ class Scripted:
         self.write, self.seconds, self.media = write, seconds, {}
         self.generated, self.in_stages, self.most_in_stages = 0, set(), 0
         self.model = SimpleNamespace(
-            has_decoder=True,
             media_source=lambda page, *_: MediaSource(repr(page), page, "high"),
             decoder_adapter=lambda _: None,
         )
-        family = SimpleNamespace(model=self.model, vocabulary=Vocabulary(TOKENIZER, 999, []), page_prompt=self.prompt)
-        self.reader = PageReader(family, DOCTAGS, self)
+        self.family = Mock(
+            VisionFamily,
+            model=self.model,
+            vocabulary=Vocabulary(TOKENIZER, 999, []),
+            page_prompt=self.prompt,
+            dialect=DOCTAGS,
+        )
+        self.engine, self.dialect = self, DOCTAGS
+        stages = {"media": MediaStage(self, THREADS), "encoder": self, "decoder": self}
+        self.task_context = TaskContext(self.model, StageClient(LocalBackend(stages), self.note_finished), Limits())
 
-    async def open(self, data, password, to_parse):
-        return document(data), PAGES.count(document(data))
+    def count_pages(self, document, to_parse):
+        return PAGES.count(document)
 
-    async def describe(self, blob):
-        self.in_stages.add(blob.data.index)
+    def check(self, source):
+        pass
+
+    def prepare(self, source):
+        self.in_stages.add(source.data.index)
         self.most_in_stages = max(self.most_in_stages, len(self.in_stages))
-        self.media[blob.key] = blob.data.index, PAGES.inspect(blob.data, 144)[1]
-        return MediaInfo(blob.key, (), 1, page=self.media[blob.key][1]), None
+        self.media[source.key] = source.data.index, PAGES.inspect(source.data, 144)[1]
+        return MediaInfo(source.key, (), 1, page=self.media[source.key][1]), [np.array(source.key)]
 
-    async def embed(self, blob):
-        return blob.key
+    def render(self, page):
+        return PAGES.render(page, 144)[0]
+
+    async def encode(self, pieces, adapter):
+        return Embeddings(pieces[0], "key")
+
+    def note_finished(self, send, call):
+        if isinstance(call, LayOutPage):
+            self.in_stages.discard(call.page.index)
+        return send(call)
 
     def prompt(self, media_info):
         return Prompt([0])
 
-    async def read(self, media_info, embeddings, options):
-        return await self.reader.read(media_info, [embeddings], options)
-
     async def generate(self, prompt, embeddings, sampling):
-        index, page_info = self.media[embeddings[0]]
+        index, page_info = self.media[embeddings[0].data.item()]
         await asyncio.sleep(self.seconds(index))
         output, confidence = self.write(index, page_info, sampling.seed)
         tokens = [*TOKENIZER.encode(output), TOKENIZER.eos_token_id][: sampling.max_tokens]
@@ -75,19 +95,9 @@ class Scripted:
                 [token], end, 0, [TokenLogprobs(math.log(confidence), [])] * (sampling.logprobs is not None)
             )
 
-    async def lay_out(self, page, page_info, reading, options):
-        self.in_stages.discard(page.index)
-        return lay_out(
-            page.index,
-            page_info,
-            reading,
-            DOCTAGS,
-            (lambda: PAGES.render(page, 144)[0]) if options.with_images else None,
-        )
-
     async def stream(self, data, task=None, **options):
         request = OcrRequest(model="m", document={"document_url": data_url(data)}, **options)
-        task, writer = task or ParseTask(self.model, self, Limits(), 2, 4), PageWriter(request)
+        task, writer = task or ParseTask(self.task_context, 2, 4), PageWriter(request)
         opened = await task.open(request.document.file(), None, request.wanted())
         async with aclosing(task.run(*opened, request.options(None), Timing())) as pages:
             async for page in pages:
@@ -118,7 +128,7 @@ async def test_pages_overlap_within_bounds_and_come_out_in_order():
 
 async def test_a_slow_reader_holds_the_work_back_and_leaving_stops_it():
     stages = Scripted(its_number)
-    task = ParseTask(stages.model, stages, Limits(), 2, 4)
+    task = ParseTask(stages.task_context, 2, 4)
     for _ in range(3):  # Room that was not given back would stop a later round.
         stages.media.clear()
         async with aclosing(stages.stream(numbered(200), task)) as pages:
@@ -130,7 +140,7 @@ async def test_a_slow_reader_holds_the_work_back_and_leaving_stops_it():
 
 async def test_a_short_document_does_not_wait_for_a_long_one():
     stages = Scripted(its_number, seconds=lambda _: 0.02)
-    task = ParseTask(stages.model, stages, Limits(), 2, 4)
+    task = ParseTask(stages.task_context, 2, 4)
     long = asyncio.create_task(stages.pages(numbered(200), task=task))
     await asyncio.sleep(0.3)
     assert len(await stages.pages(numbered(1), task=task)) == 1

@@ -19,6 +19,7 @@ from triptych.imagegen.hunyuan.backbone import Backbone
 from triptych.imagegen.hunyuan.prompt_builder import PromptBuilder
 from triptych.imagegen.types import ImageParams
 from triptych.runtime.checkpoints import weights
+from triptych.settings import Limits
 from triptych.types import ChatOptions, Message
 
 
@@ -109,7 +110,7 @@ def test_hunyuan_opens_its_published_config_and_takes_any_size(tmp_path):
     with torch.device("meta"):
         tower = family.build_encoder()
     assert tower.way_in.patch_embed["model"][0].weight.shape == (1024, 32, 3, 3)
-    writer = PromptBuilder(family.model)
+    writer = PromptBuilder(family.model, Limits(), None)
     for asked, trained in (((1536, 1024), (1216, 832)), ((512, 512), (1024, 1024))):
         order, _ = writer.script(ImageParams("a cat", size=asked), [Message("user", ("a cat",))])
         assert (order.size, order.output_size) == (trained, asked)

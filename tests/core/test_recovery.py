@@ -1,24 +1,54 @@
 """Calls that are tried again, with stand-ins for stages that die."""
 
 import asyncio
+from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import Any
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from deployments.api.errors import error_response
+from triptych.chat.calls import CachedEncode
+from triptych.chat.media import DecodedMedia, encode_media
 from triptych.engines.vllm.resume import going_on
 from triptych.errors import Abandoned, BadRequest, Interrupted, MediaLost, Unavailable
-from triptych.graph.recovering import Recovering, RecoveringDrawer
-from triptych.graph.retry import Attempts
+from triptych.graph.calls import Call, Ref, StoredCall, StreamCall
+from triptych.graph.client import LocalBackend, StageClient
+from triptych.graph.kind import TaskContext
+from triptych.graph.retry import Retry
+from triptych.imagegen.flow import RunColocated
+from triptych.imagegen.hunyuan.backend import Reason
 from triptych.imagegen.types import GeneratedImage, ImageParams
-from triptych.types import MediaSource, OutputFormat, PageOptions, Prompt, SamplingParams, TokenChunk
+from triptych.types import MediaSource, OutputFormat, Prompt, SamplingParams, TokenChunk
 
 DIED = Interrupted("It died.", "stage_unavailable")
 
 
-def attempts(retries=2):
-    return Attempts(retries, lambda *_: None)
+@dataclass(frozen=True)
+class Run(Call):
+    """It calls `work`, with the value of `given` if there is one."""
+
+    stage = "decoder"
+    work: Any
+    given: Any = None
+
+    async def run(self, _):
+        return await self.work(*([await self.given.get()] if self.given else []))
+
+
+@dataclass(frozen=True)
+class Store(StoredCall):
+    stage = "decoder"
+    work: Any
+
+    async def run(self, _):
+        return None, await self.work()
+
+
+def retrying(retries=2, **stages):
+    return StageClient(LocalBackend({"decoder": None, **stages}), Retry(retries, lambda *_: None))
 
 
 def failing(*errors):
@@ -38,19 +68,25 @@ def failing(*errors):
 async def test_a_poisonous_call_kills_a_bounded_number_of_replicas(retries):
     call = failing(*[DIED] * 9)
     with pytest.raises(Abandoned) as caught:
-        await attempts(retries).call("encoder", call, failing())
+        await retrying(retries).call(Run(call))
     response = await error_response(None, caught.value)
     assert (call.count, response.status_code, response.headers["x-should-retry"]) == (retries + 1, 503, "false")
 
 
 async def test_progress_between_deaths_is_bounded_too():
-    async def one_then_death():
-        yield "token"
-        raise DIED
+    class OneThenDeath(StreamCall):
+        stage = "decoder"
+
+        async def replies(self, _):
+            yield "token"
+            raise DIED
+
+        def resumable(self, send):
+            return lambda: send(self)
 
     seen = []
     with pytest.raises(Abandoned):
-        async for item in attempts().stream("decoder", one_then_death, failing()):
+        async for item in retrying().stream(OneThenDeath()):
             seen.append(item)
     assert len(seen) == 7
 
@@ -58,11 +94,11 @@ async def test_progress_between_deaths_is_bounded_too():
 @pytest.mark.parametrize("error", [BadRequest("No."), Unavailable("It did not load.")])
 async def test_other_errors_are_not_tried_again(error):
     with pytest.raises(type(error)):
-        await attempts().call("media", failing(error), failing())
+        await retrying().call(Run(failing(error)))
 
 
 async def test_calls_that_share_every_replica_with_a_poisonous_one_survive():
-    aboard, shared = [], attempts()
+    aboard, shared = [], retrying()
 
     async def call(name):
         aboard.append(name)
@@ -74,42 +110,57 @@ async def test_calls_that_share_every_replica_with_a_poisonous_one_survive():
             raise DIED
         return name
 
-    calls = [shared.call("decoder", lambda name=name: call(name), failing()) for name in ("a", "poison", "b")]
+    calls = [shared.call(Run(lambda name=name: call(name))) for name in ("a", "poison", "b")]
     a, poison, b = await asyncio.gather(*calls, return_exceptions=True)
     assert (a, type(poison), b) == ("a", Abandoned, "b")
 
 
 async def test_embeddings_that_are_lost_with_a_node_are_made_again():
-    made, forget = iter(["lost", "new"]), failing()
+    made, forget = iter(["lost", "new"]), Mock()
 
-    async def embed(_):
-        return next(made)
+    async def embed(*_):
+        return Ref(next(made))
 
-    inner = SimpleNamespace(share=None, embed=embed, forget=forget, read=failing(DIED, MediaLost("Gone."), DIED))
-    stages = Recovering(inner, attempts())
-    embeddings = await stages.embed(MediaSource("key", b"", "high"))
-    assert (await stages.read("page", embeddings, PageOptions()))[1] == "new"
-    assert forget.count == 1
+    client = retrying(cache=SimpleNamespace(embed=embed, forget=forget))
+    media = DecodedMedia(None, CachedEncode("m", MediaSource("key", b"", "high")))
+    embeddings = await encode_media(TaskContext(None, client, None), media)
+    assert (await client.call(Run(failing(DIED, MediaLost("Gone."), DIED), embeddings)))[0] == "new"
+    assert forget.call_count == 1
+
+
+async def test_a_stream_that_starts_again_sends_nothing_twice():
+    lengths = [2, 1, 4]
+
+    class Count(StreamCall):
+        stage = "decoder"
+
+        async def replies(self, _):
+            for number in range(lengths.pop(0)):
+                yield number
+            if lengths:
+                raise DIED
+
+    assert [number async for number in retrying().stream(Count())] == [0, 1, 2, 3]
 
 
 async def test_images_start_again_from_their_seed_and_none_is_sent_twice():
     runs, fit = [], failing(DIED)
 
-    async def planned(params, *_):
+    async def planned():
         await fit()
-        return params, f"plan {fit.count}"
+        return f"plan {fit.count}"
 
-    async def draw(params, given, _):
-        runs.append((params.seed, given))
+    async def generate(condition, _):
+        runs.append((condition.params.seed, await condition.script.get()))
         for count, (index, preview) in enumerate([(0, 0), (0, None), (1, 0), (1, None)], start=1):
-            yield GeneratedImage(index, b"", params, preview)
+            yield GeneratedImage(index, b"", condition.params, preview)
             if count == 2 * len(runs):
                 raise MediaLost("Gone.")
 
-    drawer = RecoveringDrawer(SimpleNamespace(fit=planned, draw=draw), attempts())
-    pictures = [
-        (p.index, p.preview) async for p in drawer.draw(*await drawer.fit(ImageParams("", 7, n=2), [], None), [])
-    ]
+    client = retrying(diffusion=SimpleNamespace(generate=generate))
+    _, script = await client.store(Store(planned))
+    call = RunColocated(Reason(ImageParams("", 7, n=2), script, []), None)
+    pictures = [(p.index, p.preview) async for p in client.stream(call)]
     assert pictures == [(0, 0), (0, None), (1, 0), (1, None)]
     assert runs == [(7, "plan 2"), (7, "plan 3")]
 

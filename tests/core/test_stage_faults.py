@@ -9,10 +9,14 @@ import pytest
 import torch
 from PIL import Image
 
+from deployments import meter
 from deployments import model as replicas
 from tests import tiny
+from triptych.chat.calls import Encode
 from triptych.chat.encoder import Encoder
 from triptych.errors import Interrupted, Unavailable
+from triptych.graph.calls import Ref
+from triptych.graph.kind import LoadedStages
 from triptych.imagegen.denoiser import Trajectory
 from triptych.imagegen.diffusion import Diffusion
 from triptych.imagegen.types import ImageParams
@@ -101,16 +105,13 @@ async def test_a_replica_with_a_broken_encoder_fails_its_health_check_and_ends_s
 ):
     family = tiny.family(checkpoints["smolvlm"])
     encoder = Encoder(family, tiny.CPU)
-    monkeypatch.setattr(replicas, "load_stages", lambda *_: ({"encoder": encoder}, {}))
-    monkeypatch.setattr(replicas, "Meter", MagicMock())
+    monkeypatch.setattr(replicas, "load_stages", lambda *_: (LoadedStages({"encoder": encoder}), None))
+    monkeypatch.setattr(meter, "metrics", MagicMock(COUNTERS={}))
     monkeypatch.setattr(replicas, "os", SimpleNamespace(_exit=Mock(side_effect=ChildProcessError)))
-    replica = replicas.ModelReplica(family.model, ("encoder",), 0)
+    replica = replicas.ModelReplica(family, None, 0)
     await replica.check_health()
     encoder._network.register_forward_pre_hook(lambda *_: 1 / 0)
-    pixels = SimpleNamespace(
-        payload=asyncio.sleep(0, [np.zeros(3, np.uint8)]), media_info=SimpleNamespace(adapter=None)
-    )
     with pytest.raises(ChildProcessError):
-        await anext(replica.encode(pixels))
+        await anext(replica.store("tiny", Encode(Ref([np.zeros(3, np.uint8)]), None)))
     with pytest.raises(Interrupted):
         await replica.check_health()

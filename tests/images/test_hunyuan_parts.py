@@ -19,7 +19,7 @@ from triptych.imagegen.hunyuan.latent_projections import WayIn, WayOut
 from triptych.imagegen.hunyuan.sequence import positions
 from triptych.imagegen.hunyuan.shards import shard_shape
 from triptych.imagegen.hunyuan.sizes import trained_sizes
-from triptych.models.model import Model
+from triptych.kinds import resolve_model
 from triptych.runtime.rotary import Angles
 from triptych.settings import ModelSettings
 
@@ -81,9 +81,8 @@ def test_hunyuan_siglip2_and_aligner_equal_the_reference(family, size):
 
 
 def test_hunyuan_shares_one_backbone_by_default_and_splits_on_request(hunyuan, saved_hunyuan):
-    assert Model.resolve("h", ModelSettings(source=str(saved_hunyuan("base")))).stage_groups == [
-        ("encoder", "decoder", "vae", "diffusion")
-    ]
+    groups = resolve_model("h", ModelSettings(source=str(saved_hunyuan("base")))).groups
+    assert [group.stages for group in groups] == [("encoder", "decoder", "vae", "diffusion")]
     together, split = (hunyuan("instruct", placement).stages for placement in ("together", "split"))
     assert together["diffusion"]._denoiser._velocity._backbone is together["decoder"].engine._runner._network
     assert {name.split(".")[0] for name in split["diffusion"]._denoiser._velocity._backbone.state_dict()} == {"layers"}
@@ -100,7 +99,7 @@ def test_hunyuan_shares_one_backbone_by_default_and_splits_on_request(hunyuan, s
 )
 def test_hunyuan_refuses_settings_that_it_cannot_honour(saved_hunyuan, given, message):
     with pytest.raises(LoadError, match=message):
-        Model.resolve("h", ModelSettings(source=str(saved_hunyuan("base")), **given))
+        resolve_model("h", ModelSettings(source=str(saved_hunyuan("base")), **given))
 
 
 def test_hunyuan_refuses_ranks_that_do_not_divide_it(family):

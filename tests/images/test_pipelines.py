@@ -18,7 +18,7 @@ from tests.tiny import edit_json
 from tests.tiny_pipelines import masks, reference
 from triptych.errors import BadRequest, LoadError, Unavailable
 from triptych.imagegen.diffusers.whole import _offload
-from triptych.models.model import Model
+from triptych.kinds import resolve_model
 from triptych.runtime.devices.device import Device
 from triptych.settings import Limits, ModelSettings
 
@@ -137,7 +137,9 @@ async def test_a_whole_pipeline_has_each_stages_dtype_also_after_a_failure(saved
 
 @pytest.mark.parametrize(("spare", "expected"), [(2**30, "none"), (300_000, "model"), (0, "sequential")])
 def test_automatic_offload_keeps_what_fits(saved_pipeline, spare, expected):
-    model = Model.resolve("image", ModelSettings(source=str(saved_pipeline("sd")), diffusion={"cpu_offload": "auto"}))
+    model = resolve_model(
+        "image", ModelSettings(source=str(saved_pipeline("sd")), diffusion={"cpu_offload": "auto"})
+    ).model
     gpu = Device(torch.device("cuda"), torch.float32, 4 * 2**30 + spare)
     networks = SimpleNamespace(components={name: torch.nn.Linear(250, 250) for name in "ab"})
     assert _offload(model, networks, gpu) == expected
@@ -145,7 +147,7 @@ def test_automatic_offload_keeps_what_fits(saved_pipeline, spare, expected):
 
 async def test_offload_runs_a_pipeline_whole_with_all_its_tasks(saved_pipeline):
     local = Local(folder := saved_pipeline("sdxl"), diffusion={"cpu_offload": "model", "num_inference_steps": 4})
-    assert local.model.stage_groups == [("diffusion",)]
+    assert [group.stages for group in local.kind.groups] == [("diffusion",)]
     for ours, theirs in [({}, {}), ({"images": [PICTURE]}, {"image": PICTURE})]:
         assert distance(await local.image("a cat", seed=3, **ours), reference(folder, "a cat", **theirs, **FEW)) < 0.02
     expected = reference(folder, "a cat", size=SIZE, image=PICTURE, mask=WHITE, **FEW)
@@ -258,7 +260,7 @@ def test_no_code_or_pickle_from_a_checkpoint_is_loaded(saved_pipeline, tmp_path)
 
 def test_stages_sleep_with_the_diffusion_stage_and_share_its_pool(saved_pipeline):
     given = {"diffusion": {"min_replicas": 0, "pool": "big"}, "vae": {"min_replicas": 1, "pool": "small"}}
-    settings = Model.resolve("image", ModelSettings(source=str(saved_pipeline("sd")), **given)).settings
+    settings = resolve_model("image", ModelSettings(source=str(saved_pipeline("sd")), **given)).model.settings
     assert [(each.min_replicas, each.pool) for each in (settings.encoder, settings.vae)] == [(0, "big"), (1, "small")]
 
 
@@ -276,7 +278,7 @@ def test_stages_sleep_with_the_diffusion_stage_and_share_its_pool(saved_pipeline
 def test_a_setting_without_effect_is_refused(saved_pipeline, checkpoints, kind, given, message):
     source = checkpoints[kind] if kind in checkpoints else saved_pipeline(kind)
     with pytest.raises(LoadError, match=message):
-        Model.resolve("image", ModelSettings(source=str(source), **given))
+        resolve_model("image", ModelSettings(source=str(source), **given))
 
 
 def test_a_sleeping_model_does_not_wait_for_a_hub_that_is_down(monkeypatch):
@@ -284,4 +286,4 @@ def test_a_sleeping_model_does_not_wait_for_a_hub_that_is_down(monkeypatch):
         constants, "HUGGINGFACE_CO_URL_TEMPLATE", f"http://127.0.0.1:{free_port()}/{{repo_id}}/{{filename}}"
     )
     with pytest.raises(LoadError, match="Hub cannot be reached"):
-        Model.resolve("image", ModelSettings(source="no-one/nothing", diffusion={"min_replicas": 0}))
+        resolve_model("image", ModelSettings(source="no-one/nothing", diffusion={"min_replicas": 0}))

@@ -9,11 +9,9 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from triptych.documents.reader import PageReader
 from triptych.engines.protocol import Engine
 from triptych.errors import invalid
 from triptych.models.family import Family
-from triptych.models.vision import VisionFamily
 from triptych.text.answers.markup import ANALYSIS, CALL, END_ANALYSIS, END_THINK, THINK
 from triptych.text.answers.parser import AnswerParser
 from triptych.text.detokenizer import Detokenizer
@@ -24,8 +22,7 @@ class Decoder:
     def __init__(self, family: Family, engine: Engine) -> None:
         self.engine = engine
         self._vocabulary, self._defaults, self._model = family.vocabulary, family.generation, family.model
-        if isinstance(family, VisionFamily) and family.dialect:
-            self.pages = PageReader(family, family.dialect, engine)
+        self.family = family
 
     async def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], options: ChatOptions

@@ -1,13 +1,15 @@
-"""The media stage, on CPUs: files become pieces, messages become token ids, and a parser's output becomes a page.
+"""A chat model's processor, in the `media` stage: files become pixels, and messages become token ids.
 
 Its methods are safe in threads.
 """
 
+import hashlib
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 
-from triptych.documents.layout import as_jpeg, lay_out
+from PIL.Image import Image
+
 from triptych.errors import BadRequest, check_fits, context_exceeded
 from triptych.media.images import decode_image, open_image, upright_size
 from triptych.media.pages.source import PageSource
@@ -18,7 +20,6 @@ from triptych.models.registry import open_family
 from triptych.models.vision import Prepared, VisionFamily, media_of
 from triptych.settings import Limits
 from triptych.text.answers.form import Forms
-from triptych.text.page import Page
 from triptych.types import (
     ChatOptions,
     ClipRef,
@@ -26,10 +27,7 @@ from triptych.types import (
     MediaInfo,
     MediaSource,
     Message,
-    PageInfo,
-    PageOptions,
     PageRef,
-    ParserOutput,
     Prompt,
 )
 
@@ -41,8 +39,8 @@ class MediaProcessor:
     def __init__(self, model: Model, limits: Limits, pages: PageSource) -> None:
         self._family, self._limits, self._pages = open_family(model), limits, pages
         self._family.load_preprocessing()
-        self._dialect = self._family.dialect
-        self._dpi = self._dialect.dpi if self._dialect else _DPI
+        self.dialect = self._family.dialect
+        self._dpi = self.dialect.dpi if self.dialect else _DPI
 
     def count_pages(self, document: Document, to_parse: bool) -> int:
         if to_parse:
@@ -50,7 +48,7 @@ class MediaProcessor:
         return self._pages.count(document)
 
     def check_parses(self) -> None:
-        if not self._dialect:
+        if not self.dialect:
             raise BadRequest(f"'{self._family.model.name}' does not parse pages.", "unsupported_model").at("model")
 
     def check(self, source: MediaSource) -> None:
@@ -75,17 +73,6 @@ class MediaProcessor:
             raise context_exceeded(f"over {tokens}", self._family.context)
         return self._family.context
 
-    def check_layout(self, media_info: MediaInfo, width: int) -> None:
-        """For embeddings that no encoder of ours has made."""
-        family = self._family
-        assert isinstance(family, VisionFamily)
-        _ = family.template  # A parser has none, and refuses.
-        if (media_info.tokens, width) != (needed := (family.count_rows(media_info), family.row_width)):
-            raise BadRequest(
-                f"the embeddings are {[media_info.tokens, width]}, but this layout needs {list(needed)}.",
-                "invalid_value",
-            )
-
     def prepare(self, source: MediaSource) -> Prepared:
         """A blank page that is to be parsed has no pieces."""
         assert isinstance(self._family, VisionFamily)
@@ -100,7 +87,7 @@ class MediaProcessor:
         if not isinstance(source.data, PageRef):
             image = decode_image(source.data, self._limits.max_pixels)
         elif source.data.attempt is None:
-            image, _ = self._pages.render(source.data, self._dpi)
+            image = self.render(source.data)
         else:
             image, page_info = self._pages.inspect(source.data, self._dpi)
             if page_info.blank:
@@ -108,11 +95,9 @@ class MediaProcessor:
         media_info, pieces = self._family.prepare(source.key, image, source.detail)
         return replace(media_info, adapter=source.adapter, page=page_info), pieces
 
-    def lay_out(self, page: PageRef, page_info: PageInfo, output: ParserOutput, options: PageOptions) -> Page:
-        assert self._dialect
-        picture = cache(lambda: self._pages.render(page, self._dpi)[0])
-        laid_out = lay_out(page.index, page_info, output, self._dialect, picture if options.with_images else None)
-        return replace(laid_out, image=as_jpeg(picture())) if options.with_page else laid_out
+    def render(self, page: PageRef) -> Image:
+        image, _ = self._pages.render(page, self._dpi)
+        return image
 
     def prompt(self, messages: list[Message], options: ChatOptions) -> Prompt:
         """Refuses a prompt that is too long, or a schema that cannot be kept, before any image is encoded for it."""
@@ -121,7 +106,8 @@ class MediaProcessor:
             raise context_exceeded(f"over {rows}", self._family.context)
         prompt = self._family.prompt(messages, options)
         check_fits(len(prompt.token_ids) + (options.max_tokens or 1), self._family.context)
-        return replace(prompt, form=self._forms.form(prompt.token_ids, options))
+        form = self._forms.form(prompt.token_ids, options)
+        return replace(prompt, form=form, affinity_key=_affinity_key(messages, options.adapter))
 
     @cached_property
     def _forms(self) -> Forms:
@@ -130,3 +116,16 @@ class MediaProcessor:
 
     def _recording(self, clip: ClipRef) -> Recording:
         return Recording(clip.document.data, clip.options.kind, self._limits)
+
+
+def _affinity_key(messages: list[Message], adapter: str | None) -> str:
+    """A digest of what a conversation's later turns share: all up to its first image, clip or user message."""
+    digest = hashlib.sha256(repr(adapter).encode())
+    for message in messages:
+        for part in message.parts:
+            digest.update(repr(part.key if isinstance(part, MediaInfo) else part).encode())
+            if isinstance(part, MediaInfo):
+                return digest.hexdigest()
+        if message.role == "user":
+            break
+    return digest.hexdigest()

@@ -1,188 +1,168 @@
 """The chat task: messages with media in, text out."""
 
 import asyncio
-import hashlib
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar
 
-import numpy as np
-
+from triptych.chat.calls import BuildPrompt, CheckContext, CountPages, Generate
+from triptych.chat.media import DecodedMedia, decode_media, encode_media, for_each_part, share_document
 from triptych.errors import BadRequest, context_exceeded, invalid
-from triptych.graph.pending import PendingCalls
-from triptych.graph.stages import Stages
+from triptych.graph.calls import Ref
+from triptych.graph.kind import TaskContext
 from triptych.media.fetch import Fetcher
-from triptych.media.precomputed import adopt
-from triptych.models.model import Model
-from triptych.settings import Limits
 from triptych.timing import Timing
 from triptych.types import (
     ChatOptions,
     ClipRef,
     ClipUrl,
-    Document,
+    Embeddings,
     FileUrl,
     ImageUrl,
-    MediaInfo,
     MediaSource,
     Message,
     Modality,
     PageRef,
-    Precomputed,
+    Prompt,
     TextChunk,
 )
 
-T = TypeVar("T")
-Source = ImageUrl | ClipUrl | Precomputed
+MediaPart = ImageUrl | ClipUrl
 
 # Of one request's images, pages and clips. A `media` replica has this many threads at most.
 _MAX_DECODING = 8
 
 
-@dataclass(frozen=True)
 class ChatTask:
-    model: Model
-    stages: Stages
-    limits: Limits
-    expected: PendingCalls = field(default_factory=PendingCalls)
+    """A route runs the steps in a row, with `run`. A job runs each in the actor that holds its stage.
+
+    Everything that can refuse a request comes before `encode`, so that no GPU time is spent on it.
+    """
+
+    refusal: ClassVar[str] = "does not chat"
+
+    def __init__(self, context: TaskContext) -> None:
+        self._context = context
+        self._client = context.client
+        self._pending = context.pending
 
     async def run(
         self, messages: list[Message], options: ChatOptions, timing: Timing
     ) -> AsyncGenerator[TextChunk, None]:
         """Closing the generator stops the work."""
-        to_prompt = partial(self.stages.prompt, options=options)
-        with self.expected(decoder=1):
-            prompt, embeddings = await self.encode(messages, options.adapter, to_prompt, timing)
+        with self._pending.expect(decoder=1):
+            with timing.stage("media"):
+                prompt, media = await self.preprocess(messages, options)
+            with timing.stage("encoder"):
+                embeddings = await self.encode(media)
             with timing.stage("decoder"):
-                async with aclosing(self.stages.generate(prompt, embeddings, options)) as chunks:
+                async with aclosing(self.generate(prompt, embeddings, options)) as chunks:
                     async for chunk in chunks:
                         yield chunk
 
-    async def encode(
-        self,
-        messages: list[Message],
-        adapter: str | None,
-        to_prompt: Callable[[list[Message]], Awaitable[T]],
-        timing: Timing,
-    ) -> tuple[T, list[object]]:
-        """The prompt, and its media's embeddings. Everything that can refuse the request comes before the encoder."""
-        if not self.model.has_decoder:
-            raise BadRequest(f"'{self.model.name}' only makes images.", "unsupported_model").at("model")
-        fetcher, blobs = Fetcher(self.limits), dict[Source, MediaSource]()
-        self._check(_parts(messages, Source | FileUrl))
+    async def preprocess(self, messages: list[Message], options: ChatOptions) -> tuple[Prompt, list[DecodedMedia]]:
+        messages, media = await self.decode_media(messages, options.adapter)
+        with self._pending.expect(encoder=len(media)):
+            return await self._client.call(BuildPrompt(messages, options)), media
+
+    async def encode(self, media: list[DecodedMedia]) -> list[Ref[Embeddings]]:
+        with self._pending.expect(encoder=sum(not isinstance(each.encoding, Ref) for each in media)):
+            return await for_each_part(partial(encode_media, self._context), media)
+
+    def generate(
+        self, prompt: Prompt, embeddings: list[Ref[Embeddings]], options: ChatOptions
+    ) -> AsyncGenerator[TextChunk, None]:
+        return self._client.stream(Generate(prompt, embeddings, options))
+
+    async def decode_media(
+        self, messages: list[Message], adapter: str | None
+    ) -> tuple[list[Message], list[DecodedMedia]]:
+        """Returns the messages with a `MediaInfo` in place of each image and clip, and those in the same order."""
+        fetcher = Fetcher(self._context.limits)
+        self._check(_parts(messages, MediaPart | FileUrl))
         if files := _parts(messages, FileUrl):
-            with timing.stage("media"), self.expected(encoder=len(files)):
-                pages = dict(zip(files, await for_each(partial(self._pages, fetcher), files), strict=True))
-            messages = [replace(m, parts=tuple(each for p in m.parts for each in pages.get(p, [p]))) for m in messages]
-        sources = _parts(messages, Source)
-        self._check(sources)
-        videos = sum(isinstance(source, ClipUrl) and source.options.kind == "video" for source in sources)
+            with self._pending.expect(encoder=len(files)):
+                pages = await for_each_part(partial(self._as_pages, fetcher), files)
+            messages = _replace_parts(messages, dict(zip(files, pages, strict=True)))
+        parts: list[MediaPart] = _parts(messages, MediaPart)
+        self._check(parts)
+        videos = sum(isinstance(part, ClipUrl) and part.options.kind == "video" for part in parts)
+        with self._pending.expect(encoder=len(parts)):
+            sources = await for_each_part(partial(self._fetch, fetcher, videos, adapter), parts)
+            media = await self._decode(parts, dict(zip(parts, sources, strict=True)))
+        return _replace_parts(messages, {part: [each.info] for part, each in zip(parts, media, strict=True)}), media
 
-        async def read(source: ImageUrl | ClipUrl) -> None:
-            data = await self._read(fetcher, source, videos)
-            blobs[source] = await asyncio.to_thread(self.model.media_source, data, source.detail, adapter)
+    async def _as_pages(self, fetcher: Fetcher, file: FileUrl) -> list[ImageUrl]:
+        """The model sees each page of a file as an image."""
+        data = await fetcher.fetch(file.url)
+        async with self._context.input_slot:
+            document = await share_document(self._context, data)
+            count = await self._client.call(CountPages(document, to_parse=False))
+        return [ImageUrl(PageRef(document, index), "auto", file.param) for index in range(count)]
 
-        async def embed(source: Source) -> object:
-            cached = found[source][1]
-            return await self.stages.embed(blobs[source]) if cached is None else cached
+    async def _fetch(self, fetcher: Fetcher, videos: int, adapter: str | None, part: MediaPart) -> MediaSource:
+        data: bytes | PageRef | ClipRef = await fetcher.fetch(part.url) if isinstance(part.url, str) else part.url
+        if isinstance(part, ClipUrl):
+            assert isinstance(data, bytes)
+            options = replace(part.options, among=videos if part.options.kind == "video" else 1)
+            data = ClipRef(await share_document(self._context, data), options)
+        return await asyncio.to_thread(self._context.model.media_source, data, part.detail, adapter)
 
-        with timing.stage("media"), self.expected(encoder=len(_parts(messages, ImageUrl | ClipUrl))):
-            await for_each(read, _parts(messages, ImageUrl | ClipUrl))
-            found = dict(zip(sources, await self._describe(sources, blobs), strict=True))
-            described = [
-                replace(m, parts=tuple(found[p][0] if isinstance(p, Source) else p for p in m.parts)) for m in messages
-            ]
-            prompt = await to_prompt(described)
-        with timing.stage("encoder"), self.expected(encoder=sum(cached is None for _, cached in found.values())):
-            return prompt, await for_each(embed, sources)
-
-    async def _describe(
-        self, sources: list[Source], blobs: dict[Source, MediaSource]
-    ) -> list[tuple[MediaInfo, object | None]]:
+    async def _decode(self, parts: list[MediaPart], sources: dict[MediaPart, MediaSource]) -> list[DecodedMedia]:
         """Decodes a few at a time, so that other requests get their turn, and stops once they overflow the context.
 
         An image's header gives its tokens. Those of a page or a clip are known only once it is decoded.
         """
-        context = await self.stages.check_context(list(blobs.values())) if len(sources) > 1 else sys.maxsize
+        context_length = sys.maxsize
+        if len(parts) > 1:
+            context_length = await self._client.call(CheckContext(list(sources.values())))
         decoding = asyncio.Semaphore(_MAX_DECODING)
         tokens = 0
 
-        async def describe(source: Source) -> tuple[MediaInfo, object | None]:
+        async def decode(part: MediaPart) -> DecodedMedia:
             nonlocal tokens
-            if isinstance(source, Precomputed):
-                return await self._adopt(source)
             async with decoding:
-                if tokens > context:
-                    raise context_exceeded(f"over {tokens}", context)
-                media_info, embeddings = await self.stages.describe(blobs[source])
-                tokens += media_info.tokens
-            return media_info, embeddings
+                if tokens > context_length:
+                    raise context_exceeded(f"over {tokens}", context_length)
+                media = await decode_media(self._context, sources[part])
+                tokens += media.info.tokens
+            return replace(media, param=part.param)
 
-        return await for_each(describe, sources)
+        return await for_each_part(decode, parts)
 
-    async def _pages(self, fetcher: Fetcher, file: FileUrl) -> list[ImageUrl]:
-        """The model sees each page as an image."""
-        document, count = await self.stages.open(await fetcher.fetch(file.url), None, to_parse=False)
-        return [ImageUrl(PageRef(document, index), "auto", file.param) for index in range(count)]
-
-    async def _read(self, fetcher: Fetcher, source: ImageUrl | ClipUrl, videos: int) -> bytes | PageRef | ClipRef:
-        if isinstance(source, ImageUrl):
-            return await fetcher.fetch(source.url) if isinstance(source.url, str) else source.url
-        data = await fetcher.fetch(source.url)
-        digest = (await asyncio.to_thread(hashlib.sha256, data)).hexdigest()
-        document = Document(digest, len(data), await self.stages.share(np.frombuffer(data, np.uint8)))
-        return ClipRef(document, replace(source.options, among=videos if source.options.kind == "video" else 1))
-
-    async def _adopt(self, given: Precomputed) -> tuple[MediaInfo, object]:
-        media_info, embeddings = await asyncio.to_thread(adopt, given)
-        await self.stages.check_layout(media_info, given.rows.shape[1])
-        return media_info, await self.stages.share(embeddings)
-
-    def _check(self, parts: list[Source | FileUrl]) -> None:
-        reads, most_frames = self.model.registration.reads, self.limits.max_video_frames
+    def _check(self, parts: Sequence[MediaPart | FileUrl]) -> None:
+        model = self._context.model
+        limits = self._context.limits
+        reads = model.registration.reads
         for part in parts:
-            if unread := [kind for kind in _kinds(part) if kind not in reads]:
-                can = " and ".join(("text", *reads))
-                message = f"model '{self.model.name}' reads only {can}" + f", not {unread[0]}" * bool(reads)
+            if unread := [modality for modality in _modalities(part) if modality not in reads]:
+                message = f"model '{model.name}' reads only {' and '.join(('text', *reads))}"
+                if reads:
+                    message += f", not {unread[0]}"
                 raise BadRequest(f"{message}.", "unsupported_content").at(part.param)
-            if isinstance(part, ClipUrl) and (part.options.max_frames or 0) > most_frames:
-                raise invalid(part.param, f"max_frames is over the limit of {most_frames}")
-        if len(parts) > self.limits.max_images:
+            if isinstance(part, ClipUrl) and (part.options.max_frames or 0) > limits.max_video_frames:
+                raise invalid(part.param, f"max_frames is over the limit of {limits.max_video_frames}")
+        if len(parts) > limits.max_images:
             what = "images, pages or clips" if any(isinstance(part, ClipUrl) for part in parts) else "images or pages"
-            raise BadRequest(
-                f"The request has {len(parts)} {what}, over the limit of {self.limits.max_images}.",
-                "too_many_images",
-                "messages",
-            )
+            message = f"The request has {len(parts)} {what}, over the limit of {limits.max_images}."
+            raise BadRequest(message, "too_many_images", "messages")
 
 
-def _kinds(part: Source | FileUrl) -> list[Modality]:
-    if isinstance(part, ClipUrl):
-        return [part.options.kind, "audio"] if part.options.use_audio else [part.options.kind]
-    if isinstance(part, Precomputed) and part.clip:
-        return ["video", "audio"] if part.clip.sound_tokens else ["video"]
-    return ["image"]
+def _modalities(part: MediaPart | FileUrl) -> list[Modality]:
+    if not isinstance(part, ClipUrl):
+        return ["image"]
+    return [part.options.kind, "audio"] if part.options.use_audio else [part.options.kind]
 
 
-def _parts(messages: list[Message], kind: Any) -> list[Any]:
-    return [part for message in messages for part in message.parts if isinstance(part, kind)]
+def _parts(messages: list[Message], types: Any) -> list[Any]:
+    return [part for message in messages for part in message.parts if isinstance(part, types)]
 
 
-async def for_each(work: Callable[[Any], Awaitable[T]], parts: Iterable[Source | FileUrl]) -> list[T]:
-    """All at once. The first failure cancels the rest, and a refusal names its part."""
-
-    async def named(part: Source | FileUrl) -> T:
-        try:
-            return await work(part)
-        except BadRequest as error:
-            raise (error if error.param == "messages" else error.at(part.param)) from None
-
-    tasks = [asyncio.create_task(named(part)) for part in parts]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+def _replace_parts(messages: list[Message], replacements: Mapping[Any, Sequence[Any]]) -> list[Message]:
+    return [
+        replace(message, parts=tuple(new for part in message.parts for new in replacements.get(part, [part])))
+        for message in messages
+    ]

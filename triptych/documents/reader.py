@@ -29,7 +29,10 @@ _CHECK_EVERY = 32
 
 class PageReader:
     def __init__(self, family: VisionFamily, dialect: Dialect, engine: Engine) -> None:
-        self._family, self.dialect, self._engine, self._vocabulary = family, dialect, engine, family.vocabulary
+        self._family = family
+        self._engine = engine
+        self._vocabulary = family.vocabulary
+        self.dialect = dialect
 
     async def read(self, media_info: MediaInfo, embeddings: Sequence[Embeddings], options: PageOptions) -> ParserOutput:
         page_info, dialect = media_info.page, self.dialect

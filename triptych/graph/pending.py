@@ -11,12 +11,13 @@ class PendingCalls:
         self._requests: dict[object, dict[str, float]] = {}
 
     @contextmanager
-    def __call__(self, **calls: float) -> Iterator[None]:
-        self._requests[key := object()] = calls
+    def expect(self, **calls: float) -> Iterator[None]:
+        request = object()
+        self._requests[request] = calls
         try:
             yield
         finally:
-            del self._requests[key]
+            del self._requests[request]
 
-    def at(self, stage: str) -> float:
+    def count(self, stage: str) -> float:
         return sum(calls.get(stage, 0) for calls in self._requests.values())

@@ -1,123 +1,79 @@
-"""A model's stages for live requests, and for work that must give way to them."""
+"""Middleware that makes the Batch API's work give way to live requests.
+
+Neither an encoder's batch nor a decoder's step can be interrupted. But the ingress sees a live request before it
+reaches them, and holds batch work back, so that what is running there has time to end.
+"""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import aclosing, contextmanager, nullcontext
 from typing import Any
 
-from triptych.graph.stages import Stages
-from triptych.types import (
-    ChatOptions,
-    Document,
-    MediaInfo,
-    MediaSource,
-    Message,
-    PageOptions,
-    ParserOutput,
-    Prompt,
-    TextChunk,
-)
+from triptych.graph.calls import StageCall
+from triptych.graph.client import Replies, Send
 
-# A call that takes longer, such as for a long video, holds up other work no more.
+# A call that takes longer, such as for a long video, stops holding batch work back.
 _LONGEST_CALL_SECONDS = 1.0
+# A request's next call follows its last within this time, and batch work must not slip in between them.
 _BETWEEN_CALLS_SECONDS = 0.005
 
 
-class Leading:
-    """For live requests. `clear` is set while fewer than `replicas` of their calls are on the way to a first token.
+class InteractiveGate:
+    """For live requests. `is_open` is set while fewer than `replicas` calls are on the way to a first token."""
 
-    Neither an encoder's batch nor a decoder's step can be interrupted. But a request is seen here before it reaches
-    them, so what is running there has time to end.
-    """
+    def __init__(self, replicas: int) -> None:
+        self._replicas = replicas
+        self._calls: set[object] = set()
+        self.is_open = asyncio.Event()
+        self.is_open.set()
 
-    def __init__(self, stages: Stages, replicas: int) -> None:
-        self._stages, self._replicas, self._calls = stages, replicas, set[object]()
-        self.clear = asyncio.Event()
-        self.clear.set()
+    def __call__(self, send: Send, call: StageCall[Any, Any]) -> Replies:
+        return self._closed_until_first_reply(send(call)) if call.precedes_first_token else send(call)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stages, name)
-
-    async def describe(self, source: MediaSource) -> tuple[MediaInfo, object | None]:
-        with self._on_the_way():
-            return await self._stages.describe(source)
-
-    async def prompt(self, messages: list[Message], options: ChatOptions) -> Prompt:
-        with self._on_the_way():
-            return await self._stages.prompt(messages, options)
-
-    async def embed(self, source: MediaSource) -> object:
-        with self._on_the_way():
-            return await self._stages.embed(source)
-
-    async def generate(
-        self, prompt: Prompt, embeddings: list[object], options: ChatOptions
-    ) -> AsyncGenerator[TextChunk, None]:
-        async with aclosing(self._stages.generate(prompt, embeddings, options)) as chunks:
-            with self._on_the_way():
-                chunk = await anext(chunks, None)
-            while chunk:
-                yield chunk
-                chunk = await anext(chunks, None)
+    async def _closed_until_first_reply(self, replies: Replies) -> Replies:
+        async with aclosing(replies):
+            with self._counted():
+                first = await anext(replies)
+            yield first
+            async for reply in replies:
+                yield reply
 
     @contextmanager
-    def _on_the_way(self) -> Iterator[None]:
-        self._calls.add(call := object())
+    def _counted(self) -> Iterator[None]:
+        call = object()
+        self._calls.add(call)
         if len(self._calls) >= self._replicas:
-            self.clear.clear()
-        later = asyncio.get_running_loop().call_later
-        overdue = later(_LONGEST_CALL_SECONDS, self._forget, call)
+            self.is_open.clear()
+        loop = asyncio.get_running_loop()
+        overdue = loop.call_later(_LONGEST_CALL_SECONDS, self._forget, call)
         try:
             yield
         finally:
             overdue.cancel()
-            later(_BETWEEN_CALLS_SECONDS, self._forget, call)
+            loop.call_later(_BETWEEN_CALLS_SECONDS, self._forget, call)
 
     def _forget(self, call: object) -> None:
         self._calls.discard(call)
         if len(self._calls) < self._replicas:
-            self.clear.set()
+            self.is_open.set()
 
 
-class Yielding:
-    """It gives the encoder and the decoder new work only while the way is `clear`.
+class BatchThrottle:
+    """For batches. A call that `gives_way` starts only while the gate is open.
 
-    Only `encoding` media are before a live one in the first stages. The decoder itself puts live requests first.
-    `decoding` keeps places free there, so that it seldom has to pre-empt.
+    `max_calls` bounds those calls by stage, which keeps places free for live requests in a decoder's batch.
     """
 
-    def __init__(self, stages: Stages, clear: asyncio.Event, encoding: int, decoding: int) -> None:
-        self._stages, self._clear = stages, clear
-        self._encoding, self._decoding = asyncio.Semaphore(encoding), asyncio.Semaphore(decoding)
+    def __init__(self, gate: InteractiveGate, max_calls: Mapping[str, int]) -> None:
+        self._gate = gate
+        self._slots = {stage: asyncio.Semaphore(count) for stage, count in max_calls.items()}
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stages, name)
+    def __call__(self, send: Send, call: StageCall[Any, Any]) -> Replies:
+        return self._throttled(send, call) if call.gives_way else send(call)
 
-    async def describe(self, source: MediaSource) -> tuple[MediaInfo, object | None]:
-        """It also encodes, so that few pixels wait in the cache."""
-        async with self._encoding:
-            media_info, embeddings = await self._stages.describe(source)
-            if embeddings is None and media_info.tokens:
-                await self._clear.wait()
-                embeddings = await self._stages.embed(source)
-            return media_info, embeddings
-
-    async def open(self, data: bytes, password: str | None, to_parse: bool) -> tuple[Document, int]:
-        async with self._encoding:
-            return await self._stages.open(data, password, to_parse)
-
-    async def generate(
-        self, prompt: Prompt, embeddings: list[object], options: ChatOptions
-    ) -> AsyncGenerator[TextChunk, None]:
-        options = replace(options, background=True)
-        async with self._decoding:
-            await self._clear.wait()
-            async with aclosing(self._stages.generate(prompt, embeddings, options)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-
-    async def read(self, media_info: MediaInfo, embeddings: object, options: PageOptions) -> ParserOutput:
-        async with self._decoding:
-            await self._clear.wait()
-            return await self._stages.read(media_info, embeddings, replace(options, background=True))
+    async def _throttled(self, send: Send, call: StageCall[Any, Any]) -> Replies:
+        async with self._slots.get(call.stage) or nullcontext():
+            await self._gate.is_open.wait()
+            async with aclosing(send(call.in_background())) as replies:
+                async for reply in replies:
+                    yield reply

@@ -1,67 +1,74 @@
-"""Trying a call again after its replica has died, without letting a call that kills replicas go through them all."""
+"""Middleware that tries a call again after its replica has died, or after its inputs were lost with their node."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, aclosing, asynccontextmanager, nullcontext
-from typing import TypeVar
+from functools import partial
+from typing import Any
 
 from triptych.errors import Abandoned, Interrupted, MediaLost
+from triptych.graph.calls import Ref, StageCall, StoredCall
+from triptych.graph.client import Replies, Send, only_reply
 
-T = TypeVar("T")
-
-# However much progress a call makes, it gets at most this many times its retries.
-_IN_ALL = 3
-# A last attempt that has done no harm for this long lets the next begin.
-_TURN_SECONDS = 30
+# However much progress a call makes between failures, it gets at most this many times `max_retries`.
+_MAX_FAILURES_PER_RETRY = 3
+# A final retry that has run this long without a crash lets the next one begin.
+_FINAL_RETRY_SECONDS = 30
 
 
-class Attempts:
-    """A call is given up after `retries` deaths in a row with no progress between them.
+class Retry:
+    """A call is abandoned once `max_retries` retries in a row have died without a reply.
 
-    All the calls on a replica die with the one that killed it, so last attempts take turns until they show progress.
+    Final retries run one at a time, so a request that crashes a replica does not fail the others with it.
+    `on_retry` gets the stage's name and the error.
     """
 
-    def __init__(self, retries: int, note: Callable[[str, Interrupted], None]) -> None:
-        self._retries, self._note = retries, note
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+    def __init__(self, max_retries: int, on_retry: Callable[[str, Interrupted], None]) -> None:
+        self._max_retries = max_retries
+        self._on_retry = on_retry
+        self._final_retry_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def call(self, stage: str, work: Callable[[], Awaitable[T]], restore: Callable[[], Awaitable[None]]) -> T:
-        async def once() -> AsyncGenerator[list[T], None]:
-            yield [await work()]
-
-        ((result,),) = [item async for item in self.stream(stage, once, restore)]
-        return result
-
-    async def stream(
-        self, stage: str, work: Callable[[], AsyncGenerator[T, None]], restore: Callable[[], Awaitable[None]]
-    ) -> AsyncGenerator[T, None]:
-        """Each time, `work` must go on after the items that it has yielded. `restore` makes its inputs again."""
-        deaths = failures = 0
+    async def __call__(self, send: Send, call: StageCall[Any, Any]) -> Replies:
+        attempt = call.resumable(send)
+        deaths = 0  # since the last reply
+        failures = 0
         while True:
+            is_final = deaths == self._max_retries > 1
             try:
-                async with aclosing(work()) as items:
-                    async with self._turn(stage) if deaths == self._retries > 1 else nullcontext():
-                        first = await anext(items, None)
+                async with aclosing(attempt()) as replies:
+                    async with self._alone(call.working_stage) if is_final else nullcontext():
+                        first = await anext(replies)
                     deaths = 0
-                    if first is not None:
-                        yield first
-                    async for item in items:
-                        yield item
+                    if isinstance(call, StoredCall):
+                        _, payload = first
+                        payload.rebuild = partial(self._rebuild, send, call)
+                    yield first
+                    async for reply in replies:
+                        yield reply
                 return
+            except StopAsyncIteration:
+                return  # The replica died after its last reply.
             except Interrupted as error:
-                deaths, failures = deaths + (not isinstance(error, MediaLost)), failures + 1
-                if deaths > self._retries or failures > _IN_ALL * self._retries:
+                inputs_lost = isinstance(error, MediaLost)
+                deaths += not inputs_lost
+                failures += 1
+                if deaths > self._max_retries or failures > _MAX_FAILURES_PER_RETRY * self._max_retries:
                     raise Abandoned(f"{error.message} Attempt {failures} was the last.", error.code) from error
-                self._note(stage, error)
-                if not isinstance(error, MediaLost):
-                    continue
-            await restore()
+                self._on_retry(call.working_stage, error)
+            if inputs_lost:
+                await asyncio.gather(*(ref.restore() for ref in call.refs()))
+
+    async def _rebuild(self, send: Send, call: StoredCall[Any, Any, Any]) -> Ref[Any]:
+        _, payload = await only_reply(self(send, call))
+        return payload
 
     @asynccontextmanager
-    async def _turn(self, stage: str) -> AsyncIterator[None]:
-        await self._turns[stage].acquire()
-        with ExitStack() as turn:
-            turn.callback(self._turns[stage].release)
-            turn.callback(asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close).cancel)
+    async def _alone(self, stage: str) -> AsyncIterator[None]:
+        lock = self._final_retry_locks[stage]
+        await lock.acquire()
+        with ExitStack() as held:
+            held.callback(lock.release)
+            timer = asyncio.get_running_loop().call_later(_FINAL_RETRY_SECONDS, held.close)
+            held.callback(timer.cancel)
             yield

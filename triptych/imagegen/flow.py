@@ -1,57 +1,104 @@
-"""From an order to its pictures, written once for stages in one process and stages in several."""
+"""From conditioning to image files. It runs in the task if the stages are split, and otherwise in their replica."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
-from dataclasses import replace
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
+from triptych.graph.calls import Ref, StreamCall
+from triptych.graph.client import LocalBackend, StageClient
+from triptych.graph.kind import Stage, TaskContext
+from triptych.imagegen.calls import Condition, DecodeLatents, Denoise, EncodeSources
 from triptych.imagegen.files import blocked
-from triptych.imagegen.types import GeneratedImage, ImageParams, Latents
+from triptych.imagegen.types import GeneratedImage, Latents, Sources
 from triptych.timing import Timing
 
-
-class DrawingStages(Protocol):
-    """`given` is what the media stage has made of the request. Like all tensors here, it is only passed on."""
-
-    first: str
-    """The stage that conditions the image: the encoder, or the decoder."""
-
-    async def condition(self, params: ImageParams, given: Any, embeddings: list[Any]) -> tuple[ImageParams, Any]: ...
-
-    async def encode_sources(self, given: Any) -> Any: ...
-
-    def denoise(self, params: ImageParams, seed: int, conditions: Any, start: Any) -> AsyncGenerator[Latents, None]: ...
-
-    async def decode(self, params: ImageParams, latents: Latents) -> bytes | None:
-        """None if the safety checker rejects it."""
+Images = AsyncGenerator[GeneratedImage, None]
 
 
-async def draw(
-    stages: DrawingStages, params: ImageParams, given: Any, embeddings: list[Any]
-) -> AsyncGenerator[GeneratedImage, None]:
-    """Previews and pictures, as they become ready. Closing the generator stops the work."""
-    timing, start = Timing(), None
+def generate_images(context: TaskContext, condition: Condition[Any], sources: Ref[Sources] | None) -> Images:
+    """Previews and images, as they become ready. `sources` is for an edit. Closing the generator stops the work."""
+    if context.model.settings.placement == "together":
+        return context.client.stream(RunColocated(condition, sources))
+    return _run_stages(context.client, condition, sources)
+
+
+class ColocatedStages:
+    """It stands in for the diffusion stage of a replica that holds all the stages, so that tensors stay on the device.
+
+    At most `max_requests` live requests run, and as many of batches, because each may hold a KV cache on the device.
+    """
+
+    def __init__(self, stages: Mapping[str, Stage], max_requests: int) -> None:
+        self.diffusion = stages["diffusion"]
+        self._client = StageClient(LocalBackend(stages))
+        self._slots = {background: asyncio.Semaphore(max_requests) for background in (False, True)}
+
+    async def generate(self, condition: Condition[Any], sources: Ref[Sources] | None) -> Images:
+        slot = self._slots[condition.params.background]
+        async with slot, aclosing(_run_stages(self._client, condition, sources)) as images:
+            async for image in images:
+                yield image
+
+    def stats(self) -> dict[str, int]:
+        return self.diffusion.stats()
+
+    def check_health(self) -> None:
+        self.diffusion.check_health()
+
+
+@dataclass(frozen=True)
+class RunColocated(StreamCall[ColocatedStages, GeneratedImage]):
+    stage = "diffusion"
+    condition: Condition[Any]
+    sources: Ref[Sources] | None
+
+    def replies(self, stages: ColocatedStages) -> Images:
+        return stages.generate(self.condition, self.sources)
+
+    def refs(self) -> list[Ref[Any]]:
+        return super().refs() + self.condition.refs()
+
+    def resumable(self, send: Callable[[Self], Images]) -> Callable[[], Images]:
+        """The images start again from their seeds, and may come in another order. None is delivered twice."""
+        delivered: set[tuple[int, int | None]] = set()
+
+        async def attempt() -> Images:
+            if all((index, None) in delivered for index in range(self.condition.params.n)):
+                return
+            async with aclosing(send(self)) as images:
+                async for image in images:
+                    if (image.index, image.preview) not in delivered:
+                        delivered.add((image.index, image.preview))
+                        yield image
+
+        return attempt
+
+
+async def _run_stages(client: StageClient, condition: Condition[Any], sources: Ref[Sources] | None) -> Images:
+    timing = Timing()
     ready: asyncio.Queue[GeneratedImage | Exception] = asyncio.Queue()
-    with timing.stage(stages.first):
-        params, conditions = await stages.condition(params, given, embeddings)
-    if params.task != "generate":
+    with timing.stage(condition.stage):
+        params, conditions = await client.store(condition)
+    start = None
+    if sources:
         with timing.stage("vae"):
-            start = await stages.encode_sources(given)
-    delivered = replace(params, size=params.output_size or params.size)
+            _, start = await client.store(EncodeSources(sources))
+    delivered_params = replace(params, size=params.output_size or params.size)
 
     async def deliver(index: int, latents: Latents) -> None:
         with timing.stage("vae"):
-            file = await stages.decode(params, latents)
+            file = await client.call(DecodeLatents(params, latents))
         if file is not None:
-            ready.put_nowait(GeneratedImage(index, file, delivered, latents.preview, dict(timing.seconds)))
+            ready.put_nowait(GeneratedImage(index, file, delivered_params, latents.preview, dict(timing.seconds)))
         elif latents.preview is None:
             raise blocked()
 
-    async def draw_one(index: int) -> None:
+    async def generate_one(index: int) -> None:
         try:
             with timing.stage("diffusion"):
-                async with aclosing(stages.denoise(params, params.seed + index, conditions, start)) as results:
+                async with aclosing(client.stream(Denoise(params, params.seed + index, conditions, start))) as results:
                     async for latents in results:
                         if latents.preview is not None:
                             await deliver(index, latents)
@@ -59,12 +106,15 @@ async def draw(
         except Exception as error:
             ready.put_nowait(error)
 
-    tasks, left = [asyncio.create_task(draw_one(index)) for index in range(params.n)], params.n
+    tasks = [asyncio.create_task(generate_one(index)) for index in range(params.n)]
+    unfinished = params.n
     try:
-        while left:
-            if isinstance(item := await ready.get(), Exception):
+        while unfinished:
+            item = await ready.get()
+            if isinstance(item, Exception):
                 raise item
-            left -= item.preview is None
+            if item.preview is None:
+                unfinished -= 1
             yield item
     finally:
         for task in tasks:

@@ -1,11 +1,11 @@
 """What crosses the stages of an image model. Nothing here imports torch."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from triptych.types import Embeddings
+from triptych.types import Embeddings, ImageUrl, Message
 
 # Width, then height.
 Size = tuple[int, int]
@@ -46,6 +46,15 @@ class ImageParams:
 
 
 @dataclass(frozen=True)
+class ImageInputs:
+    """A request's images and mask, and in `history` the messages before its prompt."""
+
+    images: tuple[ImageUrl, ...] = ()
+    mask: ImageUrl | None = None
+    history: tuple[Message, ...] = ()
+
+
+@dataclass(frozen=True)
 class Sources:
     """What an edit starts from: uint8 pictures, [height, width, 3], and a `mask` that is 255 where to paint."""
 
@@ -55,9 +64,9 @@ class Sources:
 
 @dataclass(frozen=True)
 class Latents:
-    """An image's result, or with `preview` its numbered guess at that. Between deployments, `data` is a reference."""
+    """An image's result, or with `preview` its numbered guess at that."""
 
-    data: Any
+    data: Embeddings
     preview: int | None = None
 
 

@@ -20,14 +20,14 @@ class Registration:
     Checkpoints and adapters spell names in several ways, by the version of transformers that saved them. `renames`
     are the patterns and replacements that bring them to one.
 
-    A model that `draws` has a diffusion stage.
+    A model that `parses` may be a document parser. Its tokenizer tells whether it is.
     """
 
-    import_path: str
+    import_path: str = ""
     encoder_prefixes: tuple[str, ...] = ()
     reads: tuple[Modality, ...] = ()
     renames: tuple[tuple[str, str], ...] = ()
-    draws: bool = False
+    parses: bool = False
     chats: bool = True
 
     def rename(self, name: str) -> str:
@@ -59,17 +59,11 @@ def _mrope(name: str, *more: Modality) -> Registration:
 
 _TEXT = Registration("triptych.models.family:Family")
 _IDEFICS3 = Registration(
-    "triptych.models.idefics3.family:Idefics3", ("model.vision_model.", "model.connector."), ("image",)
+    "triptych.models.idefics3.family:Idefics3", ("model.vision_model.", "model.connector."), ("image",), parses=True
 )
-_PARSE = Registration("triptych.models.nemotron_parse.family:NemotronParse", ("encoder.",), ("image",), chats=False)
-_HUNYUAN = Registration(
-    "triptych.imagegen.hunyuan.family:HunyuanImage3",
-    ("vision_model.", "vision_aligner.", "vae.encoder.", "patch_embed.", "time_embed.", "timestep_emb."),
-    ("image",),
-    draws=True,
+_PARSE = Registration(
+    "triptych.models.nemotron_parse.family:NemotronParse", ("encoder.",), ("image",), parses=True, chats=False
 )
-# A diffusers pipeline has no family, and no decoder.
-PIPELINE = Registration("", draws=True, chats=False)
 
 # By architecture, not model_type: unrelated networks can share a model_type.
 FAMILIES = {
@@ -81,7 +75,6 @@ FAMILIES = {
         _IDEFICS3, import_path="triptych.models.idefics3.smolvlm:SmolVlm", reads=("image", "video")
     ),
     "RadioMBartPrefixForCausalLM": _PARSE,
-    "HunyuanImage3ForCausalMM": _HUNYUAN,
     "KeyeForConditionalGeneration": _mrope("keye.family:KeyePreview"),
     "KeyeVL1_5ForConditionalGeneration": _mrope("keye.family:Keye15"),
     "Qwen2VLForConditionalGeneration": _mrope("qwen_vl.family:Qwen2Vl"),
@@ -96,11 +89,14 @@ FAMILIES = {
 }
 
 
+def find_family(config: dict[str, Any]) -> Registration | None:
+    return next((FAMILIES[name] for name in config.get("architectures") or () if name in FAMILIES), None)
+
+
 def lookup(config: dict[str, Any]) -> Registration:
+    if registration := find_family(config):
+        return registration
     architectures = config.get("architectures") or []
-    for architecture in architectures:
-        if architecture in FAMILIES:
-            return FAMILIES[architecture]
     raise LoadError(
         f"config.json names the architectures {architectures}. Choose a diffusers pipeline, or a model with one of "
         f"these: {', '.join(FAMILIES)}"

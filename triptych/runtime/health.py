@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 
 from triptych.errors import Interrupted
-from triptych.settings import StageName
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ class Failure:
 class Health:
     """A stage is broken once it fails on a known-good input. It stays so, and its replica must be replaced."""
 
-    def __init__(self, stage: StageName) -> None:
+    def __init__(self, stage: str) -> None:
         self._stage = stage
         self._cause: str | None = None
 

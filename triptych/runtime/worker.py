@@ -12,7 +12,6 @@ import torch
 from triptych.errors import Interrupted, TriptychError, Unavailable
 from triptych.runtime.devices.device import Device
 from triptych.runtime.health import Failure, Health
-from triptych.settings import StageName
 from triptych.timing import Stopwatch
 
 T = TypeVar("T")
@@ -22,7 +21,7 @@ _MAX_FAILURES_WITHOUT_SUCCESS = 3
 
 
 class DeviceThread:
-    def __init__(self, stage: StageName, device: Device) -> None:
+    def __init__(self, stage: str, device: Device) -> None:
         self._stage, self._device, self._thread = stage, device, ThreadPoolExecutor(1, stage)
         self._queued, self._done, self.busy = 0, 0, Stopwatch()
         self.health = Health(stage)

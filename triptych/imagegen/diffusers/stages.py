@@ -1,8 +1,6 @@
 """A pipeline's stages, from its kind."""
 
-from collections.abc import Callable
-from typing import Any
-
+from triptych.graph.kind import Stage
 from triptych.imagegen.diffusers.architectures import kind_of, runs_in_stages
 from triptych.imagegen.diffusers.codec import PipelineCodec
 from triptych.imagegen.diffusers.flux import FluxDenoiser
@@ -13,16 +11,9 @@ from triptych.imagegen.diffusion import Diffusion
 from triptych.imagegen.vae import Vae
 from triptych.models.model import Model
 from triptych.runtime.devices.device import Device
-from triptych.settings import StageName
 
 
-def open_stages(
-    model: Model, names: tuple[StageName, ...], claim: Callable[[StageName], Device]
-) -> dict[StageName, Any]:
-    return {name: _open(model, name, claim(name)) for name in names}
-
-
-def _open(model: Model, name: StageName, device: Device) -> Any:
+def load_stage(model: Model, name: str, device: Device) -> Stage:
     if not runs_in_stages(model.checkpoint, model.settings):
         return WholePipeline(model, device)
     if name == "encoder":

@@ -1,7 +1,5 @@
 """A pipeline's encoder stage: a prompt in, the denoiser's conditions out."""
 
-from typing import Any
-
 import torch
 
 from triptych.imagegen.diffusers.architectures import kind_of
@@ -21,8 +19,8 @@ class TextEncoder:
         self._kind, self._control = kind_of(model.checkpoint), control_tokens(self._pipeline)
         self._device, self._worker = device, DeviceThread("encoder", device)
 
-    async def condition(self, params: ImageParams, _given: Any, _embeddings: list[Any]) -> tuple[ImageParams, Tensors]:
-        return params, await self._worker.run_checked("encode", len(params.prompt), self._encode, params)
+    async def encode(self, params: ImageParams) -> Tensors:
+        return await self._worker.run_checked("encode", len(params.prompt), self._encode, params)
 
     def check_health(self) -> None:
         self._worker.health.check()

@@ -22,7 +22,6 @@ from triptych.imagegen.types import GeneratedImage, ImageParams, Sources, Task
 from triptych.models.model import Model
 from triptych.runtime.devices.device import Device
 from triptych.runtime.worker import DeviceThread
-from triptych.settings import StageName
 from triptych.timing import Timing
 
 logger = logging.getLogger(__name__)
@@ -49,9 +48,7 @@ class WholePipeline:
         self._turn, self._cancelled, self._background = ExitStack(), threading.Event(), asyncio.Lock()
         self._counts = {"denoising_steps": 0, "images": 0}
 
-    async def draw(
-        self, params: ImageParams, sources: Sources, _embeddings: list[Any]
-    ) -> AsyncGenerator[GeneratedImage, None]:
+    async def generate(self, params: ImageParams, sources: Sources) -> AsyncGenerator[GeneratedImage, None]:
         """Closing the generator stops the pipeline before its next step. A live image waits for one other at most."""
         params, options = self._options(params, sources)
         timing, cancelled = Timing(), threading.Event()
@@ -144,7 +141,7 @@ class WholePipeline:
 
 
 def _dtypes(model: Model, device: Device) -> dict[str, torch.dtype]:
-    stages: tuple[StageName, ...] = ("encoder", "vae")
+    stages: tuple[str, ...] = ("encoder", "vae")
     own = {stage: dtype for stage in stages if (dtype := model.settings.stage(stage).dtype) not in (None, "auto")}
     return {"default": device.dtype} | {part: getattr(torch, str(own[s])) for s in own for part in PARTS[s]}
 

@@ -2,23 +2,27 @@
 
 from dataclasses import replace
 
+from triptych.chat.processor import MediaProcessor
 from triptych.errors import BadRequest, unsupported
 from triptych.imagegen.hunyuan.family import HunyuanImage3
 from triptych.imagegen.hunyuan.sequence import Script
 from triptych.imagegen.hunyuan.sizes import nearest
 from triptych.imagegen.hunyuan.system_prompts import SystemPrompts
 from triptych.imagegen.types import ImageParams
+from triptych.media.pages.source import PageSource
 from triptych.models.model import Model
+from triptych.settings import Limits
 from triptych.types import Message
 
 # The tags around an image and around what is written before it, with room to spare.
 MARKS = 16
 
 
-class PromptBuilder:
-    def __init__(self, model: Model) -> None:
-        self._family = HunyuanImage3(model)
-        self._family.load_preprocessing()
+class PromptBuilder(MediaProcessor):
+    _family: HunyuanImage3
+
+    def __init__(self, model: Model, limits: Limits, pages: PageSource) -> None:
+        super().__init__(model, limits, pages)
         self._system_prompts = SystemPrompts(model.checkpoint, self._family.generation.get("use_system_prompt"))
 
     def script(self, params: ImageParams, messages: list[Message]) -> tuple[ImageParams, Script]:

@@ -50,7 +50,7 @@ class Script:
             self.then(timestep, *[slot] * (between - first), separator, *[slot] * slots),
             media=(*self.media, MediaSpan(key, np.r_[first - 1 : between, between + 1 : stop])),
             grids=(*self.grids, (first, grid[0], grid[1]), (between + 1, grid[2], grid[3])),
-            bidirectional_spans=(*self.whole, range(first, stop)),
+            whole=(*self.whole, range(first, stop)),
         )
 
     def negative(self, blank: int) -> "Script":

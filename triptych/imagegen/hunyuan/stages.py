@@ -1,7 +1,6 @@
 """The model's stages in one replica. A decoder and a diffusion stage that share one also share the backbone."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from PIL import Image
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from triptych.chat.encoder import Encoder
 from triptych.engines.native.engine import NativeEngine
+from triptych.graph.kind import Stage
 from triptych.imagegen.diffusion import Diffusion
 from triptych.imagegen.hunyuan import vae
 from triptych.imagegen.hunyuan.denoiser import HunyuanDenoiser
@@ -18,7 +18,6 @@ from triptych.imagegen.vae import Vae
 from triptych.models.model import Model
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.ranks import Ranks
-from triptych.settings import StageName
 
 # Beside a diffusion stage, the decoder's cache cannot take all the memory that is left.
 _CONTEXTS_WHEN_TOGETHER = 4
@@ -33,13 +32,13 @@ class HunyuanCodec:
         return Image.fromarray(pixels.to(torch.uint8).permute(1, 2, 0).cpu().numpy())
 
 
-def open_stages(
-    model: Model, names: tuple[StageName, ...], claim: Callable[[StageName], Device], ranks: Ranks
-) -> dict[StageName, Any]:
+def load_stages(model: Model, names: tuple[str, ...], claim: Callable[[str], Device], ranks: Ranks) -> dict[str, Stage]:
     """The encoder and the VAE are small, and run on the first rank alone."""
-    family, stages, settings = ranks.make(HunyuanImage3, model), dict[StageName, Any](), model.settings
+    family, stages, settings = ranks.make(HunyuanImage3, model), dict[str, Stage](), model.settings
     if "encoder" in names:
-        stages["encoder"] = Encoder(family, claim("encoder"))
+        encoder = Encoder(family, claim("encoder"))
+        encoder.warm_up()
+        stages["encoder"] = encoder
     if "vae" in names:
         stages["vae"] = Vae(HunyuanCodec(family, device := claim("vae")), device)
     devices = {name: claim(name) for name in names if name in ("decoder", "diffusion")}

@@ -40,12 +40,13 @@ _UNREACHABLE = "cannot be reached. Check the network and HF_HUB_OFFLINE, or copy
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`revision` is a hub commit, or a digest of a folder's listing. `config` is its config file."""
+    """`revision` is a hub commit, or a digest of a folder's listing. `config` is the content of `config_file`."""
 
     source: str
     on_hub: bool
     revision: str
     config: dict[str, Any]
+    config_file: str = "config.json"
 
     def folder(self, *, weights: bool = False) -> Path:
         """The files on this machine, downloaded if they are missing."""
@@ -125,13 +126,13 @@ def resolve(
             raise LoadError(f"{folder} has no {config_file}. Give the folder that holds it, beside the safetensors")
         listing = sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in folder.iterdir() if f.is_file())
         digest = hashlib.sha256(repr(listing).encode()).hexdigest()
-        return Checkpoint(str(folder.resolve()), False, digest, read_json(folder / config_file))
+        return Checkpoint(str(folder.resolve()), False, digest, read_json(folder / config_file), config_file)
     try:
         with _detecting_outage(source):
             config = _download_config(source, config_file, revision, patient)
     except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
         raise LoadError(f"'{source}' is not a folder, and the Hugging Face Hub {_why_not(error)}") from error
-    return Checkpoint(source, True, config.parent.name, read_json(config))
+    return Checkpoint(source, True, config.parent.name, read_json(config), config_file)
 
 
 def is_hub_outage(error: BaseException) -> bool:

@@ -14,7 +14,7 @@ from torch import dtype as TorchDType
 from triptych.runtime import kernels
 from triptych.runtime.devices.cores import CoreLock, must_take_turns, stage_threads, usable_cores
 from triptych.runtime.devices.ranks import Ranks
-from triptych.settings import MIB, DType, StageName
+from triptych.settings import MIB, DType
 
 # Each process's CUDA context and kernels lie outside torch's allocator.
 _CUDA_OVERHEAD = 2**30
@@ -50,7 +50,7 @@ def finds_gpu() -> bool:
     return torch.cuda.is_available() or torch.backends.mps.is_available()
 
 
-def claim(stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
+def claim(stage: str, dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
     """Take `gpu_memory` of the visible GPU, or with 0 the CPU. Stages with one `lock_folder` share its cores."""
     torch.set_num_threads(stage_threads())
     if not gpu_memory:
@@ -74,7 +74,7 @@ def claim(stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) 
     return Device(torch.device("cuda", 0), _choose(dtype, has_bfloat16, torch.float16), memory)
 
 
-def claim_rank(ranks: Ranks, stage: StageName, dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
+def claim_rank(ranks: Ranks, stage: str, dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
     """`claim`, for one of several ranks. They compute at the same time, so on a CPU they divide its threads."""
     device = replace(claim(stage, dtype, gpu_memory, lock_folder), ranks=ranks)
     torch.set_num_threads(max(stage_threads() // ranks.size, 1))

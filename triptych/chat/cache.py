@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 
-from triptych.media.store import CacheEntry, Store
-from triptych.types import MediaInfo, MediaSource
+from triptych.chat.lru import CacheEntry, Store
+from triptych.graph.calls import Ref
+from triptych.types import Embeddings, MediaInfo, MediaSource
 
 
 class MediaCache:
@@ -29,14 +30,14 @@ class MediaCache:
         self._encoding: dict[str, MediaInfo] = {}
         self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
-    async def describe(self, model: str, source: MediaSource) -> tuple[MediaInfo, object | None]:
+    async def describe(self, model: str, source: MediaSource) -> tuple[MediaInfo, Ref[Embeddings] | None]:
         """The medium's layout, and its embeddings if they are ready. Nothing is encoded."""
         if held := self._embeddings.peek(source.key):
             self._counts[model].update(lookups=1, hits=1)
             return held.media_info, held.payload
         return self._encoding.get(source.key) or (await self._prepared(model, source)).media_info, None
 
-    async def embed(self, model: str, source: MediaSource) -> object:
+    async def embed(self, model: str, source: MediaSource) -> Ref[Embeddings]:
         async def encode() -> CacheEntry:
             pixels = await self._prepared(model, source)
             self._encoding[source.key] = pixels.media_info

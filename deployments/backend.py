@@ -1,0 +1,83 @@
+"""The stage client's back end for Serve: calls go through deployment handles, and payloads through the object store."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Generator, Mapping
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
+from ray.serve.exceptions import DeploymentUnavailableError, ReplicaUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from triptych.errors import Interrupted, MediaLost, Unavailable
+from triptych.graph.calls import Ref, StageCall, StoredCall, StreamCall
+from triptych.graph.client import raise_if_error
+
+T = TypeVar("T")
+
+
+class ServeBackend:
+    """`handles` has the deployment that holds each of one model's stages. Its replicas are `StageServer`s."""
+
+    def __init__(self, model: str, handles: Mapping[str, DeploymentHandle]) -> None:
+        self._model = model
+        self._handles = handles
+
+    def has_stage(self, name: str) -> bool:
+        return name in self._handles
+
+    async def put(self, value: T) -> Ref[T]:
+        return Ref(stored=_StoredObject(await asyncio.to_thread(ray.put, value)))
+
+    async def send(self, call: StageCall[Any, T]) -> AsyncGenerator[T, None]:
+        """Leaving early cancels the call."""
+        handle: Any = self._handles[call.stage]
+        if call.affinity_key:
+            handle = handle.options(session_id=call.affinity_key)
+        if isinstance(call, StoredCall):
+            response = handle.options(stream=True).store.remote(self._model, call)
+        elif isinstance(call, StreamCall):
+            response = handle.options(stream=True).stream.remote(self._model, call)
+        else:
+            response = handle.call.remote(self._model, call)
+        try:
+            if isinstance(call, StoredCall):
+                yield await _header_and_ref(response)
+            elif isinstance(call, StreamCall):
+                async for reply in response:
+                    yield raise_if_error(reply)
+            else:
+                yield raise_if_error(await response)
+        except (RayActorError, DeploymentUnavailableError, OutOfMemoryError, ReplicaUnavailableError) as error:
+            message = f"{handle.deployment_name} is unavailable ({type(error).__name__}); see the server's log."
+            kind = Unavailable if isinstance(error, DeploymentUnavailableError) else Interrupted
+            raise kind(message, "stage_unavailable") from error
+        except ObjectLostError as error:
+            raise _lost() from error
+        except (asyncio.CancelledError, GeneratorExit):
+            response.cancel()
+            raise
+
+
+async def _header_and_ref(response: Any) -> Any:
+    """The payload is the stream's second item, and is never fetched. The caller owns it, so it outlives the replica."""
+    items = await response._to_object_ref_gen()
+    # Until the call has ended, its next item could be its failure, and waiting for an item would fetch it.
+    await items.completed()
+    header = raise_if_error(await (await anext(items)))
+    return header, Ref(stored=_StoredObject(await anext(items)))
+
+
+class _StoredObject:
+    def __init__(self, object_ref: Any) -> None:
+        self._object_ref = object_ref
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        try:
+            return (yield from self._object_ref.__await__())
+        except ObjectLostError as error:
+            raise _lost() from error
+
+
+def _lost() -> MediaLost:
+    return MediaLost("An image, a clip or its embeddings were lost with the node that held them.", "media_lost")

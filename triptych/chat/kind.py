@@ -1,0 +1,120 @@
+"""Language and vision-language models: a decoder, and for media an encoder."""
+
+import logging
+from typing import TYPE_CHECKING, Any, Self
+
+from triptych.chat.task import ChatTask
+from triptych.errors import LoadError
+from triptych.graph.kind import BatchLimits, Hardware, LoadedStages, ModelKind, Stage, StageGroup, Task, TaskContext
+from triptych.media.examples import red_circle
+from triptych.models.model import Model
+from triptych.models.registry import find_family, lookup, open_family
+from triptych.runtime.checkpoints.source import Checkpoint
+from triptych.settings import Limits, ModelSettings
+
+if TYPE_CHECKING:
+    from triptych.chat.processor import MediaProcessor
+    from triptych.media.pages.source import PageSource
+
+logger = logging.getLogger("ray.serve")
+
+
+class ChatModel(ModelKind):
+    @classmethod
+    def accepts(cls, checkpoint: Checkpoint) -> bool:
+        return find_family(checkpoint.config) is not None
+
+    @classmethod
+    def resolve(cls, name: str, settings: ModelSettings, checkpoint: Checkpoint) -> Self:
+        registration = lookup(checkpoint.config)
+        if keys := [key for key in settings.changed if key.startswith(("diffusion.", "vae.", "rewrite"))]:
+            raise LoadError(f"it makes no images, so it has no use for {', '.join(keys)}")
+        model = Model.with_adapters(name, settings, checkpoint, registration)
+        if settings.engine == "native" and model.needs_vllm:
+            raise LoadError(f"the native engine cannot run {model.needs_vllm}; set engine: vllm")
+        return cls(model)
+
+    @property
+    def groups(self) -> list[StageGroup]:
+        settings = self.model.settings
+        if not self.model.has_encoder:
+            return [decoder_group(settings, ("decoder",))]
+        if settings.placement == "together":
+            return [decoder_group(settings, ("encoder", "decoder"))]
+        return [StageGroup(("encoder",), settings.encoder), decoder_group(settings, ("decoder",))]
+
+    def load_stages(self, names: tuple[str, ...], hardware: Hardware) -> LoadedStages:
+        from triptych.runtime.devices.device import claim, loading_threads
+
+        family: Any = open_family(self.model)
+        stages: dict[str, Stage] = {}
+        if "encoder" in names:
+            from triptych.chat.encoder import Encoder
+
+            dtype = self.model.settings.dtype_of("encoder")
+            device = claim("encoder", dtype, hardware.gpu_memory, hardware.lock_folder)
+            with loading_threads():
+                encoder = Encoder(family, device)
+            encoder.warm_up()
+            stages["encoder"] = encoder
+        if "decoder" not in names:
+            return LoadedStages(stages, device.runtime_info)
+
+        from triptych.chat.decoder import Decoder
+        from triptych.engines.choice import open_engine
+
+        engine = open_engine(family, hardware.gpu_memory, hardware.lock_folder, logger.info)
+        stages["decoder"] = Decoder(family, engine)
+        return LoadedStages(stages, engine.runtime_info, engine.close, engine.runtime_info["engine"] == "vllm")
+
+    def load_processor(self, limits: Limits, pages: "PageSource") -> "MediaProcessor":
+        from triptych.chat.processor import MediaProcessor
+
+        return MediaProcessor(self.model, limits, pages)
+
+    def tasks(self, context: TaskContext) -> list[Task]:
+        return [ChatTask(context)]
+
+    def batch_limits(self, gpu_stages: frozenset[str]) -> BatchLimits:
+        return chat_batch_limits(self, gpu_stages)
+
+    def example_request(self) -> tuple[str, dict[str, Any]]:
+        content: Any = "Say hello."
+        if self.model.has_encoder:
+            content = [
+                {"type": "image_url", "image_url": {"url": red_circle()}},
+                {"type": "text", "text": "What shape and colour is this?"},
+            ]
+        return "chat/completions", {"max_tokens": 64, "messages": [{"role": "user", "content": content}]}
+
+    @property
+    def capabilities(self) -> dict[str, bool]:
+        return super().capabilities | {"completion_chat": self.model.registration.chats}
+
+
+def decoder_group(settings: ModelSettings, stages: tuple[str, ...]) -> StageGroup:
+    """Its weight leaves room for the KV cache."""
+    batch_size = settings.decoder.max_running
+    return StageGroup(
+        stages, settings.decoder, gpu_weight=3, batch_size=batch_size, max_calls=2 * batch_size, has_affinity=True
+    )
+
+
+def encoder_capacity(kind: ModelKind, gpu_stages: frozenset[str]) -> int:
+    """How many images keep all of a model's encoder replicas busy."""
+    replicas = sum(group.settings.replica_limit for group in kind.groups if "encoder" in group.stages)
+    return max(replicas * (12 if "encoder" in gpu_stages else 3), 1)
+
+
+def decoder_capacity(kind: ModelKind) -> int:
+    """How many requests fill the batches of all of a model's decoder replicas."""
+    decoder = kind.model.settings.decoder
+    return decoder.max_running * decoder.replica_limit
+
+
+def chat_batch_limits(kind: ModelKind, gpu_stages: frozenset[str]) -> BatchLimits:
+    """A batch takes a quarter of the encoders' capacity, and three quarters of the decoders'."""
+    encoding = max(encoder_capacity(kind, gpu_stages) // 4, 1)
+    decoding = max(decoder_capacity(kind) * 3 // 4, 1)
+    live_calls = kind.model.settings.decoder.replica_limit
+    return BatchLimits(decoding + 2 * encoding, encoding, {"decoder": decoding}, live_calls)

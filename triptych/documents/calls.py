@@ -1,0 +1,61 @@
+"""The calls that a page makes to its stages, beside those that it shares with chat."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING, Self
+
+from triptych.chat.calls import ChatMedia
+from triptych.documents.layout import as_jpeg, lay_out
+from triptych.graph.calls import Call, Ref
+from triptych.graph.media_stage import MEDIA, with_contents
+from triptych.text.page import Page
+from triptych.types import Embeddings, MediaInfo, PageInfo, PageOptions, PageRef, ParserOutput
+
+if TYPE_CHECKING:
+    from triptych.chat.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class ReadPage(Call["Decoder", ParserOutput]):
+    stage = "decoder"
+    gives_way = True
+    media_info: MediaInfo
+    embeddings: Ref[Embeddings]
+    options: PageOptions
+
+    def in_background(self) -> Self:
+        return replace(self, options=replace(self.options, background=True))
+
+    async def run(self, decoder: "Decoder") -> ParserOutput:
+        from triptych.documents.reader import PageReader
+        from triptych.models.vision import VisionFamily
+
+        family = decoder.family
+        assert isinstance(family, VisionFamily) and family.dialect
+        reader = PageReader(family, family.dialect, decoder.engine)
+        return await reader.read(self.media_info, [await self.embeddings.get()], self.options)
+
+
+@dataclass(frozen=True)
+class LayOutPage(Call[ChatMedia, Page]):
+    """Turns a parser's output into blocks. The page is rendered again only if the options ask for images."""
+
+    stage = MEDIA
+    page: PageRef
+    page_info: PageInfo
+    output: ParserOutput
+    options: PageOptions
+
+    async def run(self, media: ChatMedia) -> Page:
+        page = self.page
+        if self.options.with_images or self.options.with_page:
+            page = replace(page, document=await with_contents(page.document))
+
+        def work() -> Page:
+            assert media.processor.dialect
+            render = cache(lambda: media.processor.render(page))
+            crop_from = render if self.options.with_images else None
+            result = lay_out(page.index, self.page_info, self.output, media.processor.dialect, crop_from)
+            return replace(result, image=as_jpeg(render())) if self.options.with_page else result
+
+        return await media.threads.run(work, "images")

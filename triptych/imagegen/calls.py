@@ -1,0 +1,61 @@
+"""The calls that every back end makes to its diffusion stage and its VAE."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from triptych.graph.calls import Call, Ref, StoredCall, StreamCall
+from triptych.imagegen.types import ImageParams, Latents, Sources, Tensors
+
+if TYPE_CHECKING:
+    from triptych.imagegen.diffusion import Diffusion
+    from triptych.imagegen.vae import Vae
+
+S = TypeVar("S")
+
+
+@dataclass(frozen=True)
+class Condition(StoredCall[S, ImageParams, Any]):
+    """A back end's first call. It returns the parameters with all defaults filled in, and its denoiser's conditions."""
+
+    params: ImageParams
+
+
+@dataclass(frozen=True)
+class EncodeSources(StoredCall["Vae", None, Tensors]):
+    stage = "vae"
+    sources: Ref[Sources]
+
+    async def run(self, vae: "Vae") -> tuple[None, Tensors]:
+        return None, await vae.encode(await self.sources.get())
+
+
+@dataclass(frozen=True)
+class Denoise(StreamCall["Diffusion", Latents]):
+    """One image's previews, and then its result. `start` is for an edit."""
+
+    stage = "diffusion"
+    params: ImageParams
+    seed: int
+    conditions: Ref[Any]
+    start: Ref[Tensors] | None
+
+    async def replies(self, diffusion: "Diffusion") -> AsyncGenerator[Latents, None]:
+        conditions = await self.conditions.get()
+        start = await self.start.get() if self.start else None
+        async with aclosing(diffusion.denoise(self.params, self.seed, conditions, start)) as results:
+            async for latents in results:
+                yield latents
+
+
+@dataclass(frozen=True)
+class DecodeLatents(Call["Vae", bytes | None]):
+    """Returns an image file, or None if the safety checker rejects the image."""
+
+    stage = "vae"
+    params: ImageParams
+    latents: Latents
+
+    async def run(self, vae: "Vae") -> bytes | None:
+        return await vae.decode(self.params, self.latents.data)

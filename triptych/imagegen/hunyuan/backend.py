@@ -1,0 +1,119 @@
+"""HunyuanImage-3. Its decoder reasons about the request, and its diffusion stage attends to that KV cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from triptych.chat.task import ChatTask
+from triptych.errors import BadRequest, LoadError, unsupported
+from triptych.graph.calls import Ref, StoredCall
+from triptych.graph.kind import Stage, Task, TaskContext
+from triptych.graph.media_stage import MEDIA, MediaStage
+from triptych.imagegen.backend import ImageBackend, Rewrite
+from triptych.imagegen.calls import Condition
+from triptych.imagegen.checks import refuse_given
+from triptych.imagegen.flow import Images, generate_images
+from triptych.imagegen.types import ImageInputs, ImageParams
+from triptych.models.model import Model
+from triptych.models.registry import Registration
+from triptych.runtime.checkpoints.source import Checkpoint
+from triptych.settings import Limits, ModelSettings
+from triptych.timing import Timing
+from triptych.types import Embeddings, ImageUrl, Message
+
+if TYPE_CHECKING:
+    from triptych.imagegen.hunyuan.prompt_builder import PromptBuilder
+    from triptych.imagegen.hunyuan.reasoner import HandOff, Reasoner
+    from triptych.imagegen.hunyuan.sequence import Script
+    from triptych.media.pages.source import PageSource
+    from triptych.runtime.devices.device import Device
+    from triptych.runtime.devices.ranks import Ranks
+
+MAX_REFERENCE_IMAGES = 3
+
+
+@dataclass(frozen=True)
+class BuildImagePrompt(StoredCall[MediaStage["PromptBuilder"], ImageParams, "Script"]):
+    stage = MEDIA
+    params: ImageParams
+    messages: list[Message]
+
+    async def run(self, media: MediaStage["PromptBuilder"]) -> tuple[ImageParams, "Script"]:
+        return await media.threads.run(lambda: media.processor.script(self.params, self.messages))
+
+
+@dataclass(frozen=True)
+class Reason(Condition["Reasoner"]):
+    stage = "decoder"
+    script: Ref["Script"]
+    embeddings: list[Ref[Embeddings]]
+
+    async def run(self, decoder: "Reasoner") -> tuple[ImageParams, "HandOff"]:
+        embeddings = [await ref.get() for ref in self.embeddings]
+        return await decoder.condition(self.params, await self.script.get(), embeddings)
+
+
+class HunyuanBackend(ImageBackend):
+    registration = Registration(
+        "triptych.imagegen.hunyuan.family:HunyuanImage3",
+        ("vision_model.", "vision_aligner.", "vae.encoder.", "patch_embed.", "time_embed.", "timestep_emb."),
+        ("image",),
+    )
+    conditioning_stage = "decoder"
+    unused_keys = ("diffusion.variant", "diffusion.loras", "diffusion.cpu_offload", "vae.tiling")
+
+    def accepts(self, checkpoint: Checkpoint) -> bool:
+        return "HunyuanImage3ForCausalMM" in (checkpoint.config.get("architectures") or ())
+
+    def runs_together(self, checkpoint: Checkpoint, settings: ModelSettings) -> bool:
+        """That is the default, because split stages would each hold a copy of the backbone."""
+        together = settings.placement == "together" or "placement" not in settings.model_fields_set
+        if together and settings.dtype_of("decoder") != settings.dtype_of("diffusion"):
+            raise LoadError("its decoder and diffusion stages share their weights, so they need the same dtype")
+        return together
+
+    def stages(self, model: Model) -> tuple[str, ...]:
+        return ("encoder", "decoder", "vae", "diffusion")
+
+    def load_stages(
+        self, model: Model, names: tuple[str, ...], claim: Callable[[str], "Device"], ranks: "Ranks"
+    ) -> dict[str, Stage]:
+        from triptych.imagegen.hunyuan.stages import load_stages
+
+        return load_stages(model, names, claim, ranks)
+
+    def load_processor(self, model: Model, limits: Limits, pages: "PageSource") -> "PromptBuilder":
+        from triptych.imagegen.hunyuan.prompt_builder import PromptBuilder
+
+        return PromptBuilder(model, limits, pages)
+
+    def other_tasks(self, context: TaskContext) -> list[Task]:
+        return [ChatTask(context)]
+
+    async def start(
+        self, context: TaskContext, params: ImageParams, inputs: ImageInputs, rewrite: Rewrite, timing: Timing
+    ) -> Images:
+        _check_request(params, inputs)
+        params = await rewrite(params)
+        chat = ChatTask(context)
+        with timing.stage("media"):
+            conversation = [*inputs.history, Message("user", (*inputs.images, params.prompt))]
+            messages, media = await chat.decode_media(conversation, adapter=None)
+            params, script = await context.client.store(BuildImagePrompt(params, messages))
+        with timing.stage("encoder"):
+            embeddings = await chat.encode(media)
+        return generate_images(context, Reason(params, script, embeddings), sources=None)
+
+
+def _check_request(params: ImageParams, inputs: ImageInputs) -> None:
+    refuse_given(params, "negative_prompt", "strength")
+    if inputs.mask:
+        raise unsupported("mask", "this model takes no mask; say in the prompt what to change")
+    earlier = [part for message in inputs.history for part in message.parts if not isinstance(part, str)]
+    if (count := len(inputs.images) + len(earlier)) > MAX_REFERENCE_IMAGES:
+        message = f"The request has {count} images, but this model takes at most {MAX_REFERENCE_IMAGES}."
+        raise BadRequest(message, "too_many_images", "image")
+    if any(message.role == "tool" or "tool_calls" in message.extras for message in inputs.history):
+        raise unsupported("messages", "this model has no tools")
+    if not all(isinstance(part, ImageUrl) for part in earlier):
+        raise unsupported("messages", "earlier turns may have only text and images")
