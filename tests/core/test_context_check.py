@@ -28,7 +28,8 @@ async def test_images_that_cannot_fit_are_refused_from_their_headers(pipeline):
 
 async def test_clips_are_decoded_only_until_they_overflow_the_context(pipeline):
     pipeline.media.prepare.side_effect = lambda blob: (MediaInfo(blob.key, (), 400), [])
-    with pytest.raises(BadRequest, match="over 1200 tokens") as caught:
+    with pytest.raises(BadRequest, match="context holds 1024") as caught:
         await pipeline.tokens([("user", [Clip(np.zeros((1, 8, 8, 3), np.uint8))] * 64)])
     assert caught.value.param == "messages"
-    assert pipeline.media.prepare.call_count == 3
+    # The third overflows it, and up to seven more are being decoded by then.
+    assert 3 <= pipeline.media.prepare.call_count <= 10

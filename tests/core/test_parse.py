@@ -237,10 +237,11 @@ async def test_a_page_that_the_encoder_cannot_take_fails_alone(checkpoints):
     family = tiny.family(checkpoints["smolvlm"])
     encoder, (_, (tile,)) = Encoder(family, tiny.CPU), family.prepare("key", noise(0), "low")
 
-    async def embed(blob):
-        await encoder.encode([tile[:2] if blob.data.index == 1 else tile])
-        return blob.key
+    async def encode(pieces, adapter):
+        index, _ = stages.media[pieces[0].item()]
+        await encoder.encode([tile[:2] if index == 1 else tile])
+        return Embeddings(pieces[0], "key")
 
     stages = Scripted(its_number)
-    stages.embed = embed
+    stages.encode = encode
     assert [page["markdown"] for page in await stages.pages(numbered(3))] == ["page 0", "", "page 2"]
