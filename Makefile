@@ -12,7 +12,7 @@ serve: install
 	@$(BIN)/triptych serve $(CONFIG)
 
 test: install
-	$(BIN)/pytest -m "not slow" --ignore tests/product
+	$(BIN)/pytest -m "not slow" --ignore tests/product --ignore tests/test_published.py
 
 test-images: install
 	$(BIN)/pytest tests/images/test_served.py
@@ -27,7 +27,7 @@ test-product: .venv/clients
 
 # Each of these starts `triptych caption`, `parse` or `serve`, and so a Ray of its own.
 test-commands: install
-	$(BIN)/pytest tests/commands tests/released tests/test_default_graph.py
+	$(BIN)/pytest tests/commands tests/released tests/test_default_graph.py tests/test_published.py
 
 test-gpu-targets: install
 	$(BIN)/pytest tests/test_gpu_targets.py

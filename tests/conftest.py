@@ -21,6 +21,8 @@ from hypothesis import settings
 from tests import tiny, tiny_parse
 from tests.mrope_cases import Case
 from tests.pipeline import NATIVE_ENGINES
+from triptych.media.images import _set_up_pillow
+from triptych.settings import Limits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -33,6 +35,13 @@ def close_engines():
     yield
     for engine in NATIVE_ENGINES:
         engine.close()
+
+
+@pytest.fixture(autouse=True)
+def pixel_limit():
+    """Pillow's limit is global, and a test's low one would reach other libraries in later tests."""
+    yield
+    _set_up_pillow(Limits().max_pixels)
 
 
 @pytest.fixture(scope="session")

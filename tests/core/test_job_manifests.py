@@ -38,7 +38,7 @@ def test_a_bare_quotation_mark_in_a_tsv_is_text(tmp_path, prompts, url_first):
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 def test_a_tsv_that_its_writer_quoted_is_unquoted(tmp_path, quoting):
-    rows = list(zip(URLS, ['"Whole"', "two\nlines", "a\ttab", '3"', "five"], strict=True))
+    rows = list(zip(URLS, ['"Whole"', "two\n\tlines", "a\ttab", '3"', "five"], strict=True))
     with (tmp_path / "m.tsv").open("w", newline="") as file:
         csv.writer(file, "excel-tab", quoting=quoting).writerows([("url", "prompt"), *rows])
     assert [(item.source, item.prompt) for item in found(tmp_path / "m.tsv")] == rows

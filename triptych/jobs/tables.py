@@ -136,16 +136,22 @@ def _read_header(uri: str, text: TextIO) -> tuple[int, str, list[str]]:
 def _is_quoted_tsv(uri: str, width: int) -> bool:
     """TSV has no quoting, but spreadsheets and pandas write it with CSV's. This says whether all of the file fits that.
 
-    A bare quotation mark either breaks CSV's rules, or pairs with a later one and swallows the tabs between them.
+    A bare quotation mark either breaks CSV's rules, or pairs with a later one and swallows the cells between them.
     """
     with _open_text(uri) as text:
         try:
             for cells in csv.reader(text, delimiter="\t", skipinitialspace=True, strict=True):
-                if any("\t" in cell and ("\n" in cell or "\r" in cell or len(cells) < width) for cell in cells):
+                if any("\t" in cell and (len(cells) < width or _swallows_rows(cell)) for cell in cells):
                     return False
         except csv.Error:
             return False
     return True
+
+
+def _swallows_rows(cell: str) -> bool:
+    """Whether a quoted cell spans lines and holds another row's path or URL."""
+    lines = cell.splitlines()
+    return len(lines) > 1 and any(is_url(part) or suffix(part) for line in lines for part in line.split("\t"))
 
 
 def _csv(uri: str, text: TextIO) -> Iterator[Row]:
