@@ -18,7 +18,7 @@ from benchmarks.hunyuan_model import VAE, write_config
 from triptych.graph.kind import Hardware
 from triptych.imagegen.flow import ColocatedStages
 from triptych.imagegen.hunyuan.family import HunyuanImage3
-from triptych.imagegen.hunyuan.sequence import Script
+from triptych.imagegen.hunyuan.sequence import TokenSequence
 from triptych.imagegen.types import ImageParams
 from triptych.kinds import resolve_model
 from triptych.runtime.devices.transfer import to_embeddings
@@ -41,8 +41,8 @@ def opened(folder: Path, layers: int, groups: list[Any], changes: dict[str, Any]
     return HunyuanImage3(kind.model), stages
 
 
-def new_script(tokens: int) -> Script:
-    return Script((1,)).wish(np.random.default_rng().integers(256, size=tokens - 1).tolist())
+def new_script(tokens: int) -> TokenSequence:
+    return TokenSequence((1,)).add_conditioning(np.random.default_rng().integers(256, size=tokens - 1).tolist())
 
 
 def active_flops(family: HunyuanImage3, tokens: int, prefix: int) -> int:

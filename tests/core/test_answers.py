@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests import tiny
 from tests.tools import ORDER, definition, tool
 from triptych.errors import BadRequest
-from triptych.text.answers.form import Forms
+from triptych.text.answers.output_format import OutputFormatBuilder
 from triptych.text.answers.parser import AnswerParser
 from triptych.text.template import ChatTemplate
 from triptych.text.vocabulary import Vocabulary
@@ -36,13 +36,13 @@ class Model:
         self.tokenizer = tiny.tokenizer(template, **tokenizer)
         self.template = ChatTemplate(self.tokenizer, template, 4096)
         self.vocabulary = Vocabulary(self.tokenizer, 400, [self.tokenizer.convert_tokens_to_ids("<global-img>")])
-        self.forms = Forms(self.template, self.vocabulary)
+        self.forms = OutputFormatBuilder(self.template, self.vocabulary)
 
     def form(self, messages=HI, **options):
         options = ChatOptions(**options)
         self.forms.check(messages, options)
         text = self.template.render(messages, options.tools, options.thinking)
-        return self.forms.form(self.template.encode(text), options)
+        return self.forms.build(self.template.encode(text), options)
 
     def allows(self, text, **options):
         return self.vocabulary.accepts(self.form(**options).grammar, self.tokenizer.encode(text))

@@ -14,7 +14,7 @@ from tests.clips import RATE, tones, write
 from tests.pictures import noise, saved
 from triptych.errors import BadRequest
 from triptych.media import video as video_module
-from triptych.media.audio import read_sound
+from triptych.media.audio import read_audio
 from triptych.media.recording import Recording
 from triptych.media.video import Video
 from triptych.settings import Limits
@@ -195,7 +195,7 @@ def test_a_bad_video_is_refused_quickly_with_its_cause(data, limits, cause):
 
 
 def heard(data, start=None, kind="audio", **limits):
-    return read_sound(Recording(data, kind, Limits(**limits)), RATE, start)
+    return read_audio(Recording(data, kind, Limits(**limits)), RATE, start)
 
 
 @pytest.mark.parametrize(

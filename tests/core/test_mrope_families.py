@@ -46,7 +46,7 @@ async def test_mrope_in_bfloat16_stays_near_the_reference(mrope, name):
         # Up to the first token that differs, which must be a near tie.
         for (token, scores), right in zip(steps, case.answers[kind][1], strict=True):
             values = {other.token: other.value for other in scores.best}
-            assert values[model.engine._vocabulary.spell(right)] > scores.value - 0.5
+            assert values[model.engine._vocabulary.token_bytes(right)] > scores.value - 0.5
             if token != right:
                 break
             agreed += 1

@@ -109,10 +109,10 @@ def test_hunyuan_opens_its_published_config_and_takes_any_size(tmp_path):
     family = tiny.family(write_hunyuan(tmp_path, published.HUNYUAN))
     with torch.device("meta"):
         tower = family.build_encoder()
-    assert tower.way_in.patch_embed["model"][0].weight.shape == (1024, 32, 3, 3)
+    assert tower.latent_embedder.patch_embed["model"][0].weight.shape == (1024, 32, 3, 3)
     writer = PromptBuilder(family.model, Limits(), None)
     for asked, trained in (((1536, 1024), (1216, 832)), ((512, 512), (1024, 1024))):
-        order, _ = writer.script(ImageParams("a cat", size=asked), [Message("user", ("a cat",))])
+        order, _ = writer.build_sequence(ImageParams("a cat", size=asked), [Message("user", ("a cat",))])
         assert (order.size, order.output_size) == (trained, asked)
 
 

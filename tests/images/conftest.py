@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from tests import tiny_hunyuan, tiny_pipelines
-from tests.studio import Local
+from tests.image_pipeline import LocalImageModel
 
 
 @pytest.fixture(scope="package")
@@ -14,7 +14,7 @@ def saved_pipeline(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def pipeline(saved_pipeline):
-    return cache(lambda kind: Local(saved_pipeline(kind)))
+    return cache(lambda kind: LocalImageModel(saved_pipeline(kind)))
 
 
 @pytest.fixture(scope="package")
@@ -29,7 +29,7 @@ def hunyuan(saved_hunyuan):
 
     @cache
     def local(variant, placement="together"):
-        opened.append(Local(saved_hunyuan(variant), placement=placement, decoder={"kv_cache_tokens": 8192}))
+        opened.append(LocalImageModel(saved_hunyuan(variant), placement=placement, decoder={"kv_cache_tokens": 8192}))
         return opened[-1]
 
     yield local

@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 
 from tests import tiny
+from tests.image_pipeline import LocalImageModel, distance, opened, upload
 from tests.images.dense import Dense
 from tests.pictures import noise
-from tests.studio import Local, distance, opened, upload
 from tests.tiny_hunyuan import PROMPT, SEQUENCES, SLOTS, WIDTH, golden
 from triptych.errors import BadRequest
-from triptych.imagegen.hunyuan.latent_projections import WayIn, WayOut
+from triptych.imagegen.hunyuan.latent_projections import LatentEmbedder, VelocityHead
 from triptych.runtime.devices.transfer import to_tensor
 from triptych.timing import Timing
 from triptych.types import ChatOptions, Message
@@ -55,17 +55,17 @@ def with_references(family, dense, name):
 
 def recomputed(folder, name, guidance):
     family, dense, distil = tiny.family(folder), Dense(folder), name == "distil"
-    way_in = family.load_part(lambda: WayIn(4, 32, WIDTH, distil, distil), tiny.CPU)
-    way_out = family.load_part(lambda: WayOut(4, 32, WIDTH), tiny.CPU)
+    latent_embedder = family.load_part(lambda: LatentEmbedder(4, 32, WIDTH, distil, distil), tiny.CPU)
+    velocity_head = family.load_part(lambda: VelocityHead(4, 32, WIDTH), tiny.CPU)
     rows, whole = with_references(family, dense, name), golden()[f"{name}.whole"]
     (start, stop), (width, height) = whole[-1], SEQUENCES[name][-1]
     latents = torch.randn(1, 4, height // 4, width // 4, generator=torch.Generator().manual_seed(SEED))
     for now, then in pairwise(3 * s / (1 + 2 * s) for s in torch.linspace(1, 0, STEPS + 1)):
-        rows[:, start - 1 - 2 * distil : stop] = way_in(
+        rows[:, start - 1 - 2 * distil : stop] = latent_embedder(
             latents, torch.tensor([[1000 * now, {1.0: 1000, 2.5: 2496}.get(guidance, 0), 1000 * then]])
         )
         hidden = torch.stack([dense(row, golden()[f"{name}.positions"], whole)[start:stop] for row in rows])
-        wanted, plain = way_out(hidden.unflatten(1, latents.shape[2:]), (1000 * now).expand(2))
+        wanted, plain = velocity_head(hidden.unflatten(1, latents.shape[2:]), (1000 * now).expand(2))
         latents = latents + (then - now) * (wanted if distil else plain + guidance * (wanted - plain))
     return latents
 
@@ -99,7 +99,7 @@ async def test_hunyuan_sequences_equal_the_reference(hunyuan, monkeypatch, name)
 
 @pytest.mark.parametrize("placement", ["together", "split"])
 async def test_hunyuan_prefix_runs_once(saved_hunyuan, placement):
-    local, through = Local(saved_hunyuan("instruct"), placement=placement), []
+    local, through = LocalImageModel(saved_hunyuan("instruct"), placement=placement), []
     backbones = {local.decoder.engine._runner._network, local.stages["diffusion"]._denoiser._velocity._backbone}
     for backbone in backbones:
         backbone.layers[0].register_forward_pre_hook(lambda _, inputs: through.append(len(inputs[0])))
@@ -175,7 +175,7 @@ async def test_hunyuan_reads_its_usual_system_prompt_without_running_the_file(hu
     folder = shutil.copytree(saved_hunyuan("instruct"), tmp_path / "copy")
     (folder / "system_prompt.py").write_text('raise SystemExit\nunified_system_prompt_en = """Draw.\n"""')
     tiny.edit_json(folder / "generation_config.json", use_system_prompt="en_unified", drop_think=True)
-    local, params = Local(folder), {"size": (64, 64), "revised_prompt": "a dog"}
+    local, params = LocalImageModel(folder), {"size": (64, 64), "revised_prompt": "a dog"}
     ours = (
         await local.image(PROMPT, reasoning="left out", **params),
         await local.image(PROMPT, system_prompt="", **params),
@@ -192,7 +192,7 @@ def test_hunyuan_text_that_spells_a_control_token_stays_text(saved_hunyuan):
 
 
 async def test_hunyuan_draws_in_bfloat16_what_it_does_in_float32(hunyuan, saved_hunyuan):
-    local = Local(saved_hunyuan("distil"), dtype="bfloat16", placement="split")
+    local = LocalImageModel(saved_hunyuan("distil"), dtype="bfloat16", placement="split")
     narrow = await local.image(PROMPT, **request("distil"))
     local.decoder.engine.close()
     wide, other = [await hunyuan("distil").image(PROMPT, **request("distil") | {"seed": seed}) for seed in (SEED, 0)]

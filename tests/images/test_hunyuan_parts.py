@@ -9,13 +9,13 @@ from safetensors.torch import load_file, save_file
 from transformers import Siglip2ImageProcessor, Siglip2VisionConfig, Siglip2VisionModel
 
 from tests import tiny
+from tests.image_pipeline import LocalImageModel
 from tests.pictures import noise
-from tests.studio import Local
 from tests.tiny_hunyuan import SLOTS, VAE, VIT, WIDTH, golden, seeded
 from triptych.errors import LoadError
 from triptych.imagegen.hunyuan import vae
 from triptych.imagegen.hunyuan.denoiser import sigmas
-from triptych.imagegen.hunyuan.latent_projections import WayIn, WayOut
+from triptych.imagegen.hunyuan.latent_projections import LatentEmbedder, VelocityHead
 from triptych.imagegen.hunyuan.sequence import positions
 from triptych.imagegen.hunyuan.shards import shard_shape
 from triptych.imagegen.hunyuan.sizes import trained_sizes
@@ -44,12 +44,14 @@ def test_hunyuan_vae_equals_the_reference(family):
 
 
 def test_hunyuan_unets_equal_the_reference(family):
-    rows = family.load_part(lambda: WayIn(4, 32, WIDTH, True, True), tiny.CPU)(LATENTS, TIMES[:, None].expand(2, 3))
+    rows = family.load_part(lambda: LatentEmbedder(4, 32, WIDTH, True, True), tiny.CPU)(
+        LATENTS, TIMES[:, None].expand(2, 3)
+    )
     for index, name in enumerate(("timestep_emb", "guidance_emb", "timestep_r_emb")):
         assert_golden(rows[:, index], name)
     assert_golden(rows[:, 3:], "slots")
-    way_out = family.load_part(lambda: WayOut(4, 32, WIDTH), tiny.CPU)
-    assert_golden(way_out(seeded("rows", (2, 15, WIDTH)).unflatten(1, (3, 5)) * 30, TIMES), "velocity")
+    velocity_head = family.load_part(lambda: VelocityHead(4, 32, WIDTH), tiny.CPU)
+    assert_golden(velocity_head(seeded("rows", (2, 15, WIDTH)).unflatten(1, (3, 5)) * 30, TIMES), "velocity")
 
 
 def test_hunyuan_rope_sizes_and_schedule_equal_the_reference(family):
@@ -121,4 +123,4 @@ def test_hunyuan_names_a_wrong_tensor(saved_hunyuan, tmp_path, change, message):
     tensors = load_file(folder / "model.safetensors") | change
     save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
     with pytest.raises(LoadError, match=message):
-        Local(folder)
+        LocalImageModel(folder)

@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.studio import Local
+from tests.image_pipeline import LocalImageModel
 from triptych.errors import Interrupted
 
 
 @pytest.mark.parametrize(("kind", "name"), [("sd", "encoder"), ("klein", "diffusion")])
 async def test_a_pipeline_with_a_broken_text_encoder_is_unhealthy(saved_pipeline, kind, name):
-    local = Local(saved_pipeline(kind))
+    local = LocalImageModel(saved_pipeline(kind))
     stage = local.stages[name]
     await local.image("a cat", size=(64, 48), num_inference_steps=1)
     stage.check_health()

@@ -12,8 +12,8 @@ from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
 
 from benchmarks.server import free_port
+from tests.image_pipeline import LocalImageModel, distance, opened
 from tests.pictures import noise, saved, shape
-from tests.studio import Local, distance, opened
 from tests.tiny import edit_json
 from tests.tiny_pipelines import masks, reference
 from triptych.errors import BadRequest, LoadError, Unavailable
@@ -123,7 +123,7 @@ async def test_the_default_kind_of_pipeline_takes_a_mask(pipeline, saved_pipelin
 
 
 async def test_a_whole_pipeline_has_each_stages_dtype_also_after_a_failure(saved_pipeline, monkeypatch):
-    local = Local(
+    local = LocalImageModel(
         saved_pipeline("sdxl"), dtype="float16", encoder={"dtype": "float32"}, diffusion={"cpu_offload": "auto"}
     )
     whole = local.stages["diffusion"]._pipelines["generate"]
@@ -146,7 +146,9 @@ def test_automatic_offload_keeps_what_fits(saved_pipeline, spare, expected):
 
 
 async def test_offload_runs_a_pipeline_whole_with_all_its_tasks(saved_pipeline):
-    local = Local(folder := saved_pipeline("sdxl"), diffusion={"cpu_offload": "model", "num_inference_steps": 4})
+    local = LocalImageModel(
+        folder := saved_pipeline("sdxl"), diffusion={"cpu_offload": "model", "num_inference_steps": 4}
+    )
     assert [group.stages for group in local.kind.groups] == [("diffusion",)]
     for ours, theirs in [({}, {}), ({"images": [PICTURE]}, {"image": PICTURE})]:
         assert distance(await local.image("a cat", seed=3, **ours), reference(folder, "a cat", **theirs, **FEW)) < 0.02
@@ -156,10 +158,10 @@ async def test_offload_runs_a_pipeline_whole_with_all_its_tasks(saved_pipeline):
 
 @pytest.mark.parametrize("diffusion", [{}, {"cpu_offload": "model"}])
 async def test_the_safety_checker_is_on_unless_it_is_turned_off(saved_pipeline, diffusion):
-    stream = Local(saved_pipeline("sd-checked"), diffusion=diffusion).stream("a cat", previews=2, **FEW)
+    stream = LocalImageModel(saved_pipeline("sd-checked"), diffusion=diffusion).stream("a cat", previews=2, **FEW)
     with pytest.raises(BadRequest, match="safety checker"):
         await anext(stream)
-    unchecked = Local(saved_pipeline("sd-checked"), diffusion=diffusion, vae={"safety_checker": False})
+    unchecked = LocalImageModel(saved_pipeline("sd-checked"), diffusion=diffusion, vae={"safety_checker": False})
     assert (await unchecked.image("a cat", **FEW)).getbbox()
 
 
@@ -174,9 +176,9 @@ async def test_a_lora_and_tiling_do_what_they_do_in_diffusers(pipeline, saved_pi
     theirs.set_adapters("style", 3.0)
     theirs.vae.enable_tiling()
     expected = theirs("a cat", num_inference_steps=4, generator=torch.Generator().manual_seed(3)).images[0]
-    local = Local(folder, diffusion={"loras": [{"source": str(tmp_path), "scale": 3}]}, vae={"tiling": True})
+    local = LocalImageModel(folder, diffusion={"loras": [{"source": str(tmp_path), "scale": 3}]}, vae={"tiling": True})
     assert distance(await local.image("a cat", **FEW), expected) < 0.02
-    assert distance(await Local(folder, vae={"tiling": True}).image("a cat", **FEW), expected) > 0.2
+    assert distance(await LocalImageModel(folder, vae={"tiling": True}).image("a cat", **FEW), expected) > 0.2
 
 
 def test_each_stage_loads_only_its_own_networks(pipeline):
@@ -211,7 +213,7 @@ async def test_masks_and_pictures_as_people_save_them_give_one_result(pipeline):
 
 
 async def test_an_edit_without_a_size_keeps_the_pictures_shape_within_the_limit(saved_pipeline):
-    local = Local(saved_pipeline("flux"), Limits(max_output_pixels=100 * 100))
+    local = LocalImageModel(saved_pipeline("flux"), Limits(max_output_pixels=100 * 100))
     for size, expected in [((70, 50), (64, 48)), ((900, 300), (160, 48)), ((3, 3), (16, 16))]:
         assert (await local.image("a cat", [shape("ellipse", "red", size)], **FEW)).size == expected
 
@@ -249,13 +251,13 @@ def test_no_code_or_pickle_from_a_checkpoint_is_loaded(saved_pipeline, tmp_path)
     (folder / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     edit_json(folder / "model_index.json", _class_name=["mine", "Mine"])
     with pytest.raises(LoadError, match="custom code"):
-        Local(folder)
+        LocalImageModel(folder)
     assert not (tmp_path / "ran").exists()
     diffusers.DiffusionPipeline.from_pretrained(saved_pipeline("sd")).save_pretrained(
         tmp_path, safe_serialization=False
     )
     with pytest.raises(LoadError, match="safetensors"):
-        Local(tmp_path)
+        LocalImageModel(tmp_path)
 
 
 def test_stages_sleep_with_the_diffusion_stage_and_share_its_pool(saved_pipeline):

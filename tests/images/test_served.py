@@ -12,8 +12,8 @@ import pytest
 
 from benchmarks.server import serving
 from tests.client import Client, eventually, messages
+from tests.image_pipeline import distance, opened, upload
 from tests.pictures import data_url, noise, saved
-from tests.studio import distance, opened, upload
 from tests.tiny_pipelines import masks, reference
 from triptych.timing import Timing
 from triptych.types import ChatOptions, Message

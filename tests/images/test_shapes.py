@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.server import serving
 from tests.client import Client
-from tests.studio import opened
+from tests.image_pipeline import opened
 
 pytestmark = pytest.mark.slow
 

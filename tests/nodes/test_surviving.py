@@ -13,9 +13,9 @@ import pytest
 from tests import tiny_pipelines
 from tests.client import at_once, eventually
 from tests.documents import numbered
+from tests.image_pipeline import distance, opened
 from tests.nodes.conftest import repeating
 from tests.pictures import noise, saved
-from tests.studio import distance, opened
 from tests.tools import ORDER
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]

@@ -7,9 +7,9 @@ import pytest
 
 from tests.client import eventually, messages
 from tests.documents import numbered
+from tests.image_pipeline import distance, opened
 from tests.pictures import data_url, noise, saved
 from tests.product.conftest import KEY
-from tests.studio import distance, opened
 from tests.tools import ORDER
 
 litellm = pytest.importorskip("litellm", reason="`make test-product` installs the clients")

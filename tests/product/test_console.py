@@ -14,9 +14,9 @@ from tests import tiny_parse
 from tests.clips import Clip, scenes
 from tests.core.test_nemotron import PAGES
 from tests.documents import numbered
+from tests.image_pipeline import distance, opened
 from tests.pictures import data_url, noise, saved
 from tests.product.conftest import KEY
-from tests.studio import distance, opened
 
 HOSTILE = "<img src=x onerror=\"document.title='hit'\"> $(echo no) `echo no` \\ ' é"
 sync_api = pytest.importorskip("playwright.sync_api", reason="`make test-product` installs the clients")

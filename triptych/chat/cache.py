@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 
-from triptych.chat.lru import CacheEntry, Store
+from triptych.chat.lru import CacheEntry, LruCache
 from triptych.graph.calls import Ref
 from triptych.types import Embeddings, MediaInfo, MediaSource
 
@@ -24,8 +24,8 @@ class MediaCache:
         context: Callable[[], Context] = Context,
     ) -> None:
         # A long video's pixels are over any usual budget, and would be decoded again for the encoder.
-        self._pixels = Store(budget // 4, keeps_newest=True, context=context)
-        self._embeddings = Store(budget - budget // 4, context=context)
+        self._pixels = LruCache(budget // 4, keeps_newest=True, context=context)
+        self._embeddings = LruCache(budget - budget // 4, context=context)
         self._prepare, self._encode = prepare, encode
         self._encoding: dict[str, MediaInfo] = {}
         self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)

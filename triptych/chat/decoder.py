@@ -86,7 +86,7 @@ class Decoder:
 
     def _logprob(self, token: int, scores: TokenLogprobs) -> Logprob:
         """Tokens that the grammar forbids are no alternatives."""
-        spell = self._vocabulary.spell
+        spell = self._vocabulary.token_bytes
         best = tuple(Logprob(spell(other), value) for other, value in scores.best if math.isfinite(value))
         return Logprob(spell(token), scores.chosen, best)
 
@@ -113,7 +113,7 @@ class Decoder:
             frequency_penalty=options.frequency_penalty or 0.0,
             repetition_penalty=settled("repetition_penalty", 1.0),
             logit_bias=options.logit_bias or {},
-            stop_token_ids=frozenset() if options.ignore_eos else self._vocabulary.ends,
+            stop_token_ids=frozenset() if options.ignore_eos else self._vocabulary.stop_token_ids,
             logprobs=options.logprobs,
             adapter=self._model.decoder_adapter(options.adapter),
             background=options.background,

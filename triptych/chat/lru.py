@@ -25,7 +25,7 @@ class _Flight:
     waiters: int = 0
 
 
-class Store:
+class LruCache:
     def __init__(self, budget: int, keeps_newest: bool = False, context: Callable[[], Context] = Context) -> None:
         """With `keeps_newest`, an entry that is over the whole budget stays until the next one comes.
 

@@ -19,7 +19,7 @@ from triptych.models.model import Model
 from triptych.models.registry import open_family
 from triptych.models.vision import Prepared, VisionFamily, media_of
 from triptych.settings import Limits
-from triptych.text.answers.form import Forms
+from triptych.text.answers.output_format import OutputFormatBuilder
 from triptych.types import (
     ChatOptions,
     ClipRef,
@@ -106,13 +106,15 @@ class MediaProcessor:
             raise context_exceeded(f"over {rows}", self._family.context)
         prompt = self._family.prompt(messages, options)
         check_fits(len(prompt.token_ids) + (options.max_tokens or 1), self._family.context)
-        form = self._forms.form(prompt.token_ids, options)
+        form = self._forms.build(prompt.token_ids, options)
         return replace(prompt, form=form, affinity_key=_affinity_key(messages, options.adapter))
 
     @cached_property
-    def _forms(self) -> Forms:
+    def _forms(self) -> OutputFormatBuilder:
         family = self._family
-        return Forms(family.template, family.vocabulary, family.wraps_answers, bool(family.thinking_suffixes))
+        return OutputFormatBuilder(
+            family.template, family.vocabulary, family.wraps_answers, bool(family.thinking_suffixes)
+        )
 
     def _recording(self, clip: ClipRef) -> Recording:
         return Recording(clip.document.data, clip.options.kind, self._limits)

@@ -43,7 +43,7 @@ class PageReader:
         sampling = SamplingParams(
             room,
             repetition_penalty=dialect.repetition_penalty,
-            stop_token_ids=frozenset() if options.ignore_eos else self._vocabulary.ends,
+            stop_token_ids=frozenset() if options.ignore_eos else self._vocabulary.stop_token_ids,
             # Only a page that may be turned needs the model's confidence.
             logprobs=0 if len(page_info.rotations) > 1 else None,
             adapter=adapter,

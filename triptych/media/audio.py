@@ -10,7 +10,7 @@ from triptych.media.recording import Recording, decoded
 _LEAST_GAP = 0.2
 
 
-def read_sound(recording: Recording, rate: int, start: float | None = None) -> np.ndarray | None:
+def read_audio(recording: Recording, rate: int, start: float | None = None) -> np.ndarray | None:
     """float32 samples, or None if there is no track. With `start`, they begin at that time of the file."""
     import av
 

@@ -17,7 +17,7 @@ class Vocabulary:
         self._tokenizer, self.size = tokenizer, size
         self.backend: Tokenizer = tokenizer.backend_tokenizer
         self.eos: int | None = tokenizer.eos_token_id
-        self.ends = frozenset(token for token in (*ends, self.eos) if token is not None and token < size)
+        self.stop_token_ids = frozenset(token for token in (*ends, self.eos) if token is not None and token < size)
         added = self.backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: number for number, token in added.items()}
         self.special = frozenset(number for number, token in added.items() if token.special)
@@ -30,7 +30,7 @@ class Vocabulary:
         matcher = self.matcher(grammar)
         return matcher.consume_tokens(tokens) and matcher.is_accepting()
 
-    def spell(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         # llguidance marks special tokens by the byte 0xFF, and so drops it.
         return self.trie.decode_bytes([token]) or b"\xff"
 

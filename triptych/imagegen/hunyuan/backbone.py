@@ -14,7 +14,7 @@ from triptych.runtime.rotary import Angles, Rotary, falling_frequencies
 
 
 @dataclass(frozen=True)
-class Shape:
+class BackboneConfig:
     """The last four have a value for each layer."""
 
     vocab_size: int
@@ -33,7 +33,7 @@ class Shape:
 class Attention(nn.Module):
     """`qkv_proj` has all query heads, then the keys, then the values."""
 
-    def __init__(self, shape: Shape, index: int) -> None:
+    def __init__(self, shape: BackboneConfig, index: int) -> None:
         super().__init__()
         self.index, self.heads, self.kv_heads = index, shape.num_attention_heads, shape.num_key_value_heads
         self.qkv_proj = nn.Linear(shape.hidden_size, (self.heads + 2 * self.kv_heads) * shape.head_dim, bias=False)
@@ -54,7 +54,7 @@ class Mixture(nn.Module):
 
     keeps_float32 = True  # its own parameter, which is the router's
 
-    def __init__(self, shape: Shape, index: int) -> None:
+    def __init__(self, shape: BackboneConfig, index: int) -> None:
         super().__init__()
         width, shared, self.chosen = shape.hidden_size, shape.shared_width[index], shape.chosen[index]
         self.router = nn.Parameter(torch.empty(shape.experts[index], width))
@@ -76,7 +76,7 @@ class Mixture(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, shape: Shape, index: int) -> None:
+    def __init__(self, shape: BackboneConfig, index: int) -> None:
         super().__init__()
         self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(shape.hidden_size) for _ in range(2))
         self.self_attn, self.mlp, self.eps = Attention(shape, index), Mixture(shape, index), shape.eps
@@ -89,7 +89,7 @@ class Layer(nn.Module):
 
 
 class Backbone(Network):
-    def __init__(self, shape: Shape, writes: bool) -> None:
+    def __init__(self, shape: BackboneConfig, writes: bool) -> None:
         """Unless it `writes`, it has only the layers, and only `raw` works."""
         super().__init__(shape, shape.head_dim)
         self.layers = nn.ModuleList(Layer(shape, index) for index in range(len(shape.experts)))

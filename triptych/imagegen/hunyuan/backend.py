@@ -24,7 +24,7 @@ from triptych.types import Embeddings, ImageUrl, Message
 if TYPE_CHECKING:
     from triptych.imagegen.hunyuan.prompt_builder import PromptBuilder
     from triptych.imagegen.hunyuan.reasoner import HandOff, Reasoner
-    from triptych.imagegen.hunyuan.sequence import Script
+    from triptych.imagegen.hunyuan.sequence import TokenSequence
     from triptych.media.pages.source import PageSource
     from triptych.runtime.devices.device import Device
     from triptych.runtime.devices.ranks import Ranks
@@ -33,19 +33,19 @@ MAX_REFERENCE_IMAGES = 3
 
 
 @dataclass(frozen=True)
-class BuildImagePrompt(StoredCall[MediaStage["PromptBuilder"], ImageParams, "Script"]):
+class BuildImagePrompt(StoredCall[MediaStage["PromptBuilder"], ImageParams, "TokenSequence"]):
     stage = MEDIA
     params: ImageParams
     messages: list[Message]
 
-    async def run(self, media: MediaStage["PromptBuilder"]) -> tuple[ImageParams, "Script"]:
-        return await media.threads.run(lambda: media.processor.script(self.params, self.messages))
+    async def run(self, media: MediaStage["PromptBuilder"]) -> tuple[ImageParams, "TokenSequence"]:
+        return await media.threads.run(lambda: media.processor.build_sequence(self.params, self.messages))
 
 
 @dataclass(frozen=True)
 class Reason(Condition["Reasoner"]):
     stage = "decoder"
-    script: Ref["Script"]
+    script: Ref["TokenSequence"]
     embeddings: list[Ref[Embeddings]]
 
     async def run(self, decoder: "Reasoner") -> tuple[ImageParams, "HandOff"]:

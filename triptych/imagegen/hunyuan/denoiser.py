@@ -13,7 +13,7 @@ from torch import Tensor
 from triptych.imagegen.denoiser import Trajectory
 from triptych.imagegen.hunyuan.backbone import Backbone
 from triptych.imagegen.hunyuan.family import HunyuanImage3
-from triptych.imagegen.hunyuan.latent_projections import WayIn, WayOut
+from triptych.imagegen.hunyuan.latent_projections import LatentEmbedder, VelocityHead
 from triptych.imagegen.hunyuan.reasoner import HandOff
 from triptych.imagegen.hunyuan.sequence import positions
 from triptych.imagegen.hunyuan.shards import own_heads
@@ -40,8 +40,8 @@ class Velocity:
 
     def __init__(self, family: HunyuanImage3, backbone: Backbone, device: Device) -> None:
         widths = family.facts["vae"]["latent_channels"], family.facts["patch_embed_hidden_dim"], family.row_width
-        self._in = family.load_part(lambda: WayIn(*widths, family.guided, family.mean_flow), device)
-        self._out = family.load_part(lambda: WayOut(*widths), device)
+        self._in = family.load_part(lambda: LatentEmbedder(*widths, family.guided, family.mean_flow), device)
+        self._out = family.load_part(lambda: VelocityHead(*widths), device)
         self._backbone, self._device, self._rotary = backbone, device, backbone.rotary(device.torch)
         # The choice holds for the whole process, so it is made for good: another thread's exit would undo it.
         self._attention = ExitStack()
@@ -51,7 +51,7 @@ class Velocity:
         return own_heads(to_device(cache, self._device.torch), self._device.ranks).to(self._device.dtype).contiguous()
 
     def __call__(self, latents: np.ndarray, times: np.ndarray, images: list[int], prefixes: list[Prefix]) -> Tensor:
-        """For each row, which has a prefix and one of the `images`. `times` are as `WayIn` takes them."""
+        """For each row, which has a prefix and one of the `images`. `times` are as `LatentEmbedder` takes them."""
         device, grid = self._device.torch, latents.shape[2:]
         when = torch.tensor(times, dtype=torch.float32, device=device)
         x = self._in(torch.tensor(latents, dtype=self._device.dtype, device=device), when)[images]

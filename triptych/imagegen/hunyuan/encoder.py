@@ -10,7 +10,7 @@ from transformers import Siglip2VisionConfig
 from transformers.models.siglip2.modeling_siglip2 import Siglip2Encoder, Siglip2VisionEmbeddings
 
 from triptych.imagegen.hunyuan import vae
-from triptych.imagegen.hunyuan.latent_projections import WayIn
+from triptych.imagegen.hunyuan.latent_projections import LatentEmbedder
 
 # The published config also has keys that transformers no longer takes.
 _VISION_KEYS = {"hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"}
@@ -34,7 +34,7 @@ class Siglip2(nn.Module):
         return self.post_layernorm(self.encoder(x, attention_mask=real[None, None, None]).last_hidden_state)[0]
 
 
-class Tower(nn.Module):
+class ReferenceImageEncoder(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         width, self.latents = config["hidden_size"], config["vae"]
@@ -44,7 +44,7 @@ class Tower(nn.Module):
         aligner = nn.Sequential(nn.Linear(vision.hidden_size, width), nn.GELU(), nn.Linear(width, width))
         self.vision_aligner = nn.ModuleDict({"layers": aligner})
         self.vae = nn.ModuleDict({"encoder": vae.Encoder(self.latents)})
-        self.way_in = WayIn(self.latents["latent_channels"], config["patch_embed_hidden_dim"], width)
+        self.latent_embedder = LatentEmbedder(self.latents["latent_channels"], config["patch_embed_hidden_dim"], width)
 
     def forward(self, pieces: list[Tensor]) -> list[Tensor]:
         """A piece is uint8: [height, width, 3] for the VAE, or [rows, columns, side, side, 3] for SigLIP2."""
@@ -59,7 +59,7 @@ class Tower(nn.Module):
         pixels, scale = self._scaled(picture).permute(2, 0, 1)[None], self.latents["ffactor_spatial"]
         shape = (1, self.latents["latent_channels"], picture.shape[0] // scale, picture.shape[1] // scale)
         latents = self.vae["encoder"](pixels, torch.randn(shape, generator=generator).to(pixels))
-        return self.way_in(latents, torch.zeros(1, 3, device=picture.device))[0]
+        return self.latent_embedder(latents, torch.zeros(1, 3, device=picture.device))[0]
 
     def _scaled(self, pixels: Tensor) -> Tensor:
         return (pixels / 127.5 - 1).to(self.vision_model.post_layernorm.weight.dtype)

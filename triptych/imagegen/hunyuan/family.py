@@ -12,9 +12,9 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.models.siglip2.image_processing_siglip2 import get_image_size_for_max_num_patches
 
 from triptych.errors import BadRequest, LoadError
-from triptych.imagegen.hunyuan.backbone import Backbone, Shape
-from triptych.imagegen.hunyuan.encoder import Tower
-from triptych.imagegen.hunyuan.sequence import Script
+from triptych.imagegen.hunyuan.backbone import Backbone, BackboneConfig
+from triptych.imagegen.hunyuan.encoder import ReferenceImageEncoder
+from triptych.imagegen.hunyuan.sequence import TokenSequence
 from triptych.imagegen.hunyuan.shards import Shard, add_up_blocks, shard_shape
 from triptych.imagegen.hunyuan.sizes import nearest, trained_sizes
 from triptych.imagegen.types import Size
@@ -55,7 +55,7 @@ class HunyuanImage3(VisionFamily):
         return PreTrainedConfig(**{key: facts[key] for key in ("vocab_size", "hidden_size", "max_position_embeddings")})
 
     @cached_property
-    def shape(self) -> Shape:
+    def shape(self) -> BackboneConfig:
         facts = self.facts
 
         def by_layer(key: str) -> tuple[int, ...]:
@@ -63,7 +63,7 @@ class HunyuanImage3(VisionFamily):
             return tuple(value[:layers] if isinstance(value, list) else [value] * layers)
 
         widths = by_layer("moe_intermediate_size")
-        return Shape(
+        return BackboneConfig(
             *(facts[key] for key in ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads")),
             *(facts[key] for key in ("attention_head_dim", "rope_theta", "rms_norm_eps")),
             experts=by_layer("num_experts"),
@@ -109,9 +109,9 @@ class HunyuanImage3(VisionFamily):
             raise LoadError(f"the tokenizer lacks {', '.join(missing)}")
         return tuple(map(self.tokenizer.backend_tokenizer.token_to_id, names))
 
-    def begin_image(self, script: Script) -> Script:
+    def begin_image(self, script: TokenSequence) -> TokenSequence:
         """Up to the ratio token."""
-        return script.then(*self.marks("<boi>", f"<img_size_{self.facts['image_base_size']}>"))
+        return script.add(*self.marks("<boi>", f"<img_size_{self.facts['image_base_size']}>"))
 
     def prepare(self, key: str, image: Image.Image, detail: Detail) -> Prepared:
         """The model has one way to see an image, whatever the `detail`."""
@@ -133,13 +133,13 @@ class HunyuanImage3(VisionFamily):
 
     def prompt(self, messages: list[Message], options: ChatOptions) -> Prompt:
         opening = self.template.encode(self.render(messages, options))
-        return self.conversation(messages, speakers=True).then(*opening).prompt()
+        return self.conversation(messages, speakers=True).add(*opening).prompt()
 
-    def conversation(self, messages: list[Message], speakers: bool) -> Script:
+    def conversation(self, messages: list[Message], speakers: bool) -> TokenSequence:
         """Up to where the assistant goes on. Messages of one role in a row are one turn."""
-        script, plain = Script(self.marks("<|startoftext|>")), self.template.encode_plain
+        script, plain = TokenSequence(self.marks("<|startoftext|>")), self.template.encode_plain
         for role, turn in groupby(messages, key=lambda message: message.role):
-            script = script.then(*plain(_SPEAKERS[role] * speakers))
+            script = script.add(*plain(_SPEAKERS[role] * speakers))
             for message in turn:
                 if thought := message.extras.get("reasoning_content"):
                     script = self.tagged(script, "think", plain(thought))
@@ -147,29 +147,29 @@ class HunyuanImage3(VisionFamily):
                     if isinstance(part, MediaInfo):
                         script = self._reference(script, part)
                     elif isinstance(part, str) and role == "system":
-                        script = script.then(*plain(part))
+                        script = script.add(*plain(part))
                     elif isinstance(part, str):
                         tags = self.marks("<answer>", "</answer>") if speakers and role == "assistant" else ()
-                        script = script.wish([*tags[:1], *plain(part), *tags[1:]])
-            script = script.then(*plain("\n\n" * speakers))
-        return script.then(*plain(_SPEAKERS["assistant"] * speakers))
+                        script = script.add_conditioning([*tags[:1], *plain(part), *tags[1:]])
+            script = script.add(*plain("\n\n" * speakers))
+        return script.add(*plain(_SPEAKERS["assistant"] * speakers))
 
-    def tagged(self, script: Script, tag: str, tokens: list[int]) -> Script:
+    def tagged(self, script: TokenSequence, tag: str, tokens: list[int]) -> TokenSequence:
         opening, closing = self.marks(f"<{tag}>", f"</{tag}>")
-        return script.then(opening).wish(tokens).then(closing)
+        return script.add(opening).add_conditioning(tokens).add(closing)
 
-    def _reference(self, script: Script, media_info: MediaInfo) -> Script:
-        script = self.begin_image(script).then(
+    def _reference(self, script: TokenSequence, media_info: MediaInfo) -> TokenSequence:
+        script = self.begin_image(script).add(
             self.sizes[media_info.grid[1] * self.scale, media_info.grid[0] * self.scale]
         )
         marks = self.marks("<timestep>", "<img>", "<joint_img_sep>")
-        return script.reference(media_info.key, media_info.grid, self.slots, marks).then(*self.marks("<eoi>"))
+        return script.reference(media_info.key, media_info.grid, self.slots, marks).add(*self.marks("<eoi>"))
 
     def build_encoder(self) -> nn.Module:
-        return Tower(self.facts)
+        return ReferenceImageEncoder(self.facts)
 
     def encoder_tensor(self, name: str) -> str:
-        return name.removeprefix("way_in.")
+        return name.removeprefix("latent_embedder.")
 
     def is_unused(self, name: str) -> bool:
         return name.startswith("vision_model.head.")

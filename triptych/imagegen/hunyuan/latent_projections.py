@@ -34,7 +34,7 @@ class Block(nn.Module):
         return self.skip_connection(x) + self.out_layers["3"](F.silu(modulated))
 
 
-class WayIn(nn.Module):
+class LatentEmbedder(nn.Module):
     """With `guided` and `mean_flow`, as in Distil, the guidance scale and the step's end each get a row too."""
 
     def __init__(self, channels: int, inner: int, width: int, guided: bool = False, mean_flow: bool = False) -> None:
@@ -54,7 +54,7 @@ class WayIn(nn.Module):
         return torch.cat((*first, slots), dim=1)
 
 
-class WayOut(nn.Module):
+class VelocityHead(nn.Module):
     def __init__(self, channels: int, inner: int, width: int) -> None:
         super().__init__()
         narrow = nn.Sequential(nn.GroupNorm(_GROUPS, inner), nn.SiLU(), nn.Conv2d(inner, channels, 3, padding=1))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from triptych.chat.processor import MediaProcessor
 from triptych.errors import BadRequest, unsupported
 from triptych.imagegen.hunyuan.family import HunyuanImage3
-from triptych.imagegen.hunyuan.sequence import Script
+from triptych.imagegen.hunyuan.sequence import TokenSequence
 from triptych.imagegen.hunyuan.sizes import nearest
 from triptych.imagegen.hunyuan.system_prompts import SystemPrompts
 from triptych.imagegen.types import ImageParams
@@ -25,7 +25,7 @@ class PromptBuilder(MediaProcessor):
         super().__init__(model, limits, pages)
         self._system_prompts = SystemPrompts(model.checkpoint, self._family.generation.get("use_system_prompt"))
 
-    def script(self, params: ImageParams, messages: list[Message]) -> tuple[ImageParams, Script]:
+    def build_sequence(self, params: ImageParams, messages: list[Message]) -> tuple[ImageParams, TokenSequence]:
         """Up to where the assistant goes on. It refuses a sequence that the image would not fit after."""
         family, params = self._family, self._settled(params)
         if params.system_prompt is not None or all(message.role != "system" for message in messages):

@@ -14,7 +14,7 @@ from triptych.chat.decoder import Decoder
 from triptych.engines.native.engine import NativeEngine
 from triptych.imagegen.hunyuan.family import HunyuanImage3
 from triptych.imagegen.hunyuan.prompt_builder import MARKS, image_room
-from triptych.imagegen.hunyuan.sequence import Script
+from triptych.imagegen.hunyuan.sequence import TokenSequence
 from triptych.imagegen.hunyuan.shards import gather_heads
 from triptych.imagegen.types import ImageParams
 from triptych.runtime.devices.device import Device
@@ -51,11 +51,11 @@ class Reasoner(Decoder):
         self._moving = {background: asyncio.Lock() for background in (False, True)}
 
     async def condition(
-        self, params: ImageParams, script: Script, embeddings: list[Embeddings]
+        self, params: ImageParams, script: TokenSequence, embeddings: list[Embeddings]
     ) -> tuple[ImageParams, HandOff]:
         family = self._family
         params, script = await self._write(params, script, embeddings)
-        script = family.begin_image(script.then(*family.marks("<answer>") * family.instructed))
+        script = family.begin_image(script.add(*family.marks("<answer>") * family.instructed))
         if not params.size:
             sampling = SamplingParams(
                 1, logit_bias=dict.fromkeys(family.sizes.values(), _FORCE), background=params.background
@@ -63,7 +63,7 @@ class Reasoner(Decoder):
             (token,) = await self._tokens(script, embeddings, sampling)
             params = replace(params, size=next(size for size, its in family.sizes.items() if its == token))
         assert params.size and params.guidance_scale is not None
-        script = script.then(family.sizes[params.size])
+        script = script.add(family.sizes[params.size])
         positive, negative = await self._export(params, script, embeddings, 0), None
         if params.guidance_scale > 1 and not family.guided and script.first_wish < len(script.tokens):
             negative = await self._export(
@@ -72,8 +72,8 @@ class Reasoner(Decoder):
         return params, HandOff(positive, negative)
 
     async def _write(
-        self, params: ImageParams, script: Script, embeddings: list[Embeddings]
-    ) -> tuple[ImageParams, Script]:
+        self, params: ImageParams, script: TokenSequence, embeddings: list[Embeddings]
+    ) -> tuple[ImageParams, TokenSequence]:
         """What the caller supplies takes the place of what the model would write."""
         family, before = self._family, script
         room = min(family.context - image_room(family, params), self._engine.context - MARKS)
@@ -87,19 +87,21 @@ class Reasoner(Decoder):
                 most = min((room - len(script.tokens)) // left, family.generation.get("max_new_tokens", 2048))
                 sampling = self._settle(ChatOptions(max(most, 1), seed=params.seed, background=params.background), 0)
                 sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | {closing})
-                tokens = await self._tokens(script.then(opening), embeddings, sampling)
+                tokens = await self._tokens(script.add(opening), embeddings, sampling)
                 texts[tag] = family.vocabulary.backend.decode(tokens)
             if tag == "recaption" and family.generation.get("drop_think"):
                 script = before
             script = family.tagged(script, tag, tokens)
         return replace(params, reasoning=texts["think"], revised_prompt=texts["recaption"]), script
 
-    async def _tokens(self, script: Script, embeddings: Sequence[Embeddings], sampling: SamplingParams) -> list[int]:
+    async def _tokens(
+        self, script: TokenSequence, embeddings: Sequence[Embeddings], sampling: SamplingParams
+    ) -> list[int]:
         chunks = [chunk async for chunk in self._engine.generate(script.prompt(), embeddings, sampling)]
         return [token for chunk in chunks for token in chunk.token_ids if token not in sampling.stop_token_ids]
 
     async def _export(
-        self, params: ImageParams, script: Script, embeddings: Sequence[Embeddings], start: int
+        self, params: ImageParams, script: TokenSequence, embeddings: Sequence[Embeddings], start: int
     ) -> Tensor | Embeddings:
         export = partial(self._engine.export, script.prompt(), embeddings, start, params.background)
         if not self._mover:

@@ -21,7 +21,7 @@ def positions(start: int, stop: int, grids: Sequence[Grid]) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Script:
+class TokenSequence:
     """`wished` are the ranges of text that say what to draw."""
 
     tokens: tuple[int, ...] = ()
@@ -30,14 +30,14 @@ class Script:
     grids: tuple[Grid, ...] = ()
     whole: tuple[range, ...] = ()
 
-    def then(self, *tokens: int) -> "Script":
+    def add(self, *tokens: int) -> "TokenSequence":
         return replace(self, tokens=self.tokens + tokens)
 
-    def wish(self, tokens: Sequence[int]) -> "Script":
+    def add_conditioning(self, tokens: Sequence[int]) -> "TokenSequence":
         wished = range(len(self.tokens), len(self.tokens) + len(tokens))
-        return replace(self.then(*tokens), wished=(*self.wished, wished))
+        return replace(self.add(*tokens), wished=(*self.wished, wished))
 
-    def reference(self, key: str, grid: tuple[int, ...], slots: int, marks: tuple[int, int, int]) -> "Script":
+    def reference(self, key: str, grid: tuple[int, ...], slots: int, marks: tuple[int, int, int]) -> "TokenSequence":
         """From its timestep token to its last slot. `grid` is the VAE's rows and columns, and then SigLIP2's.
 
         `marks` are the tokens for the timestep, a slot and the separator. SigLIP2's `slots` include its padding.
@@ -47,13 +47,13 @@ class Script:
         between = first + grid[0] * grid[1]
         stop = between + 1 + slots
         return replace(
-            self.then(timestep, *[slot] * (between - first), separator, *[slot] * slots),
+            self.add(timestep, *[slot] * (between - first), separator, *[slot] * slots),
             media=(*self.media, MediaSpan(key, np.r_[first - 1 : between, between + 1 : stop])),
             grids=(*self.grids, (first, grid[0], grid[1]), (between + 1, grid[2], grid[3])),
             whole=(*self.whole, range(first, stop)),
         )
 
-    def negative(self, blank: int) -> "Script":
+    def negative(self, blank: int) -> "TokenSequence":
         tokens = np.array(self.tokens)
         for wished in self.wished:
             tokens[wished.start : wished.stop] = blank

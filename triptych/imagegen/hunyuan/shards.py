@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from triptych.errors import LoadError
-from triptych.imagegen.hunyuan.backbone import Backbone, Shape
+from triptych.imagegen.hunyuan.backbone import Backbone, BackboneConfig
 from triptych.runtime.devices.ranks import Ranks
 
 # Grouped products need rows of a multiple of 16 bytes.
 _ALIGNMENT = 8
 
 
-def shard_shape(shape: Shape, size: int) -> Shape:
+def shard_shape(shape: BackboneConfig, size: int) -> BackboneConfig:
     if shape.num_key_value_heads % size or any(width % (size * _ALIGNMENT) for width in shape.expert_width):
         raise LoadError(
             f"tensor_parallel is {size}, but must divide the {shape.num_key_value_heads} KV heads, "
@@ -44,7 +44,7 @@ class Shard:
 
     name: str
     stored: Any
-    shape: Shape
+    shape: BackboneConfig
     ranks: Ranks
 
     def get_shape(self) -> list[int]:

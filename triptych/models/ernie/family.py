@@ -12,7 +12,7 @@ from triptych.models.ernie.decoder import Ernie
 from triptych.models.llama.decoder import Traits
 from triptych.models.mrope.library import LibraryFamily, PatchTower
 from triptych.models.network import Network
-from triptych.text.mrope import Rule
+from triptych.text.mrope import MRopeRule
 
 
 class ResampledTower(PatchTower):
@@ -42,8 +42,8 @@ class ErnieVl(LibraryFamily):
         return super().read_config()
 
     @property
-    def rule(self) -> Rule:
-        return Rule(ignores_time=not self.like_vllm)
+    def rule(self) -> MRopeRule:
+        return MRopeRule(ignores_time=not self.like_vllm)
 
     @property
     def vllm_config(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from transformers.models.glm4v.modeling_glm4v import Glm4vVisionModel
 from triptych.models.family import reading_config
 from triptych.models.llama.decoder import Traits
 from triptych.models.mrope.library import LibraryFamily
-from triptych.text.mrope import Rule
+from triptych.text.mrope import MRopeRule
 from triptych.types import ClipInfo
 
 _MEDIA_TOKEN_KEYS = [f"{kind}{part}_token_id" for kind in ("image", "video") for part in ("", "_start", "_end")]
@@ -24,7 +24,7 @@ class Glm4v(LibraryFamily):
     traits = Traits(qkv_bias=True, output_norms=True, stored_gate_up=True, adjacent_pairs=True, layout="bands")
     sections = 8, 12, 12
     on_vllm = "glm4", "Glm4ForCausalLM"
-    rule = Rule(block_a_step=True)
+    rule = MRopeRule(block_per_step=True)
 
     def read_config(self) -> PreTrainedConfig:
         """An older config has the decoder's keys at its top level, where transformers ignores them."""

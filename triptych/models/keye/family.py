@@ -20,7 +20,7 @@ from triptych.models.mrope.base import MRopeFamily, pixel_bounds
 from triptych.models.vision import Prepared
 from triptych.runtime.checkpoints.config import ConfigDict
 from triptych.runtime.checkpoints.source import read_json
-from triptych.text.mrope import Rule
+from triptych.text.mrope import MRopeRule
 from triptych.types import ClipInfo, ClipOptions, Detail, MediaInfo, VideoStep
 
 _FPS = 2.0
@@ -120,9 +120,9 @@ class KeyePreview(Keye):
     norm_after_merge = False
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> MRopeRule:
         per_second = self.model.checkpoint.config["vision_config"].get("tokens_per_second", 2)
-        return Rule(block_a_step=self.like_vllm, per_second=per_second)
+        return MRopeRule(block_per_step=self.like_vllm, per_second=per_second)
 
     def prepare_video(self, key: str, video: Video, options: ClipOptions, detail: Detail) -> Prepared:
         count = int(min(np.clip(video.seconds * (options.fps or _FPS), *_PREVIEW_FRAMES), video.count)) // 2 * 2
@@ -141,7 +141,7 @@ class Keye15(Keye):
     """Each frame is a piece. One that is much like the last slow frame is fast, and gets fewer tokens."""
 
     norm_after_merge = True
-    rule = Rule(block_a_step=True)
+    rule = MRopeRule(block_per_step=True)
 
     def prepare_video(self, key: str, video: Video, options: ClipOptions, detail: Detail) -> Prepared:
         """Sizes depend on how many frames are fast. So that none is held at full size, they are decoded twice."""

@@ -11,7 +11,7 @@ from triptych.models.llama.decoder import Llama, Traits
 from triptych.models.model import Model
 from triptych.models.network import Network
 from triptych.models.vision import VisionFamily, media_of
-from triptych.text.mrope import Rule, interleaving, positions
+from triptych.text.mrope import MRopeRule, interleaving, positions
 from triptych.types import ChatOptions, ClipInfo, ClipOptions, Detail, MediaInfo, Message, Prompt
 
 _MOST_ASPECT, _LOW_TOKENS = 200, 64
@@ -38,7 +38,7 @@ class MRopeFamily(VisionFamily):
 
     @property
     @abstractmethod
-    def rule(self) -> Rule: ...
+    def rule(self) -> MRopeRule: ...
 
     @property
     def like_vllm(self) -> bool:
@@ -66,7 +66,7 @@ class MRopeFamily(VisionFamily):
     def count_rows(self, media_info: MediaInfo) -> int:
         if not (clip := media_info.clip):
             return media_info.grid[0] * media_info.grid[1]
-        if not self.rule.block_a_step and len({(step.rows, step.columns) for step in clip.steps}) > 1:
+        if not self.rule.block_per_step and len({(step.rows, step.columns) for step in clip.steps}) > 1:
             raise BadRequest("this model needs all of a video's steps to have one size.", "invalid_value")
         return sum(step.rows * step.columns for step in clip.steps) + clip.sound_tokens
 

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import Qwen2_5OmniAudioEncoder, Qwen2_5OmniVisionEncoder
 
-from triptych.media.audio import read_sound
+from triptych.media.audio import read_audio
 from triptych.media.recording import Recording
 from triptych.media.video import Video
 from triptych.models.llama.decoder import Traits
 from triptych.models.mrope.library import LibraryFamily, PatchTower
 from triptych.models.vision import Prepared
-from triptych.text.mrope import Rule, interleaving
+from triptych.text.mrope import MRopeRule, interleaving
 from triptych.types import ClipInfo, ClipOptions, Detail, MediaInfo
 
 # The encoder attends within windows of two seconds. A piece has this many.
@@ -55,8 +55,8 @@ class Omni(LibraryFamily):
         return thinker
 
     @property
-    def rule(self) -> Rule:
-        return Rule(per_second=self.config.position_id_per_seconds, chunk_seconds=self.config.seconds_per_chunk)
+    def rule(self) -> MRopeRule:
+        return MRopeRule(per_second=self.config.position_id_per_seconds, chunk_seconds=self.config.seconds_per_chunk)
 
     @property
     def pad_ids(self) -> list[int]:
@@ -95,7 +95,7 @@ class Omni(LibraryFamily):
     def _listen(self, recording: Recording, start: float | None) -> tuple[list[np.ndarray], int]:
         """The sound's pieces, and their tokens."""
         extractor = self.processor.feature_extractor
-        if (samples := read_sound(recording, extractor.sampling_rate, start)) is None:
+        if (samples := read_audio(recording, extractor.sampling_rate, start)) is None:
             return [], 0
         frames = max(-(-len(samples) // extractor.hop_length), _LEAST_FRAMES)
         # The processor pads all sound to five minutes. Silence beyond the last frame's window changes nothing.

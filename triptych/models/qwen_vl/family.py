@@ -10,7 +10,7 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
 
 from triptych.models.llama.decoder import Traits
 from triptych.models.mrope.library import LibraryFamily, PatchTower
-from triptych.text.mrope import Rule
+from triptych.text.mrope import MRopeRule
 from triptych.types import ClipInfo
 
 
@@ -20,16 +20,16 @@ class Qwen2Vl(LibraryFamily):
     on_vllm = "qwen2", "Qwen2ForCausalLM"
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> MRopeRule:
         """The models were trained with text that resumes after a video's largest position, time included."""
-        return Rule(ignores_time=self.model.settings.video_positions == "transformers")
+        return MRopeRule(ignores_time=self.model.settings.video_positions == "transformers")
 
 
 class Qwen25Vl(Qwen2Vl):
     tower_class = Qwen2_5_VisionTransformerPretrainedModel
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> MRopeRule:
         return replace(super().rule, per_second=self.config.vision_config.tokens_per_second)
 
 
@@ -46,7 +46,7 @@ class Qwen3Vl(LibraryFamily):
     traits = Traits(qk_norm=True, layout="interleaved")
     sections = 24, 20, 20
     on_vllm = "qwen3", "Qwen3ForCausalLM"
-    rule = Rule(block_a_step=True)
+    rule = MRopeRule(block_per_step=True)
 
     @property
     def row_width(self) -> int:

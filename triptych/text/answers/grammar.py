@@ -32,7 +32,7 @@ class Grammar:
             thought = f"{self._through(END_THINK)} GAP?"
             thought = thought if form.reasoning == "open" else f"(GAP? {self._tag(THINK)} {thought})?"
         # An engine's grammar knows only the tokenizer's own end token.
-        ends = " | ".join(f"<[{token}]>" for token in sorted(self._vocabulary.ends - {self._vocabulary.eos}))
+        ends = " | ".join(f"<[{token}]>" for token in sorted(self._vocabulary.stop_token_ids - {self._vocabulary.eos}))
         start = f"start: {thought} ({' | '.join(bodies)})" + (f" ({ends})?" if ends else "")
         return "\n".join(("%llguidance {}", start, *self._rules))
 

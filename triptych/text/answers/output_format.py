@@ -15,7 +15,7 @@ from triptych.types import ChatOptions, Message, OutputFormat
 _MOST_ITEMS = 20_000
 
 
-class Forms:
+class OutputFormatBuilder:
     def __init__(
         self, template: ChatTemplate, vocabulary: Vocabulary, wraps: bool = False, switches: bool = False
     ) -> None:
@@ -35,7 +35,7 @@ class Forms:
         if not self._switches and options.thinking not in (None, self._thinks):
             raise unsupported("chat_template_kwargs.enable_thinking", "this model's chat template has no such switch")
 
-    def form(self, prompt: list[int], options: ChatOptions) -> OutputFormat:
+    def build(self, prompt: list[int], options: ChatOptions) -> OutputFormat:
         style = self._style
         tools = [t for t in options.tools if options.tool_choice != "none" and options.only_tool in (None, t.name)]
         form = OutputFormat(reasoning=self._reasoning(prompt))

@@ -20,7 +20,7 @@ from triptych.timing import Timing
 from triptych.types import ImageUrl
 
 
-class Local:
+class LocalImageModel:
     """With `placement: split`, each stage has its own weights, as in a replica of its own."""
 
     def __init__(self, source, limits=None, **settings):
