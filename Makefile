@@ -64,8 +64,8 @@ lint: install
 install: .venv/installed .venv/kernels
 
 # Numba's cache misses a change in a file that a kernel only imports.
-.venv/kernels: $(wildcard triptych/runtime/kernels/*.py) .venv/installed
-	@rm -f triptych/runtime/kernels/__pycache__/*.nb[ic]
+.venv/kernels: $(wildcard triptych/runtime/kernels/cpu/*.py) .venv/installed
+	@rm -f triptych/runtime/kernels/cpu/__pycache__/*.nb[ic]
 	@touch $@
 
 .venv/installed: pyproject.toml constraints.txt

@@ -9,7 +9,8 @@ import typer
 from torch import Tensor
 from triton.testing import do_bench
 
-from triptych.runtime.kernels import fused, plain
+from triptych.runtime.kernels import torch_ops
+from triptych.runtime.kernels.gpu import ops as gpu_ops
 from triptych.runtime.rotary import Angles, Layout, Rotary
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
@@ -49,8 +50,8 @@ def main(tokens: int = 8192) -> None:
         qk = torch.randn(tokens, HEADS + 2 * KV_HEADS, DIM, device=device).bfloat16()[:, : HEADS + KV_HEADS]
         norms = (1 + torch.randn(2, DIM, device=device).bfloat16() / 10).unbind() if normed else None
         given, exact = (rotary, torch.randint(40_960, (tokens, 3), device=device)), qk.float()
-        turn(plain.rotate_, exact, *given, norms and tuple(norm.float() for norm in norms))
-        turn(fused.rotate_, qk, *given, norms)
+        turn(torch_ops.rotate_, exact, *given, norms and tuple(norm.float() for norm in norms))
+        turn(gpu_ops.rotate_, qk, *given, norms)
         torch.testing.assert_close(qk.float(), exact, atol=1e-3, rtol=2**-7)
 
         source = qk[..., : 2 * sum(sections)].contiguous()
@@ -58,9 +59,9 @@ def main(tokens: int = 8192) -> None:
         compiled = torch.compile(functional, dynamic=False)
         weights = torch.cat((norms[0].expand(HEADS, -1), norms[1].expand(KV_HEADS, -1))) if norms else None
         times = {
-            "Triton": timed(partial(turn, fused.rotate_, qk, *given, norms)),
+            "Triton": timed(partial(turn, gpu_ops.rotate_, qk, *given, norms)),
             "torch.compile": timed(partial(compiled, qk, Angles(*given).table, adjacent, weights)),
-            "torch": timed(partial(turn, plain.rotate_, qk, *given, norms)),
+            "torch": timed(partial(turn, torch_ops.rotate_, qk, *given, norms)),
         }
         figures = ", ".join(f"{key} {ms * 1000:.0f} us ({copy / ms:.0%})" for key, ms in times.items())
         print(f"{name}: copy {copy * 1000:.0f} us ({2 * source.nbytes / copy / 1e9:.2f} TB/s), {figures}")

@@ -27,7 +27,7 @@ class _Rank:
 
     def obey(self, message: bytes) -> None:
         try:
-            self._ranks.obey(message)
+            self._ranks.execute(message)
         except Exception:
             # The first rank may be waiting for this one's part of a sum, and notices only a closed connection.
             logger.exception("Rank %d failed", self._ranks.rank)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
-from triptych.runtime.kernels import tiles
+from triptych.runtime.kernels.gpu import tiles
 
 # The most shared memory for one thread block, by compute capability: T4, A100, A10, L4 and H100.
 TARGETS = {
@@ -38,7 +38,7 @@ def compile_for(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from triptych.runtime.kernels import fused_attention, paged
+    from triptych.runtime.kernels.gpu import paged_attention, varlen_attention
 
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -47,20 +47,20 @@ def compile_for(capability):
     )
     triton.runtime.driver.set_active(driver)
     tiles.gpu_limits = lambda device: TARGETS[capability]
-    paged._attend = CompileOnly(paged._attend)
-    paged._merge = CompileOnly(paged._merge)
-    fused_attention._attend = CompileOnly(fused_attention._attend)
+    paged_attention._attend = CompileOnly(paged_attention._attend)
+    paged_attention._merge = CompileOnly(paged_attention._merge)
+    varlen_attention._attend = CompileOnly(varlen_attention._attend)
     results = {}
     blocks = torch.zeros(1, 4, dtype=torch.int64)
     for bits, dtype in {16: torch.bfloat16 if capability >= 80 else torch.float16, 32: torch.float32}.items():
         for name, dim, rows, splits in [("prefill", 64, 128, 1), ("prefill", 128, 128, 1), ("decode", 128, 16, 8)]:
             queries = torch.zeros(1, 32, dim, dtype=dtype)
             cache = torch.zeros(1, 16, 16, dim, dtype=dtype)
-            paged.attend(queries, cache, blocks, blocks[0], queries, rows, splits)
-            results[f"{name} {dim} in {bits} bits"] = paged._attend.result
+            paged_attention.attend(queries, cache, blocks, blocks[0], queries, rows, splits)
+            results[f"{name} {dim} in {bits} bits"] = paged_attention._attend.result
         # Keye's heads of 72 are padded to the 80 of Nemotron Parse.
-        fused_attention.attend_within(*torch.zeros(1, 3, 16, 80, dtype=dtype).unbind(1), (1,))
-        results[f"vision 80 in {bits} bits"] = fused_attention._attend.result
+        varlen_attention.attend_varlen(*torch.zeros(1, 3, 16, 80, dtype=dtype).unbind(1), (1,))
+        results[f"vision 80 in {bits} bits"] = varlen_attention._attend.result
     return results
 
 

@@ -21,7 +21,7 @@ from triptych.errors import BadRequest, Unavailable
 from triptych.runtime import kernels
 from triptych.runtime.devices import device, tuning
 from triptych.runtime.devices.cores import CoreLock
-from triptych.runtime.kernels import plain
+from triptych.runtime.kernels import torch_ops
 from triptych.settings import DecoderSettings
 from triptych.types import Prompt, SamplingParams
 
@@ -186,6 +186,6 @@ async def test_the_path_for_apples_gpus_keeps_its_tensors_on_their_device(checkp
     talk = [("user", [noise(1), "hi"])]
     expected = tiny.reference_answer(checkpoints["smolvlm"], talk, 16)[0]
     monkeypatch.setattr(device.Device, "is_gpu", False)
-    monkeypatch.setattr(kernels, "on", lambda _: plain)
+    monkeypatch.setattr(kernels, "on", lambda _: torch_ops)
     chunks = await Pipeline(checkpoints["smolvlm"], DEVICES["cuda"]).chunks(talk, 16)
     assert "".join(chunk.delta.content for chunk in chunks) == expected

@@ -20,8 +20,8 @@ if not device.has_fixed_point():
     pytest.skip("it needs Linux and AVX2", allow_module_level=True)
 
 from triptych.engines.native import cpu_program
-from triptych.runtime.kernels.fixed_attention import attend_all
-from triptych.runtime.kernels.fixed_linear import FixedLinear
+from triptych.runtime.kernels.cpu.int16_attention import attend_all
+from triptych.runtime.kernels.cpu.int16_linear import Int16Linear
 
 FIXED = replace(tiny.CPU, fixed_point=True)
 
@@ -42,7 +42,7 @@ def exact(linear, x):
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 40), (71, 37), (256, 64), (513, 33), (3072, 50)])
 def test_a_linear_layer_is_ten_times_as_exact_as_bfloat16(inputs, outputs):
-    fixed = FixedLinear(linear := layer(inputs, outputs))
+    fixed = Int16Linear(linear := layer(inputs, outputs))
     for rows in (*range(1, 15), 801):
         x = torch.randn(rows, inputs) * torch.logspace(-4, 4, rows)[:, None]
         assert error(fixed(x), exact(linear, x)) < 3e-4
@@ -56,17 +56,17 @@ def test_no_sum_overflows_and_zeros_stay_zero():
     linear = layer(512, 4)
     linear.weight[0], linear.weight[1], linear.weight[2] = 1, F.one_hot(torch.tensor(3), 512), 0
     x = torch.cat((linear.weight, -linear.weight))
-    torch.testing.assert_close(FixedLinear(linear)(x).double(), exact(linear, x), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(Int16Linear(linear)(x).double(), exact(linear, x), rtol=1e-3, atol=1e-3)
 
 
 def test_the_largest_input_and_weight_can_meet_in_any_two_places():
     linear = layer(16, 32)
     linear.weight[:] = x = torch.cat((torch.eye(16), -torch.eye(16)))
-    torch.testing.assert_close(FixedLinear(linear)(x).double(), exact(linear, x), rtol=0, atol=1e-3)
+    torch.testing.assert_close(Int16Linear(linear)(x).double(), exact(linear, x), rtol=0, atol=1e-3)
 
 
 def test_a_row_that_is_not_finite_spoils_only_itself():
-    fixed, x = FixedLinear(layer(70, 9)), torch.randn(3, 70)
+    fixed, x = Int16Linear(layer(70, 9)), torch.randn(3, 70)
     x[0, 5], x[1, 5] = torch.nan, torch.inf
     assert fixed(x).isfinite().all(dim=1).tolist() == [False, False, True]
     with pytest.raises(ValueError, match="70 inputs"):
@@ -85,9 +85,9 @@ def test_a_cpu_with_only_avx2_gets_the_same_products(tmp_path):
     env = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
     program = """if True:
         import torch
-        from triptych.runtime.kernels.fixed_linear import ROWS, FixedLinear
+        from triptych.runtime.kernels.cpu.int16_linear import ROWS, Int16Linear
         linear, x = torch.nn.Linear(513, 37).requires_grad_(False), torch.linspace(-9, 9, 11 * 513).view(11, -1).sin()
-        print(ROWS, float((FixedLinear(linear)(x) - linear(x)).abs().max()))
+        print(ROWS, float((Int16Linear(linear)(x) - linear(x)).abs().max()))
     """
     rows, most = subprocess.check_output([sys.executable, "-c", program], env=os.environ | env).split()
     assert int(rows) == 6 and float(most) < 1e-3

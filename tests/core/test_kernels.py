@@ -16,29 +16,29 @@ from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2_vl
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl
 
 from tests.gpu_targets import TARGETS
-from triptych.engines.native.attention import CpuAttention, FusedAttention
+from triptych.engines.native.attention import CpuAttention, GpuAttention
 from triptych.engines.native.batch import Batch
-from triptych.engines.native.pages import PAGE, pages_for
+from triptych.engines.native.block_manager import PAGE, blocks_for
 from triptych.engines.native.request import Request
 from triptych.engines.native.scheduler import Work
 from triptych.runtime import kernels
-from triptych.runtime.kernels import tiles
+from triptych.runtime.kernels.gpu import tiles
 from triptych.runtime.rotary import Angles, Rotary
 from triptych.types import Prompt, SamplingParams
 
 GPU = torch.cuda.is_available()
-CASES = [("plain", torch.float32), ("plain", torch.bfloat16)]
+CASES = [("torch_ops", torch.float32), ("torch_ops", torch.bfloat16)]
 if sys.platform == "linux":
     # Triton's interpreter has no bfloat16.
-    CASES += [("compiled", torch.float32), ("compiled", torch.bfloat16), ("fused", torch.float32)]
-    CASES += [("fused", torch.bfloat16), ("fused", torch.float16)] * GPU
+    CASES += [("cpu.ops", torch.float32), ("cpu.ops", torch.bfloat16), ("gpu.ops", torch.float32)]
+    CASES += [("gpu.ops", torch.bfloat16), ("gpu.ops", torch.float16)] * GPU
 
 
 @pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}-{case[1]}")
 def case(request):
     name, dtype = request.param
     torch.manual_seed(0)
-    device = "cuda" if GPU and name == "fused" else "cpu"
+    device = "cuda" if GPU and name == "gpu.ops" else "cpu"
     return import_module(f"triptych.runtime.kernels.{name}"), lambda *shape: torch.randn(*shape).to(device, dtype)
 
 
@@ -82,7 +82,7 @@ def test_attention_stays_within_a_span(case, dim, lengths):
     (q, k, v), span = exact(qkv)[0].unbind(1), torch.repeat_interleave(torch.tensor(lengths))
     scores = (torch.einsum("qhd,khd->hqk", q, k) / dim**0.5).masked_fill(span[:, None] != span, -torch.inf)
     expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
-    assert_near(ops.attend_within(*qkv.unbind(1), lengths), expected)
+    assert_near(ops.attend_varlen(*qkv.unbind(1), lengths), expected)
 
 
 def test_silu_mul(case):
@@ -115,8 +115,8 @@ ROTARIES = {
 @pytest.mark.parametrize("name", ROTARIES)
 def test_mrope_rotation_equals_transformers(case, monkeypatch, name, normed):
     (ops, random), (library, config_class, rotary_class, sections, part, layout, adjacent) = case, ROTARIES[name]
-    if normed and ops.__name__.endswith("fused"):
-        monkeypatch.setattr("triptych.runtime.kernels.fused_rotary._MANY_TOKENS", 1)
+    if normed and ops.__name__.endswith("gpu.ops"):
+        monkeypatch.setattr("triptych.runtime.kernels.gpu.rotary._MANY_TOKENS", 1)
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": part}
     rope |= {"mrope_section": sections} if sections else {}
     config = config_class(
@@ -147,15 +147,15 @@ def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans):
     cache, free = random(40, PAGE, 2 * kv_heads, dim), list(np.random.default_rng(0).permutation(np.arange(1, 40)))
     works = [Work(Request(Prompt([0] * end), (), SamplingParams(1)), start, end) for start, end in spans]
     for work in works:
-        work.request.pages = [free.pop() for _ in range(pages_for(work.end))]
+        work.request.pages = [free.pop() for _ in range(blocks_for(work.end))]
         # Another request has left something in the rest of the last page.
         cache[work.request.pages[-1], work.end % PAGE or PAGE :] = torch.nan
     batch = Batch.of(works, axes=1)
     qkv = random(len(batch.token_ids), heads + 2 * kv_heads, dim)
     before, rows = exact(cache, qkv)
 
-    fused = ops.__name__.endswith("fused")
-    attend = FusedAttention.of([cache], batch, heads // kv_heads) if fused else CpuAttention([cache], batch)
+    fused = ops.__name__.endswith("gpu.ops")
+    attend = GpuAttention.of([cache], batch, heads // kv_heads) if fused else CpuAttention([cache], batch)
     out = attend(0, qkv[:, :heads], qkv[:, heads:])
 
     for (request, start, end), row in zip(works, batch.rows, strict=True):
@@ -168,7 +168,7 @@ def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans):
         assert_near(cache[request.pages].flatten(0, 1)[:end], stored)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case[0] == "fused"], indirect=True, ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case[0] == "gpu.ops"], indirect=True, ids=str)
 @pytest.mark.parametrize("target", [75, 86] if GPU else [75])
 def test_attention_with_a_smaller_gpus_tiles(case, monkeypatch, target):
     """Any GPU that has as much shared memory can run them, and so can the interpreter."""

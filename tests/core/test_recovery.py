@@ -12,7 +12,7 @@ import pytest
 from deployments.api.errors import error_response
 from triptych.chat.calls import CachedEncode
 from triptych.chat.media import DecodedMedia, encode_media
-from triptych.engines.vllm.resume import going_on
+from triptych.engines.vllm.resume import generate_resumed
 from triptych.errors import Abandoned, BadRequest, Interrupted, MediaLost, Unavailable
 from triptych.graph.calls import Call, Ref, StoredCall, StreamCall
 from triptych.graph.client import LocalBackend, StageClient
@@ -174,8 +174,8 @@ async def test_on_vllm_a_rewritten_answer_that_differs_is_never_passed_on():
 
     prompt = Prompt([1, 2], positions=np.array([[0, 4], [0, 1]]))
     sampling = SamplingParams(5, presence_penalty=1, resume_tokens=(5, 6))
-    assert [chunk.token_ids async for chunk in going_on(generate, prompt, sampling)] == [[5, 9, 7]]
+    assert [chunk.token_ids async for chunk in generate_resumed(generate, prompt, sampling)] == [[5, 9, 7]]
     longer, room = asked[1]
     assert (longer.token_ids, longer.positions.tolist(), room) == ([1, 2, 5, 6], [[0, 4, 5, 6], [0, 1, 5, 6]], 3)
     with pytest.raises(Unavailable, match="mid-answer"):
-        await anext(going_on(generate, Prompt([1], form=OutputFormat("a grammar")), sampling))
+        await anext(generate_resumed(generate, Prompt([1], form=OutputFormat("a grammar")), sampling))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych.engines.native.batch import Batch
-from triptych.engines.native.pages import PAGE, PagePool
+from triptych.engines.native.block_manager import PAGE, BlockManager
 from triptych.engines.native.request import Request
 from triptych.engines.native.scheduler import Scheduler
 from triptych.types import MediaSpan, Prompt, SamplingParams
@@ -66,7 +66,7 @@ arrivals = st.tuples(st.integers(0, 1), st.integers(5, 60), st.integers(1, 36), 
     st.lists(st.one_of(arrivals, st.integers(0, 9), st.none(), st.none()), min_size=10, max_size=60), st.integers(6, 12)
 )
 def test_any_mix_of_arrivals_drafts_and_aborts_reads_the_right_pages_and_leaks_none(events, pages):
-    scheduler, memory, requests, aborted = Scheduler(PagePool(pages), 4, 24), {}, [], set()
+    scheduler, memory, requests, aborted = Scheduler(BlockManager(pages), 4, 24), {}, [], set()
     for event in events:
         if isinstance(event, tuple):
             token, length, count, key = event
@@ -89,7 +89,7 @@ def test_any_mix_of_arrivals_drafts_and_aborts_reads_the_right_pages_and_leaks_n
 
 @given(st.lists(st.one_of(arrivals, st.integers(0, 9), *[st.none()] * 6), min_size=10, max_size=60), st.integers(6, 12))
 def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(events, pages):
-    scheduler, memory, requests, ahead = Scheduler(PagePool(pages), 3, 40), {}, [], ([], [])
+    scheduler, memory, requests, ahead = Scheduler(BlockManager(pages), 3, 40), {}, [], ([], [])
     for event in events + [None] * 400:
         if isinstance(event, tuple):
             token, length, count, _ = event
@@ -115,7 +115,7 @@ def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(even
 
 
 def test_a_long_prompt_runs_in_chunks_beside_a_stream():
-    scheduler, memory = Scheduler(PagePool(20), 4, 32), {}
+    scheduler, memory = Scheduler(BlockManager(20), 4, 32), {}
     scheduler.add(request([1] * 5, 10))
     step(scheduler, memory)
     scheduler.add(request([2] * 70))
@@ -124,7 +124,7 @@ def test_a_long_prompt_runs_in_chunks_beside_a_stream():
 
 
 def test_the_prefix_cache_knows_media_by_key():
-    scheduler, memory = Scheduler(PagePool(20), 4, 64), {}
+    scheduler, memory = Scheduler(BlockManager(20), 4, 64), {}
     requests = [request([7] * 50, key=key, at=(20, 21)) for key in ("cat", "cat", "dog")]
     for r in requests:
         scheduler.add(r)
@@ -133,7 +133,7 @@ def test_the_prefix_cache_knows_media_by_key():
 
 
 def test_the_newest_request_is_pre_empted():
-    scheduler, memory = Scheduler(PagePool(4), 4, 64), {}
+    scheduler, memory = Scheduler(BlockManager(4), 4, 64), {}
     old, new = request([1] * 32, 20), request([2] * 32, 20)
     scheduler.add(old)
     scheduler.add(new)
@@ -144,7 +144,7 @@ def test_the_newest_request_is_pre_empted():
 
 def test_mrope_positions_hold_across_chunks_and_go_on_from_the_largest():
     positions = np.array([[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]])
-    scheduler, seen = Scheduler(PagePool(4), 1, 4), []
+    scheduler, seen = Scheduler(BlockManager(4), 1, 4), []
     scheduler.add(Request(Prompt([0] * 6, positions=positions), (), SamplingParams(3)))
     while works := scheduler.schedule():
         seen += Batch.of(works, axes=3).positions.tolist()
@@ -153,7 +153,7 @@ def test_mrope_positions_hold_across_chunks_and_go_on_from_the_largest():
 
 
 def test_a_live_request_runs_at_once_beside_a_full_batch_of_background_ones():
-    scheduler, memory = Scheduler(PagePool(40), 2, 40), {}
+    scheduler, memory = Scheduler(BlockManager(40), 2, 40), {}
     batch = [request([n] * 20, 30, background=True) for n in range(3)]
     for r in batch:
         scheduler.add(r)
@@ -168,7 +168,7 @@ def test_a_live_request_runs_at_once_beside_a_full_batch_of_background_ones():
 
 
 def test_at_a_gpus_step_size_a_background_image_is_one_step_beside_a_live_stream():
-    scheduler, memory = Scheduler(PagePool(100), 4, 2048), {}
+    scheduler, memory = Scheduler(BlockManager(100), 4, 2048), {}
     scheduler.add(request([9] * 5, 10))
     step(scheduler, memory)
     for n in range(2):
@@ -188,7 +188,7 @@ def advance(scheduler):
 
 
 def test_a_short_prompt_joins_the_next_step_of_a_long_one():
-    scheduler = Scheduler(PagePool(3000), 8, 2048)
+    scheduler = Scheduler(BlockManager(3000), 8, 2048)
     scheduler.add(long := request([1] * 40_000))
     advance(scheduler)
     scheduler.add(image := request([2] * 800))
@@ -198,7 +198,7 @@ def test_a_short_prompt_joins_the_next_step_of_a_long_one():
 
 
 def test_short_prompts_overtake_one_that_waits_for_pages():
-    scheduler = Scheduler(PagePool(3000), 8, 2048)
+    scheduler = Scheduler(BlockManager(3000), 8, 2048)
     scheduler.add(first := request([1] * 38_000, 500))
     scheduler.add(second := request([2] * 38_000))
     while not first.generated:
@@ -212,7 +212,7 @@ def test_short_prompts_overtake_one_that_waits_for_pages():
 
 @pytest.mark.parametrize(("pages", "max_running"), [(20, 64), (22, 3), (200, 3), (200, 64)])
 def test_endless_short_requests_do_not_starve_a_long_one(pages, max_running):
-    scheduler, memory = Scheduler(PagePool(pages), max_running, 128), {}
+    scheduler, memory = Scheduler(BlockManager(pages), max_running, 128), {}
     scheduler.add(request([1] * 200, 5))
     scheduler.add(long := request([2] * 300, 1))
     for n in range(16):
@@ -223,7 +223,7 @@ def test_endless_short_requests_do_not_starve_a_long_one(pages, max_running):
 
 
 def test_prompts_of_like_length_run_in_order_in_full_steps():
-    scheduler = Scheduler(PagePool(3000), 8, 2048)
+    scheduler = Scheduler(BlockManager(3000), 8, 2048)
     requests = [request([n] * length, 1) for n, length in enumerate((3000, 2500, 2000))]
     for r in requests:
         scheduler.add(r)
@@ -233,7 +233,7 @@ def test_prompts_of_like_length_run_in_order_in_full_steps():
 
 @pytest.mark.parametrize(("after_a_short_request", "last"), [(False, [1024] * 20), (True, [512] * 40)])
 def test_chunks_shrink_as_the_context_that_they_attend_to_grows(after_a_short_request, last):
-    scheduler = Scheduler(PagePool(3000), 8, 2048)
+    scheduler = Scheduler(BlockManager(3000), 8, 2048)
     if after_a_short_request:
         scheduler.add(request([2] * 20, 1))
         advance(scheduler)

@@ -145,6 +145,6 @@ class Family:
         if self.model.has_random_weights:
             weights.seed(targets)
         else:
-            stored = weights.stored_in(self.model.download(), self.model.registration.rename)
+            stored = weights.open_tensors(self.model.download(), self.model.registration.rename)
             stored = {name: arrange(name, tensor) for name, tensor in stored.items()} if arrange else stored
             weights.load(stored, targets, lambda name: skip(name) or self.is_unused(name))

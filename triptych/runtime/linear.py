@@ -3,7 +3,7 @@
 from torch import nn
 
 
-class Stacked(nn.Linear):
+class MergedLinear(nn.Linear):
     """`parts` gives each layer's name in the checkpoint and its output width, in order."""
 
     def __init__(self, in_features: int, parts: dict[str, int], bias: bool) -> None:

@@ -44,7 +44,7 @@ class Rotary:
         rope = config.rope_parameters
         if rope["rope_type"] == "default":
             width = int(head_dim * rope.get("partial_rotary_factor", 1))
-            frequencies, scale = falling_frequencies(rope["rope_theta"], width), 1.0
+            frequencies, scale = inverse_frequencies(rope["rope_theta"], width), 1.0
         elif rope["rope_type"] in _FIXED_KINDS:
             frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
         else:
@@ -69,5 +69,5 @@ class Angles:
         return torch.stack((angles.cos(), angles.sin()), dim=1) * self.rotary.scale
 
 
-def falling_frequencies(theta: float, width: int) -> Tensor:
+def inverse_frequencies(theta: float, width: int) -> Tensor:
     return 1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from triptych.engines.native.batch import Batch, upload
-from triptych.engines.native.pages import pages_for
+from triptych.engines.native.block_manager import blocks_for
 from triptych.models.network import Attend, attend_to_all
 from triptych.runtime import kernels
 
@@ -30,7 +30,7 @@ class CpuAttention:
         self._spans, self._gathered = torch.from_numpy(batch.spans), []
         for row, count, start, table in () if hasattr(self._kernels, "attend") else batch.spans.tolist():
             mask = torch.full((count, start + count), -torch.inf, device=device).triu_(start + 1)
-            wanted = self._pages[table : table + pages_for(start + count)]
+            wanted = self._pages[table : table + blocks_for(start + count)]
             self._gathered.append((slice(row, row + count), wanted, mask))
 
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class CpuAttention:
 
 
 @dataclass(frozen=True)
-class FusedAttention:
+class GpuAttention:
     """`singles` and `chunks` are blocks as in `kernels.paged`. It reads only tensors, so a graph can capture it."""
 
     layers: Sequence[Tensor]
@@ -57,7 +57,7 @@ class FusedAttention:
     chunks: Tensor | None = None
 
     @classmethod
-    def of(cls, layers: Sequence[Tensor], batch: Batch, group: int) -> "FusedAttention":
+    def of(cls, layers: Sequence[Tensor], batch: Batch, group: int) -> "GpuAttention":
         """`group` is the number of query heads to a KV head."""
         size, device = _PREFILL_ROWS // group, layers[0].device
         chunks = [
@@ -70,17 +70,17 @@ class FusedAttention:
         return cls(layers, slots, pages, singles, upload(chunks, device) if chunks else None)
 
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
-        from triptych.runtime.kernels import paged
+        from triptych.runtime.kernels.gpu import paged_attention
 
         pages, out = self.layers[layer], queries.new_empty(queries.shape)
-        paged.store(pages, kv, self.slots)
+        paged_attention.store(pages, kv, self.slots)
         if count := len(self.singles):
             kv_heads = kv.shape[1] // 2
             rows = max(_power_of_two(queries.shape[1] // kv_heads), 16)
             splits = min(_power_of_two(_programs(queries.device) // (count * kv_heads)), 32)
-            paged.attend(queries[:count], pages, self.singles, self.pages, out, rows, splits)
+            paged_attention.attend(queries[:count], pages, self.singles, self.pages, out, rows, splits)
         if self.chunks is not None:
-            paged.attend(queries, pages, self.chunks, self.pages, out, _PREFILL_ROWS, 1)
+            paged_attention.attend(queries, pages, self.chunks, self.pages, out, _PREFILL_ROWS, 1)
         return out.flatten(1)
 
 

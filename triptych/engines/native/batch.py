@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from triptych.engines.native.pages import PAGE
+from triptych.engines.native.block_manager import PAGE
 from triptych.engines.native.scheduler import Work
 
 

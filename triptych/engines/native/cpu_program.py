@@ -9,9 +9,9 @@ from torch import Tensor
 from triptych.engines.native.batch import Batch
 from triptych.models.llama.decoder import Llama
 from triptych.models.network import Network
-from triptych.runtime.kernels.calls import Call, Program
-from triptych.runtime.kernels.compiled import norm_call, rotate_call, silu_call
-from triptych.runtime.kernels.compiled_attention import attend_call, store_call
+from triptych.runtime.kernels.cpu.openmp import Call, Program
+from triptych.runtime.kernels.cpu.ops import norm_call, rotate_call, silu_call
+from triptych.runtime.kernels.cpu.paged_attention import attend_call, store_call
 from triptych.runtime.rotary import Angles, Rotary
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.engines.native.attention import FusedAttention
+from triptych.engines.native.attention import GpuAttention
 from triptych.engines.native.batch import Batch, filled_in
 from triptych.models.network import Attend
 
@@ -37,7 +37,7 @@ class DecodeGraphs:
         pool = torch.cuda.graph_pool_handle()
         # Largest first, so that the smaller graphs reuse its memory.
         for size in reversed(self._sizes):
-            attend = FusedAttention(layers, slots[:size], pages, spans.view(-1, 4)[:size])
+            attend = GpuAttention(layers, slots[:size], pages, spans.view(-1, 4)[:size])
             inputs = token_ids[:size], positions.view(-1, axes)[:size], attend
             step(*inputs)  # Kernels cannot be compiled during a capture.
             graph = torch.cuda.CUDAGraph()

@@ -12,12 +12,12 @@ from queue import SimpleQueue
 from torch import Tensor
 
 from triptych.engines.load_estimator import LoadEstimator
+from triptych.engines.native.block_manager import PAGE, BlockManager
 from triptych.engines.native.drafts.drafter import Drafter
 from triptych.engines.native.drafts.mtp import MtpDrafter
 from triptych.engines.native.drafts.text import TextDrafter
-from triptych.engines.native.pages import PAGE, PagePool
+from triptych.engines.native.model_runner import Runner
 from triptych.engines.native.request import Request
-from triptych.engines.native.runner import Runner
 from triptych.engines.native.sampler import Sampled
 from triptych.engines.native.scheduler import Scheduler, Work
 from triptych.engines.native.sizing import size
@@ -52,7 +52,7 @@ class NativeEngine:
             Runner, network, device, self._sizing.pages, self._sizing.most_rows, self.context
         )
         self._new_scheduler = lambda: Scheduler(
-            PagePool(self._sizing.pages), settings.max_running, self._sizing.step_tokens
+            BlockManager(self._sizing.pages), settings.max_running, self._sizing.step_tokens
         )
         self._scheduler = self._new_scheduler()
         # Only the engine's thread changes the scheduler and the streams. (stream, None) aborts; None ends the loop.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from llguidance import LLMatcher
 
-from triptych.engines.native.pages import PAGE
+from triptych.engines.native.block_manager import PAGE
 from triptych.types import Embeddings, FinishReason, Prompt, SamplingParams, TokenLogprobs
 
 if TYPE_CHECKING:

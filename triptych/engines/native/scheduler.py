@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from triptych.engines.native.pages import PAGE, PagePool, pages_for
+from triptych.engines.native.block_manager import PAGE, BlockManager, blocks_for
 from triptych.engines.native.request import Request
 
 # For this many steps after other requests have run, more are expected, so long and background prompts run in
@@ -42,7 +42,7 @@ class Scheduler:
     Each request must fit the pool on its own, so that the first can always go on.
     """
 
-    def __init__(self, pool: PagePool, max_running: int, step_tokens: int) -> None:
+    def __init__(self, pool: BlockManager, max_running: int, step_tokens: int) -> None:
         self.pool, self._max_running, self._step_tokens = pool, max_running, step_tokens
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -186,13 +186,13 @@ class Scheduler:
     def _room_for_draft(self, request: Request, budget: int) -> int:
         """A draft gets only what is left over. It pre-empts no one."""
         extra = min(len(request.draft), budget, request.sampling.max_tokens - request.generated - 1)
-        missing = pages_for(len(request.tokens) + extra) - len(request.pages)
+        missing = blocks_for(len(request.tokens) + extra) - len(request.pages)
         request.pages += self.pool.take([], max(missing, 0)) or []
         return min(extra, len(request.pages) * PAGE - len(request.tokens))
 
     def _grow(self, request: Request) -> bool:
         """Find room for a running request's next token, by pre-empting the newest. False if that was itself."""
-        while len(request.pages) < pages_for(len(request.tokens)):
+        while len(request.pages) < blocks_for(len(request.tokens)):
             if page := self.pool.take([], 1):
                 request.pages += page
                 continue
@@ -221,7 +221,7 @@ class Scheduler:
             if has_place:
                 # The last token always runs, because its logits are not cached.
                 shared = self.pool.cached(map(request.digest, range((len(request.tokens) - 1) // PAGE)))
-                new = pages_for(len(request.tokens)) - len(shared)
+                new = blocks_for(len(request.tokens)) - len(shared)
                 if pages := self.pool.take(shared, new):
                     break
             displaces_background = not request.background and self.running[-1].background

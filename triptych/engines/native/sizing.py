@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from triptych.engines.native.pages import PAGE, pages_for
+from triptych.engines.native.block_manager import PAGE, blocks_for
 from triptych.errors import LoadError
 from triptych.models.network import Network
 from triptych.runtime.devices.device import Device, cpu_cache_tokens
@@ -27,7 +27,7 @@ def size(network: Network, device: Device, settings: DecoderSettings, context: i
     rows = max(2 * settings.max_running, 128) if settings.drafters else settings.max_running
     tokens = settings.kv_cache_tokens or min(_affordable(network, device, rows), settings.max_running * context)
     return Sizing(
-        pages_for(tokens),
+        blocks_for(tokens),
         max(2048 if device.is_gpu else 512, 2 * settings.max_running),
         64 if device.is_gpu else 10,
         rows,

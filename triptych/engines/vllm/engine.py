@@ -25,7 +25,7 @@ from triptych.engines.stream import Stream, merge_seconds
 from triptych.engines.vllm import requests
 from triptych.engines.vllm.arguments import engine_arguments
 from triptych.engines.vllm.budget import Budget
-from triptych.engines.vllm.resume import going_on
+from triptych.engines.vllm.resume import generate_resumed
 from triptych.engines.vllm.stats import Steps, StepStats
 from triptych.errors import (
     BadRequest,
@@ -38,7 +38,7 @@ from triptych.errors import (
 )
 from triptych.models.adapters.weights import write_decoder_part
 from triptych.models.family import Family
-from triptych.runtime.devices.cores import give_way, must_take_turns, stage_threads
+from triptych.runtime.devices.cores import must_share_cores, set_idle_priority, stage_threads
 from triptych.types import Embeddings, Prompt, SamplingParams, TokenChunk
 
 logger = logging.getLogger(__name__)
@@ -73,8 +73,8 @@ class VllmEngine:
         except BaseException:
             self.close()
             raise
-        if not self._on_gpu and family.model.has_encoder and must_take_turns():
-            give_way(self._processes)
+        if not self._on_gpu and family.model.has_encoder and must_share_cores():
+            set_idle_priority(self._processes)
         self.context: int = config.model_config.max_model_len
         self.runtime_info = {
             "engine": "vllm",
@@ -86,7 +86,7 @@ class VllmEngine:
         self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: SamplingParams
     ) -> AsyncGenerator[TokenChunk, None]:
         check_fits(len(prompt.token_ids) + sampling.max_tokens, self.context)
-        async with aclosing(going_on(partial(self._generate, embeddings), prompt, sampling)) as chunks:
+        async with aclosing(generate_resumed(partial(self._generate, embeddings), prompt, sampling)) as chunks:
             async for chunk in chunks:
                 yield chunk
 

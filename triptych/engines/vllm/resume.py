@@ -12,7 +12,9 @@ from triptych.types import Prompt, SamplingParams, TokenChunk
 Generate = Callable[[Prompt, SamplingParams], AsyncGenerator[TokenChunk, None]]
 
 
-async def going_on(generate: Generate, prompt: Prompt, sampling: SamplingParams) -> AsyncGenerator[TokenChunk, None]:
+async def generate_resumed(
+    generate: Generate, prompt: Prompt, sampling: SamplingParams
+) -> AsyncGenerator[TokenChunk, None]:
     """A grammar, or a penalty on the output, has a state that only writing the answer again restores."""
     resume_tokens = list(sampling.resume_tokens)
     if resume_tokens and (prompt.form.grammar or sampling.presence_penalty or sampling.frequency_penalty):

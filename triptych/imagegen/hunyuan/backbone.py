@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from triptych.models.moe import Experts
 from triptych.models.network import Attend, Network
 from triptych.runtime import kernels
-from triptych.runtime.rotary import Angles, Rotary, falling_frequencies
+from triptych.runtime.rotary import Angles, Rotary, inverse_frequencies
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Backbone(Network):
     def rotary(self, device: torch.device) -> Rotary:
         """Positions are a token's index, its y and its x. The frequencies read the last two in turn."""
         axes = torch.tensor([1, 2] * (self.head_dim // 4), device=device)
-        return Rotary(falling_frequencies(self.config.rope_theta, self.head_dim).to(device), axes)
+        return Rotary(inverse_frequencies(self.config.rope_theta, self.head_dim).to(device), axes)
 
     def raw(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
         """The last layer's output, which the image head reads without the final norm."""

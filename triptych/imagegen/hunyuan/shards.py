@@ -35,7 +35,7 @@ def shard_shape(shape: BackboneConfig, size: int) -> BackboneConfig:
 def add_up_blocks(backbone: Backbone, ranks: Ranks) -> None:
     layers: Any = backbone.layers
     for block in (block for layer in layers for block in (layer.self_attn, layer.mlp) if ranks.size > 1):
-        block.register_forward_hook(lambda _block, _inputs, output: ranks.add_up(output))
+        block.register_forward_hook(lambda _block, _inputs, output: ranks.all_reduce(output))
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def gather_heads(cache: Tensor, ranks: Ranks) -> Tensor:
         return cache
     whole = cache.new_zeros(*cache.shape[:2], 2, ranks.size, cache.shape[2] // 2, cache.shape[3])
     whole[:, :, :, ranks.rank] = cache.unflatten(2, (2, -1))
-    return ranks.add_up(whole).flatten(2, 4)
+    return ranks.all_reduce(whole).flatten(2, 4)
 
 
 def own_heads(cache: Tensor, ranks: Ranks) -> Tensor:

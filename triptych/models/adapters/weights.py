@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triptych.errors import LoadError
 from triptych.models.adapters.source import PREFIX, WEIGHTS, Adapter
-from triptych.runtime.checkpoints.weights import stored_in
+from triptych.runtime.checkpoints.weights import open_tensors
 
 
 def factors(adapter: Adapter, layers: Iterable[str]) -> Iterator[tuple[str, Tensor, Tensor]]:
@@ -32,7 +32,7 @@ def write_decoder_part(adapter: Adapter, base: Path | None, folder: Path) -> Pat
 
     `base` has the model's weights to check it against. A quantised layer's size cannot be read there.
     """
-    stored, tensors = stored_in(base, adapter.family.rename) if base else {}, dict[str, Tensor]()
+    stored, tensors = open_tensors(base, adapter.family.rename) if base else {}, dict[str, Tensor]()
     layers = {name.rpartition(".")[0] for name in stored}
     for layer, down, up in factors(adapter, adapter.decoder_layers):
         plain = stored.get(f"{layer}.weight")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.runtime import kernels
-from triptych.runtime.rotary import Angles, Rotary, falling_frequencies
+from triptych.runtime.rotary import Angles, Rotary, inverse_frequencies
 
 # The projector merges a square of patches with this side into one token.
 MERGE = 2
@@ -45,7 +45,7 @@ class Layer(nn.Module):
         q, k, v = (self.self_attn[f"{name}_proj"](normed).unflatten(1, (self.heads, -1)) for name in "qkv")
         for part in (q, k):
             ops.rotate_(part, angles, self.heads, None, 0.0)
-        x = self.self_attn["out_proj"](ops.attend_within(q, k, v, lengths))
+        x = self.self_attn["out_proj"](ops.attend_varlen(q, k, v, lengths))
         return self.mlp(ops.add_layer_norm_(residual, x, self.layer_norm2))
 
 
@@ -86,7 +86,7 @@ class KeyeTower(nn.Module):
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.mlp_AR = Projector(config)
         # Half of a head's pairs turn with a patch's row, and half with its column.
-        half = falling_frequencies(10_000, config.width // config.heads // 2)
+        half = inverse_frequencies(10_000, config.width // config.heads // 2)
         self.frequencies = nn.Buffer(half.repeat(2), persistent=False)
         self.axes = nn.Buffer(torch.arange(2).repeat_interleave(len(half)), persistent=False)
 

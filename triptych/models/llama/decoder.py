@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from triptych.errors import LoadError
 from triptych.models.network import Attend, Network
 from triptych.runtime import kernels
-from triptych.runtime.linear import Stacked
+from triptych.runtime.linear import MergedLinear
 from triptych.runtime.rotary import Angles, Layout, Rotary
 
 
@@ -35,7 +35,7 @@ class Attention(nn.Module):
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         bias = getattr(config, "attention_bias", False)
         widths = {"q_proj": self.heads * dim, "k_proj": self.kv_heads * dim, "v_proj": self.kv_heads * dim}
-        self.qkv = Stacked(config.hidden_size, widths, bias or traits.qkv_bias)
+        self.qkv = MergedLinear(config.hidden_size, widths, bias or traits.qkv_bias)
         self.o_proj = nn.Linear(self.heads * dim, config.hidden_size, bias and not traits.qkv_bias)
         self.normed = traits.qk_norm
         if self.normed:
@@ -53,7 +53,7 @@ class MLP(nn.Module):
         super().__init__()
         bias = getattr(config, "mlp_bias", False)
         parts = {"gate_up_proj": 2 * width} if stored_as_one else {"gate_proj": width, "up_proj": width}
-        self.gate_up = Stacked(config.hidden_size, parts, bias)
+        self.gate_up = MergedLinear(config.hidden_size, parts, bias)
         self.down_proj = nn.Linear(width, config.hidden_size, bias)
 
     def forward(self, x: Tensor) -> Tensor:

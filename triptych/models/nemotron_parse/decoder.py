@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.models.network import Attend, Network
-from triptych.runtime.linear import Stacked
+from triptych.runtime.linear import MergedLinear
 
 
 class Attention(nn.Module):
@@ -15,7 +15,7 @@ class Attention(nn.Module):
         super().__init__()
         width, self.index, self.heads, self.dim = config.hidden_size, index, config.num_attention_heads, config.head_dim
         shared = config.num_key_value_heads * self.dim
-        self.qkv = Stacked(width, {"q_proj": width, "k_proj": shared, "v_proj": shared}, bias=True)
+        self.qkv = MergedLinear(width, {"q_proj": width, "k_proj": shared, "v_proj": shared}, bias=True)
         self.out_proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor, attend: Attend) -> Tensor:

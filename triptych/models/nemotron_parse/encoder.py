@@ -44,7 +44,7 @@ class Block(nn.Module):
         """`x`, [tokens, width], is the last block's output. It joins `residual` in place, with the next norm."""
         ops = kernels.on(x)
         qkv = self.attn["qkv"](ops.add_layer_norm_(residual, x, self.norm1)).unflatten(1, (3, self.heads, -1))
-        x = self.attn["proj"](ops.attend_within(*qkv.unbind(1), lengths))
+        x = self.attn["proj"](ops.attend_varlen(*qkv.unbind(1), lengths))
         return self.mlp["fc2"](F.gelu(self.mlp["fc1"](ops.add_layer_norm_(residual, x, self.norm2))))
 
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from triptych.errors import LoadError
 from triptych.runtime.checkpoints.config import read_config_file
-from triptych.runtime.linear import Stacked
+from triptych.runtime.linear import MergedLinear
 
 
 def slots(module: nn.Module, rename: Callable[[str], str]) -> dict[str, Tensor]:
-    """Where each of a checkpoint's tensors goes. A `Stacked` layer has a slot for each of its parts."""
+    """Where each of a checkpoint's tensors goes. A `MergedLinear` layer has a slot for each of its parts."""
     return {rename(name): tensor for name, tensor in _slots(module)}
 
 
@@ -29,7 +29,7 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in module.named_parameters():
         path, _, leaf = name.rpartition(".")
         layer = module.get_submodule(path)
-        if isinstance(layer, Stacked):
+        if isinstance(layer, MergedLinear):
             parent = path.rpartition(".")[0]
             for part, rows in zip(layer.parts, parameter.data.split(list(layer.parts.values())), strict=True):
                 yield f"{parent}.{part}.{leaf}", rows
@@ -37,7 +37,7 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, parameter.data
 
 
-def stored_in(folder: Path, rename: Callable[[str], str]) -> dict[str, Any]:
+def open_tensors(folder: Path, rename: Callable[[str], str]) -> dict[str, Any]:
     """Each tensor, unread, under its name as `rename` spells it."""
     try:
         files = [safe_open(path, "pt") for path in _weight_files(folder)]

@@ -32,11 +32,11 @@ def stage_threads() -> int:
     return min(usable_cores(), _MOST_THREADS)
 
 
-def must_take_turns() -> bool:
+def must_share_cores() -> bool:
     return usable_cores() < 2 * stage_threads()
 
 
-def give_way(processes: Iterable[psutil.Process]) -> None:
+def set_idle_priority(processes: Iterable[psutil.Process]) -> None:
     """For processes that cannot take turns: they get the cores when no stage wants them."""
     # A nice value would not do, because Ray's workers have one of 15 by default. Each thread has a policy of its own.
     for thread in [thread for process in processes for thread in process.threads()] if sys.platform == "linux" else []:

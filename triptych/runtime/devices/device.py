@@ -12,7 +12,7 @@ from torch import device as TorchDevice
 from torch import dtype as TorchDType
 
 from triptych.runtime import kernels
-from triptych.runtime.devices.cores import CoreLock, must_take_turns, stage_threads, usable_cores
+from triptych.runtime.devices.cores import CoreLock, must_share_cores, stage_threads, usable_cores
 from triptych.runtime.devices.ranks import Ranks
 from triptych.settings import MIB, DType
 
@@ -55,12 +55,12 @@ def claim(stage: str, dtype: DType, gpu_memory: float, lock_folder: Path) -> Dev
     torch.set_num_threads(stage_threads())
     if not gpu_memory:
         _keep_freed_memory()
-        compute_lock = CoreLock(lock_folder).take if must_take_turns() else nullcontext
+        compute_lock = CoreLock(lock_folder).take if must_share_cores() else nullcontext
         # Only AMX multiplies bfloat16 faster than vectors multiply int16, which rounds far less.
         fixed = dtype == "auto" and stage in ("encoder", "decoder") and not cpu_has_amx() and has_fixed_point()
         # A tower is bound by arithmetic, and emulated bfloat16 is several times slower than float32. A decoder is
         # bound by reading its weights, and a compiled kernel can widen them as it goes.
-        narrow = (cpu_has_bfloat16() and not fixed) or (stage == "decoder" and kernels.HAS_COMPILED)
+        narrow = (cpu_has_bfloat16() and not fixed) or (stage == "decoder" and kernels.HAS_CPU_KERNELS)
         return Device(
             torch.device("cpu"), _choose(dtype, narrow, torch.float32), compute_lock=compute_lock, fixed_point=fixed
         )
@@ -112,9 +112,9 @@ def cpu_has_amx() -> bool:
 
 
 def has_fixed_point() -> bool:
-    if not kernels.HAS_COMPILED:
+    if not kernels.HAS_CPU_KERNELS:
         return False
-    from triptych.runtime.kernels.fixed_point import HAS_AVX2
+    from triptych.runtime.kernels.cpu.int16_matmul import HAS_AVX2
 
     return HAS_AVX2
 

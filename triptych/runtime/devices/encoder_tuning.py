@@ -80,7 +80,7 @@ def _tower_attention(
 def _fixed_attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, *, scaling: float, **unused: Any
 ) -> tuple[Tensor, None]:
-    from triptych.runtime.kernels.fixed_attention import attend_all, fits
+    from triptych.runtime.kernels.cpu.int16_attention import attend_all, fits
 
     if not fits(q, k):
         return _tower_attention(module, q, k, v, None, scaling=scaling)

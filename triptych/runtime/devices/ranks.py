@@ -19,7 +19,7 @@ from torch import Tensor
 from triptych.errors import Interrupted
 
 T = TypeVar("T")
-# Sends a call to another rank's `obey`, and returns a way to wait for its end.
+# Sends a call to another rank's `execute`, and returns a way to wait for its end.
 Send = Callable[[bytes], Callable[[], object]]
 
 
@@ -57,7 +57,7 @@ class Ranks:
             weakref.finalize(made, self._drop, id(made))
         return made
 
-    def obey(self, message: bytes) -> None:
+    def execute(self, message: bytes) -> None:
         reader: Any = pickle.Unpickler(io.BytesIO(message))
         reader.persistent_load = self._made.__getitem__
         function, arguments, number, dropped = reader.load()
@@ -68,7 +68,7 @@ class Ranks:
         if number:
             self._made[number] = result
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place. For use inside a call."""
         if self.size > 1:
             dist.all_reduce(tensor)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from triptych.runtime import kernels
 from triptych.runtime.devices.device import Device, cpu_has_bfloat16
-from triptych.runtime.kernels import plain
+from triptych.runtime.kernels import torch_ops
 
 _ROW_STEP = 16
 _KEEP_BOTH_LAYOUTS_BYTES = 2**30
@@ -43,7 +43,7 @@ class WideningLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() == 2 and len(x) <= self.kernel_rows:
             return kernels.on(x).linear(x, self.narrow, self.offset)
-        return self.packed(x) if self.packed else plain.linear(x, self.narrow, self.offset)
+        return self.packed(x) if self.packed else torch_ops.linear(x, self.narrow, self.offset)
 
     def call(self, x: Tensor, out: Tensor) -> list[int]:
         return kernels.on(x).linear_call(x, self.narrow, self.offset, out)
@@ -56,13 +56,13 @@ def pack_linears(network: nn.Module, device: Device, rows: int) -> None:
     narrow = device.dtype == torch.bfloat16
     can_pack = torch.backends.mkldnn.is_available() and (cpu_has_bfloat16() or not narrow)
     small = sum(parameter.nbytes for parameter in network.parameters()) <= _KEEP_BOTH_LAYOUTS_BYTES
-    widen = narrow and (not can_pack or (small and rows <= _ROW_STEP and kernels.HAS_COMPILED))
+    widen = narrow and (not can_pack or (small and rows <= _ROW_STEP and kernels.HAS_CPU_KERNELS))
     for name in [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]:
         linear: Any = network.get_submodule(name)
         if device.fixed_point:
-            from triptych.runtime.kernels.fixed_linear import FixedLinear
+            from triptych.runtime.kernels.cpu.int16_linear import Int16Linear
 
-            network.set_submodule(name, FixedLinear(linear))
+            network.set_submodule(name, Int16Linear(linear))
         else:
             packed = PackedLinear(linear, rows) if can_pack else None
             network.set_submodule(name, WideningLinear(linear, packed) if widen else packed or linear)

@@ -11,7 +11,7 @@ from types import ModuleType
 import torch
 
 # The compiled kernels borrow torch's OpenMP threads in a way that holds on Linux.
-HAS_COMPILED = sys.platform == "linux"
+HAS_CPU_KERNELS = sys.platform == "linux"
 
 
 def on(tensor: torch.Tensor) -> ModuleType:
@@ -20,5 +20,5 @@ def on(tensor: torch.Tensor) -> ModuleType:
 
 @cache
 def _choose(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    compiled = device.type == "cpu" and HAS_COMPILED and dtype in (torch.float32, torch.bfloat16)
-    return import_module(f"{__name__}.{'fused' if device.type == 'cuda' else 'compiled' if compiled else 'plain'}")
+    compiled = device.type == "cpu" and HAS_CPU_KERNELS and dtype in (torch.float32, torch.bfloat16)
+    return import_module(f"{__name__}.{'gpu.ops' if device.type == 'cuda' else 'cpu.ops' if compiled else 'torch_ops'}")

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triptych.runtime.kernels.tiles import fit_tiles
+from triptych.runtime.kernels.gpu.tiles import fit_tiles
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from numba import cfunc, njit, types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from triptych.runtime.kernels.intrinsics import OPTIONS, address, aligned, pointer
+from triptych.runtime.kernels.cpu.intrinsics import OPTIONS, address, aligned, pointer
 
 # What each thread runs. Its arguments are whole numbers, of which the first is how many rows there are.
 # Two more lie before them, for `take` and `common`.

@@ -8,7 +8,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from triptych.runtime.kernels.intrinsics import (
+from triptych.runtime.kernels.cpu.intrinsics import (
     OPTIONS,
     each_case,
     emit_call,

@@ -8,9 +8,8 @@ import torch
 from numba import cfunc, njit
 from torch import Tensor, nn
 
-from triptych.runtime.kernels.calls import THREAD, Call, barrier, call, common, run, share, take
-from triptych.runtime.kernels.fixed_point import BLOCK, COLUMNS, ROWS, multiply, pack_panel, quads_in, quantise
-from triptych.runtime.kernels.intrinsics import (
+from triptych.runtime.kernels.cpu.int16_matmul import BLOCK, COLUMNS, ROWS, multiply, pack_panel, quads_in, quantise
+from triptych.runtime.kernels.cpu.intrinsics import (
     LIKE,
     OPTIONS,
     address,
@@ -22,13 +21,14 @@ from triptych.runtime.kernels.intrinsics import (
     sigmoid,
     wide_vectors,
 )
+from triptych.runtime.kernels.cpu.openmp import THREAD, Call, barrier, call, common, run, share, take
 
 # So many bytes of input rows stay in a core's own cache while all the weights pass.
 _CHUNK_BYTES = 384 * 1024
 _MANY_ROWS = 48
 
 
-class FixedLinear(nn.Module):
+class Int16Linear(nn.Module):
     """With `gelu` set, it also applies GELU's tanh form."""
 
     # For how many rows `call` is the fastest way.

@@ -13,9 +13,7 @@ import torch
 from numba import cfunc, njit
 from torch import Tensor
 
-from triptych.runtime.kernels.calls import THREAD, Call, as_bits, call, from_bits, run, share
-from triptych.runtime.kernels.compiled_attention import attend
-from triptych.runtime.kernels.intrinsics import (
+from triptych.runtime.kernels.cpu.intrinsics import (
     LIKE,
     OPTIONS,
     address,
@@ -27,10 +25,12 @@ from triptych.runtime.kernels.intrinsics import (
     wide_vectors,
     widen,
 )
-from triptych.runtime.kernels.plain import add_layer_norm_, attend_within
+from triptych.runtime.kernels.cpu.openmp import THREAD, Call, as_bits, call, from_bits, run, share
+from triptych.runtime.kernels.cpu.paged_attention import attend
+from triptych.runtime.kernels.torch_ops import add_layer_norm_, attend_varlen
 from triptych.runtime.rotary import Angles
 
-__all__ = ["add_layer_norm_", "add_rms_norm_", "attend", "attend_within", "linear", "rotate_", "silu_mul"]
+__all__ = ["add_layer_norm_", "add_rms_norm_", "attend", "attend_varlen", "linear", "rotate_", "silu_mul"]
 
 
 @njit(inline="always")

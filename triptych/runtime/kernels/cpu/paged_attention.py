@@ -13,9 +13,8 @@ import torch
 from numba import cfunc, njit
 from torch import Tensor
 
-from triptych.runtime.kernels.calls import THREAD, Call, barrier, call, common, run, share, take
-from triptych.runtime.kernels.float_tiles import COLUMNS, LANES, ROWS, multiply, transpose
-from triptych.runtime.kernels.intrinsics import (
+from triptych.runtime.kernels.cpu.float_matmul import COLUMNS, LANES, ROWS, multiply, transpose
+from triptych.runtime.kernels.cpu.intrinsics import (
     LIKE,
     OPTIONS,
     address,
@@ -31,6 +30,7 @@ from triptych.runtime.kernels.intrinsics import (
     wide_vectors,
     widen,
 )
+from triptych.runtime.kernels.cpu.openmp import THREAD, Call, barrier, call, common, run, share, take
 
 # A task's most queries, and the keys that are widened at a time.
 _QUERIES, _KEYS = 96, 64

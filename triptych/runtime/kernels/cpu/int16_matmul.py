@@ -19,7 +19,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from triptych.runtime.kernels.intrinsics import (
+from triptych.runtime.kernels.cpu.intrinsics import (
     OPTIONS,
     address,
     each_case,

@@ -19,7 +19,7 @@ def add_layer_norm_(residual: Tensor, x: Tensor, norm: nn.LayerNorm) -> Tensor:
     return norm(residual.add_(x))
 
 
-def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...]) -> Tensor:
+def attend_varlen(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...]) -> Tensor:
     """Each token attends to all of its span. [tokens, heads, dim] in, with one stride, and [tokens, width] out."""
     runs = [(len(list(run)), length) for length, run in groupby(lengths)]
     sizes = [count * length for count, length in runs]

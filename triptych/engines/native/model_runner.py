@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triptych.engines.native.attention import CpuAttention, FusedAttention, MixedAttention
+from triptych.engines.native.attention import CpuAttention, GpuAttention, MixedAttention
 from triptych.engines.native.batch import Batch, filled_in, send, upload
+from triptych.engines.native.block_manager import PAGE, blocks_for
 from triptych.engines.native.cuda_graphs import DecodeGraphs
-from triptych.engines.native.pages import PAGE, pages_for
 from triptych.engines.native.sampler import Row, Sampled, sample
 from triptych.engines.native.scheduler import Work
 from triptych.models.network import Attend, Network
@@ -34,12 +34,12 @@ class Runner:
         self._layers = torch.zeros(shape, dtype=device.dtype, device=device.torch).unbind()
         self._graphs: DecodeGraphs | DecodeProgram | None = None
         if device.is_gpu and device.ranks.size == 1 and network.can_capture():
-            self._graphs = DecodeGraphs(self._decode, self._layers, most_rows, pages_for(context), self._axes)
-        elif device.torch.type == "cpu" and kernels.HAS_COMPILED and self._rotary:
+            self._graphs = DecodeGraphs(self._decode, self._layers, most_rows, blocks_for(context), self._axes)
+        elif device.torch.type == "cpu" and kernels.HAS_CPU_KERNELS and self._rotary:
             from triptych.engines.native import cpu_program
 
             if rows := min(cpu_program.program_rows(network), most_rows):
-                self._graphs = cpu_program.DecodeProgram(network, self._rotary, self._layers, rows, pages_for(context))
+                self._graphs = cpu_program.DecodeProgram(network, self._rotary, self._layers, rows, blocks_for(context))
         # Whether `run` returns before its results are ready, so that another step can be queued behind it.
         self.queues = isinstance(self._graphs, DecodeGraphs)
 
@@ -88,7 +88,7 @@ class Runner:
             x[upload(rows, device), : values.shape[1]] = values
         attend: Attend
         if self._device.is_gpu:
-            attend = FusedAttention.of(self._layers, batch, network.heads // network.kv_heads)
+            attend = GpuAttention.of(self._layers, batch, network.heads // network.kv_heads)
         else:
             attend = CpuAttention(self._layers, batch)
         if batch.whole:

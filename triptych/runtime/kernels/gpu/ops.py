@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from triptych.runtime.kernels.fused_attention import attend_within
-from triptych.runtime.kernels.fused_rotary import rotate_
+from triptych.runtime.kernels.gpu.rotary import rotate_
+from triptych.runtime.kernels.gpu.varlen_attention import attend_varlen
 
-__all__ = ["add_layer_norm_", "add_rms_norm_", "attend_within", "rotate_", "silu_mul"]
+__all__ = ["add_layer_norm_", "add_rms_norm_", "attend_varlen", "rotate_", "silu_mul"]
 
 
 @triton.jit

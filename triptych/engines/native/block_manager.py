@@ -6,11 +6,11 @@ from collections.abc import Iterable
 PAGE = 16
 
 
-def pages_for(tokens: int) -> int:
+def blocks_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-class PagePool:
+class BlockManager:
     """Pages are numbered from 1. Page 0 takes the writes and reads of padding."""
 
     def __init__(self, size: int) -> None:

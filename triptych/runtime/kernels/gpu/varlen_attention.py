@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triptych.runtime.kernels.tiles import fit_tiles
+from triptych.runtime.kernels.gpu.tiles import fit_tiles
 
 # The queries of a program and the keys of a round, by the bytes of an element, where shared memory allows.
 _TILES = {2: (128, 64), 4: (32, 32)}
@@ -66,7 +66,7 @@ def _starts(lengths: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor([0, *accumulate(lengths)]).to(device, non_blocking=True)
 
 
-def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...]) -> Tensor:
+def attend_varlen(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...]) -> Tensor:
     tokens, heads, dim = q.shape
     main = max(triton.next_power_of_2(dim) // 2, 16)
     rest = triton.next_power_of_2(max(dim - main, 16))

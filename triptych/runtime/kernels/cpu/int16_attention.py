@@ -8,8 +8,7 @@ import torch
 from numba import cfunc, njit
 from torch import Tensor
 
-from triptych.runtime.kernels.calls import THREAD, as_bits, barrier, call, common, from_bits, run, share, take
-from triptych.runtime.kernels.fixed_point import (
+from triptych.runtime.kernels.cpu.int16_matmul import (
     BLOCK,
     COLUMNS,
     ROWS,
@@ -19,7 +18,7 @@ from triptych.runtime.kernels.fixed_point import (
     quantise,
     round_block,
 )
-from triptych.runtime.kernels.intrinsics import (
+from triptych.runtime.kernels.cpu.intrinsics import (
     OPTIONS,
     address,
     aligned,
@@ -30,6 +29,7 @@ from triptych.runtime.kernels.intrinsics import (
     pointer,
     wide_vectors,
 )
+from triptych.runtime.kernels.cpu.openmp import THREAD, as_bits, barrier, call, common, from_bits, run, share, take
 
 _TASK_ROWS, _LOG2_E = 96, 1.4426950408889634
 # Rows a power of two apart would compete for the same places in the cache.

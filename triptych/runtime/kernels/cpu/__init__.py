@@ -1,0 +1,1 @@
+"""Kernels for CPUs, which Numba compiles on first use, so that no C compiler is needed."""
