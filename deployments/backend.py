@@ -9,6 +9,7 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError, ReplicaUnavailableError
 from ray.serve.handle import DeploymentHandle
 
+from deployments.ray_private import object_refs
 from triptych.errors import Interrupted, MediaLost, Unavailable
 from triptych.graph.calls import Ref, StageCall, StoredCall, StreamCall
 from triptych.graph.client import raise_if_error
@@ -61,7 +62,7 @@ class ServeBackend:
 
 async def _header_and_ref(response: Any) -> Any:
     """The payload is the stream's second item, and is never fetched. The caller owns it, so it outlives the replica."""
-    items = await response._to_object_ref_gen()
+    items = await object_refs(response)
     # Until the call has ended, its next item could be its failure, and waiting for an item would fetch it.
     await items.completed()
     header = raise_if_error(await (await anext(items)))

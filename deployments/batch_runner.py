@@ -12,7 +12,7 @@ from typing import IO, Any, TypeVar
 
 from deployments.api.errors import error_body
 from deployments.loading import WAITS_FOR_HUB, WILL_RETRY
-from deployments.request_id import name_request
+from deployments.ray_private import set_request_id
 from triptych.batches.batches import Batches, Facts
 from triptych.batches.input import Span, fault
 from triptych.errors import Overloaded, TriptychError, Unavailable
@@ -160,7 +160,7 @@ class BatchRunner:
 
     async def _request(self, batch: Facts, span: Span, request: Facts) -> Unavailable | None:
         """Stores the request's result. If its model is down, it returns that error instead."""
-        name_request(f"{batch['id']}:{span.line}")
+        set_request_id(f"{batch['id']}:{span.line}")
 
         async def save(page: Facts) -> None:
             await self._stored(self._batches.add_page, batch, span.line, page)

@@ -11,8 +11,8 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from deployments.loading import WILL_RETRY
+from deployments.ray_private import serve_details
 from deployments.report import Report
-from deployments.status import application_status
 from deployments.topology import CACHE, INGRESS, Node, Topology
 
 _PATIENCE_SECONDS = 3
@@ -77,7 +77,8 @@ class Monitor:
 
     async def _survey(self, ask_all: bool) -> tuple[Counter[str], dict[str, str]]:
         """Running replicas by deployment, and Serve's message for those that it has given up on."""
-        deployments = (await asyncio.wrap_future(self._thread.submit(application_status, self._app)))["deployments"]
+        details = await asyncio.wrap_future(self._thread.submit(serve_details))
+        deployments = details["applications"][self._app]["deployments"]
         running = Counter(name for name, d in deployments.items() for r in d["replicas"] if r["state"] == "RUNNING")
         broken = {
             name: d["message"]

@@ -10,14 +10,13 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 from rich.console import Console
 
 from deployments import proxy
 from deployments.api.auth import key_digest_from_environment
 from deployments.loading import WAITS_FOR_HUB
-from deployments.status import application_status
+from deployments.ray_private import deploy_apps, metrics_port_option, serve_details
 from deployments.topology import Topology
 from graphs.config import GraphConfig
 from graphs.greeting import example_request, poll_health
@@ -39,7 +38,7 @@ def launch(schema: ServeDeploySchema, config: GraphConfig, metrics_port: int | N
         os.environ.setdefault(name, value)
     try:
         with console.status("Starting Ray"):
-            start_ray(namespace="serve", _metrics_export_port=metrics_port)
+            start_ray(namespace="serve", **metrics_port_option(metrics_port))
         # After ray.init, which installs a handler of its own.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         topology = _check_and_download(config)
@@ -102,15 +101,14 @@ def _deploy(schema: ServeDeploySchema) -> None:
             controller_options=schema.controller_options,
             tracing_config=schema.tracing_config,
         )
-        client: Any = _get_global_client()
-        client.deploy_apps(schema)
+        deploy_apps(schema)
 
 
 def _wait_until_loaded(url: str, app: str) -> dict[str, Any]:
     start, announced = time.monotonic(), set[str]()
     with console.status("Loading") as spinner:
         while True:
-            status, health = application_status(app), poll_health(url)
+            status, health = serve_details()["applications"][app], poll_health(url)
             deployments = status["deployments"]
             loading = {name for name, deployment in deployments.items() if deployment["status"] == "UPDATING"}
             for name in sorted(deployments.keys() - loading - announced):

@@ -17,11 +17,11 @@ from typing import Any
 import pyarrow as pa
 import ray
 
+from deployments.ray_private import inline_actor_arguments
 from graphs.jobs.actors import with_works
 from graphs.jobs.job import Job
 from graphs.jobs.pipeline import LIGHT, TABLES, run_stages
 from graphs.jobs.progress import Progress, console, summarise
-from graphs.jobs.restarts import inline_actor_arguments
 from graphs.jobs.unreachable import UnreachableUrls
 from graphs.ray_start import start_ray
 from triptych.errors import JobError
