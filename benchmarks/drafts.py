@@ -17,7 +17,7 @@ from triptych.engines.choice import open_engine
 from triptych.graph.calls import Ref
 from triptych.kinds import resolve_model
 from triptych.media.pages.source import PageSource
-from triptych.models.registry import open_family
+from triptych.models.family import Family
 from triptych.runtime.devices.device import claim
 from triptych.settings import Limits, ModelSettings
 from triptych.types import Document, Embeddings, MediaInfo, PageOptions, PageRef, ParserOutput
@@ -43,10 +43,10 @@ def with_layer(media_info: MediaInfo, layer: str) -> MediaInfo:
 
 async def measure(pages: dict[str, PageRef], dtype: str, layers: list[str], most: int | None) -> None:
     settings = [ModelSettings(source=SOURCE, dtype=dtype, decoder={"drafters": names}) for names in ([], ["text"])]
-    families, folder = [open_family(resolve_model("parse", s).model) for s in settings], Path(tempfile.gettempdir())
+    families, folder = [Family(resolve_model("parse", s).model) for s in settings], Path(tempfile.gettempdir())
     media = MediaProcessor(families[0].model, Limits(), PageSource(Limits(), 1))
     encoder = Encoder(families[0], claim("encoder", "auto", 0, folder))
-    plain, drafting = (Decoder(family, open_engine(family, 0, folder, lambda _: None)) for family in families)
+    plain, drafting = (Decoder(family.processor, open_engine(family, 0, folder, lambda _: None)) for family in families)
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for name, page in pages.items():
         media_info, pieces = media.prepare(families[0].model.media_source(page, "high"))

@@ -24,7 +24,7 @@ from benchmarks.server import serving
 from triptych.engines.choice import open_engine
 from triptych.engines.protocol import Engine
 from triptych.kinds import resolve_model
-from triptych.models.registry import open_family
+from triptych.models.family import Family
 from triptych.settings import ModelSettings
 from triptych.types import Prompt, SamplingParams
 
@@ -74,7 +74,7 @@ def on_the_bare_engine(folder: str, rounds: int) -> dict[int, Figures]:
         prompts = [Prompt(_RANDOM.choices(range(256), k=PROMPT_TOKENS)) for _ in range(streams)]
         return await asyncio.gather(*(stream(engine, prompt) for prompt in prompts))
 
-    family = open_family(resolve_model("seeded", ModelSettings(source=folder, weights="random")).model)
+    family = Family(resolve_model("seeded", ModelSettings(source=folder, weights="random")).model)
     with closing(open_engine(family, 0.9 * ON_GPU, Path(folder), print)) as engine:
         return measure(lambda streams: asyncio.run(ask(engine, streams)), rounds)
 

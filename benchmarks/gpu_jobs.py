@@ -24,7 +24,7 @@ from triptych.engines.choice import open_engine
 from triptych.jobs.items import Item
 from triptych.jobs.work import Work
 from triptych.media.pages.source import PageSource
-from triptych.models.registry import open_family
+from triptych.models.family import Family
 from triptych.runtime.devices.device import claim
 from triptych.types import Document
 
@@ -37,7 +37,7 @@ def bare_rate(task: str, config: Path, files: list[Path], count: int, tokens: in
     steps, share = job.steps, 0.9 * torch.cuda.is_available()
     media, family = (
         MediaProcessor(steps.model, job.config.limits, PageSource(job.config.limits, 8)),
-        open_family(steps.model),
+        Family(steps.model),
     )
 
     def prepared(n: int) -> Work:
@@ -49,7 +49,7 @@ def bare_rate(task: str, config: Path, files: list[Path], count: int, tokens: in
     with ThreadPoolExecutor(8) as pool:
         works = pool.map(prepared, range(count))
         encoder = Encoder(family, claim("encoder", "auto", share, config.parent))
-        decoder = Decoder(family, open_engine(family, share, config.parent, print))
+        decoder = Decoder(family.processor, open_engine(family, share, config.parent, print))
     waiting, times = iter(list(works)), []
 
     async def worker(turn: asyncio.Semaphore) -> None:

@@ -14,16 +14,16 @@ import typer
 from benchmarks import keye_model, parse_model
 from benchmarks.ceilings import DEVICE, ON_GPU, gpu_flops, seconds
 from triptych.kinds import resolve_model
-from triptych.models.registry import open_family
+from triptych.models.family import Family
 from triptych.runtime.devices.device import claim
 from triptych.runtime.devices.encoder_tuning import fastest_attention, tune_encoder
 from triptych.settings import ModelSettings
 
 
 def loaded(folder: Path) -> Any:
-    family: Any = open_family(resolve_model("seeded", ModelSettings(source=str(folder), weights="random")).model)
+    family: Any = Family(resolve_model("seeded", ModelSettings(source=str(folder), weights="random")).model)
     device = claim("encoder", "bfloat16", float(ON_GPU), folder)
-    tune_encoder(tower := family.load_encoder(device), device)
+    tune_encoder(tower := family.encoder.load(device), device)
     return tower
 
 

@@ -58,11 +58,17 @@ class Pipeline:
         if engine == "native":
             decoder = self.model.settings.decoder
             decoder = decoder.model_copy(update={"kv_cache_tokens": decoder.kv_cache_tokens or 16_384})
-            self.engine = NativeEngine(family.load_decoder(device), family.vocabulary, device, decoder, family.context)
+            self.engine = NativeEngine(
+                family.native_decoder.load(device),
+                family.processor.vocabulary,
+                device,
+                decoder,
+                family.processor.context,
+            )
             NATIVE_ENGINES.append(self.engine)
         else:
             self.engine = open_engine(family, 0.25 * device.is_gpu, Path(tempfile.gettempdir()), print)
-        self.decoder = Decoder(family, self.engine)
+        self.decoder = Decoder(family.processor, self.engine)
 
     def prepare(self, part, detail="high", adapter=None):
         """`part` is a Pillow image or a `Clip`."""

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tests import published_configs as published
 from triptych.kinds import resolve_model
-from triptych.models.registry import open_family
+from triptych.models.family import Family
 from triptych.runtime.devices.device import Device
 from triptych.settings import ModelSettings
 
@@ -165,7 +165,11 @@ def edit_json(path, **changes):
 
 
 def family(source, **settings):
-    return open_family(resolve_model("tiny", ModelSettings(source=str(source), **settings)).model)
+    return Family(resolve_model("tiny", ModelSettings(source=str(source), **settings)).model)
+
+
+def processor(source, **settings):
+    return family(source, **settings).processor
 
 
 @cache

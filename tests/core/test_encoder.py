@@ -71,7 +71,7 @@ def test_requests_of_one_size_run_in_order_in_full_batches():
 def smolvlm(checkpoints):
     """An encoder, and the tiles of an image."""
     family = tiny.family(checkpoints["smolvlm"])
-    return Encoder(family, LARGE_BATCHES), family.prepare("key", noise(0), "high")[1]
+    return Encoder(family, LARGE_BATCHES), family.processor.prepare("key", noise(0), "high")[1]
 
 
 def before_each_batch(encoder, hook):
@@ -84,7 +84,7 @@ def assert_same_rows(got, expected):
 
 async def test_an_image_does_not_wait_for_all_of_a_video(checkpoints):
     family = tiny.family(checkpoints["smolvlm"])
-    encoder, (_, (tile,)) = Encoder(family, tiny.CPU), family.prepare("key", noise(0), "low")
+    encoder, (_, (tile,)) = Encoder(family, tiny.CPU), family.processor.prepare("key", noise(0), "low")
     has_image = []
     before_each_batch(encoder, lambda pieces: has_image.append(any(piece.any() for piece in pieces)))
     await asyncio.gather(encoder.encode([tile * 0] * 300), encoder.encode([tile]))
@@ -94,7 +94,7 @@ async def test_an_image_does_not_wait_for_all_of_a_video(checkpoints):
 async def test_an_image_runs_between_the_layers_of_a_video_that_is_one_piece(mrope, monkeypatch, tmp_path):
     family = tiny.family(mrope("keye").source)
     encoder = Encoder(family, replace(tiny.CPU, compute_lock=CoreLock(tmp_path).take))
-    _, image = family.prepare("key", noise(0), "low")
+    _, image = family.processor.prepare("key", noise(0), "low")
     video = [np.concatenate([image[0], 255 - image[0]])]
     expected = [await encoder.encode(pieces) for pieces in (video, image)]
 

@@ -28,14 +28,14 @@ from triptych.types import Prompt, SamplingParams
 
 @pytest.fixture
 def network(checkpoints):
-    return tiny.family(checkpoints["llama"]).load_decoder(tiny.CPU)
+    return tiny.family(checkpoints["llama"]).native_decoder.load(tiny.CPU)
 
 
 @pytest.fixture
 def engine(network, checkpoints):
     engine = NativeEngine(
         network,
-        tiny.family(checkpoints["llama"]).vocabulary,
+        tiny.family(checkpoints["llama"]).processor.vocabulary,
         tiny.CPU,
         DecoderSettings(kv_cache_tokens=800),
         tiny.CONTEXT,
@@ -94,7 +94,7 @@ async def test_a_dead_engine_fails_its_requests_and_its_health_check(engine, net
 
 async def test_a_cancelled_image_is_not_encoded(checkpoints):
     family = tiny.family(checkpoints["smolvlm"])
-    encoder, (_, tiles) = Encoder(family, tiny.CPU), family.prepare("key", noise(0), "high")
+    encoder, (_, tiles) = Encoder(family, tiny.CPU), family.processor.prepare("key", noise(0), "high")
     cancelled = asyncio.create_task(encoder.encode(tiles * 100))
     await asyncio.sleep(0)
     cancelled.cancel()

@@ -122,8 +122,8 @@ def test_a_stage_holds_only_its_own_tensors(checkpoints):
     def count(*modules):
         return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
-    assert count(family.load_decoder(tiny.CPU)) == count(model.model.text_model, model.lm_head)
-    assert count(family.load_encoder(tiny.CPU)) == count(model.model.vision_model, model.model.connector)
+    assert count(family.native_decoder.load(tiny.CPU)) == count(model.model.text_model, model.lm_head)
+    assert count(family.encoder.load(tiny.CPU)) == count(model.model.vision_model, model.model.connector)
 
 
 def rewrite_tensors(change):

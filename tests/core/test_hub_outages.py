@@ -15,7 +15,7 @@ from tests.client import eventually
 from tests.hub import running_hub
 from triptych.errors import LoadError
 from triptych.kinds import resolve_model
-from triptych.models.registry import open_family
+from triptych.models.family import Family
 from triptych.runtime.checkpoints.source import resolve
 from triptych.settings import ModelSettings
 
@@ -49,7 +49,7 @@ def test_a_partial_snapshot_is_the_hubs_fault_and_is_completed_later(hub, monkey
     hub.fail(failure, paths)
     messages = []
     monkeypatch.setattr(loading.logger, "error", lambda message, **_: messages.append(message))
-    loaded = loading.Loaded("m", lambda: open_family(model).tokenizer)
+    loaded = loading.Loaded("m", lambda: Family(model).processor.tokenizer)
     assert "Hugging Face Hub" in messages[0] and OUTAGES[failure] in messages[0]
     hub.recover()
     eventually(lambda: loaded.value is not None, step=0.02)

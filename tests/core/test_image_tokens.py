@@ -23,14 +23,14 @@ def test_image_tokens_equal_those_of_the_prepared_image(request, tmp_path, name)
         source = tiny_hunyuan.write(tmp_path, "instruct")
     else:
         source = request.getfixturevalue("mrope")(name).source
-    family = tiny.family(source)
+    processor = tiny.processor(source)
     for size in SIZES:
         for detail in ("low", "auto", "high"):
-            media_info, _ = family.prepare("key", Image.new("RGB", size), detail)
-            assert family.image_tokens(*size, detail) == media_info.tokens, (size, detail)
+            media_info, _ = processor.prepare("key", Image.new("RGB", size), detail)
+            assert processor.image_tokens(*size, detail) == media_info.tokens, (size, detail)
 
 
 @pytest.mark.parametrize("name", ["keye", "qwen3_vl"])
 def test_image_tokens_refuse_a_shape_that_preprocessing_refuses(mrope, name):
     with pytest.raises(BadRequest, match="5000 x 20, and this model's limit is one side 200 times"):
-        tiny.family(mrope(name).source).image_tokens(5000, 20, "auto")
+        tiny.processor(mrope(name).source).image_tokens(5000, 20, "auto")

@@ -14,7 +14,7 @@ from tests.pictures import noise
 from tests.pipeline import BEST_DEVICE, DEVICES, Pipeline
 from triptych.engines.native.drafts.drafter import Drafter
 from triptych.errors import BadRequest, LoadError
-from triptych.models.mrope import base
+from triptych.models.mrope import processor
 from triptych.runtime.devices.device import Device
 from triptych.types import ChatOptions, Message
 
@@ -55,9 +55,9 @@ async def test_mrope_in_bfloat16_stays_near_the_reference(mrope, name):
 
 @pytest.mark.parametrize("name", NAMES)
 async def test_a_wrong_mrope_position_changes_the_tokens(mrope, monkeypatch, name):
-    case, right = mrope(name), base.positions
+    case, right = mrope(name), processor.positions
     for kind, axes in (("image", [0, 2, 1]), ("video", [2, 1, 2])):
-        monkeypatch.setattr(base, "positions", lambda *args, axes=axes: right(*args)[axes])
+        monkeypatch.setattr(processor, "positions", lambda *args, axes=axes: right(*args)[axes])
         assert await case.ask(Pipeline(case.source), case.talks[kind]) != case.answers[kind][1]
 
 

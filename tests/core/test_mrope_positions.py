@@ -45,9 +45,9 @@ def test_mrope_positions_and_deltas_equal_transformers(mrope, name):
     source = mrope(name).source
     if name == "qwen2_5_vl" and "int(next(second" in inspect.getsource(hf.Qwen2_5_VLModel.get_rope_index):
         pytest.skip("this release of transformers rounds a step down to whole seconds")
-    family = tiny.family(source, video_positions="transformers")
+    processor = tiny.processor(source, video_positions="transformers")
     for seed in range(100):
-        media, prompt = mix(family, seed)
+        media, prompt = mix(processor, seed)
         expected, delta = transformers_positions(name, source, media, prompt)
         assert prompt.positions.tolist() == expected[:, 0].tolist(), seed
         assert Request(prompt, (), SamplingParams(1)).delta == delta
@@ -64,15 +64,15 @@ def test_mrope_positions_and_deltas_equal_transformers(mrope, name):
     ],
 )
 def test_mrope_positions_equal_vllms(mrope, name, setting, theirs):
-    family = tiny.family(mrope(name).source, video_positions=setting)
-    ours = np.concatenate([mix(family, seed)[1].positions for seed in range(MIXES)], axis=1)
+    processor = tiny.processor(mrope(name).source, video_positions=setting)
+    ours = np.concatenate([mix(processor, seed)[1].positions for seed in range(MIXES)], axis=1)
     assert ours.tolist() == golden()[f"{theirs}_positions"].tolist()
 
 
 @pytest.mark.parametrize(("name", "last_time"), [("qwen2_vl", 29), ("qwen2_5_vl", 58)])
 def test_text_after_a_long_video_resumes_after_its_largest_position(mrope, name, last_time):
     clip = ClipInfo(tuple(VideoStep(2, 3, second) for second in range(30)), 1.0)
-    prompt = tiny.family(mrope(name).source).prompt(
+    prompt = tiny.processor(mrope(name).source).prompt(
         [Message("user", (MediaInfo("", (), 180, clip=clip), "?"))], ChatOptions()
     )
     first, last = prompt.media[0].indices[[0, -1]]
@@ -82,4 +82,4 @@ def test_text_after_a_long_video_resumes_after_its_largest_position(mrope, name,
 def test_omni_refuses_times_past_the_mrope_table(mrope):
     media_info = MediaInfo("", (), 2, clip=ClipInfo((VideoStep(1, 1, 0), VideoStep(1, 1, 500)), 500))
     with pytest.raises(BadRequest, match="positions reach"):
-        tiny.family(mrope("omni").source).prompt([Message("user", (media_info,))], ChatOptions())
+        tiny.processor(mrope("omni").source).prompt([Message("user", (media_info,))], ChatOptions())

@@ -15,7 +15,7 @@ from benchmarks.parse_model import write_config
 from tests import tiny, tiny_parse
 from tests.pipeline import DEVICES, Pipeline
 from triptych.errors import LoadError
-from triptych.models.nemotron_parse.family import content_size
+from triptych.models.nemotron_parse.processor import content_size
 from triptych.runtime.devices.transfer import to_tensor
 
 PAGES = [Image.fromarray(tiny_parse.pixels(size)) for size in tiny_parse.SIZES]
@@ -25,11 +25,11 @@ GOLDEN = [torch.from_numpy(rows) for rows in np.load(Path(__file__).parents[1] /
 def test_at_full_size_it_has_the_published_number_of_parameters(tmp_path):
     family = tiny.family(write_config(tmp_path), weights="random")
     with torch.device("meta"):
-        tower, decoder = family.build_encoder(), family.build_decoder()
+        tower, decoder = family.encoder.build(), family.native_decoder.build()
     decoder.lm_head.weight = decoder.embed_tokens.weight
     assert sum(p.numel() for part in (tower, decoder) for p in part.parameters()) == 630_800_496
     assert decoder.eagle3_taps == (2, 5, 7)
-    assert family.prepare("key", Image.new("RGB", (1240, 1754)), "high")[0].tokens == 110 * 20 + 1
+    assert family.processor.prepare("key", Image.new("RGB", (1240, 1754)), "high")[0].tokens == 110 * 20 + 1
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def causal(layer, queries, kv):
 
 
 def test_the_decoder_its_taps_and_its_mtp_head_equal_the_reference(nemotron):
-    network, tokens = tiny.family(nemotron).load_decoder(tiny.CPU), [*tiny_parse.TASK, 300, 41, 7]
+    network, tokens = tiny.family(nemotron).native_decoder.load(tiny.CPU), [*tiny_parse.TASK, 300, 41, 7]
     *inputs, final = tiny_parse.states(nemotron, GOLDEN[0], tokens)
     network.taps = (1, 3)
     ours = network(torch.cat((GOLDEN[0], network.embed(torch.tensor(tokens)))), None, causal)

@@ -24,7 +24,7 @@ from triptych.graph.client import LocalBackend, StageClient
 from triptych.graph.kind import TaskContext
 from triptych.graph.media_stage import MediaStage
 from triptych.models.idefics3.doctags import DOCTAGS
-from triptych.models.vision import VisionFamily
+from triptych.models.multimodal import SupportsPages
 from triptych.settings import Limits
 from triptych.text.vocabulary import Vocabulary
 from triptych.timing import Timing
@@ -46,8 +46,8 @@ class Scripted:
             media_source=lambda page, *_: MediaSource(repr(page), page, "high"),
             decoder_adapter=lambda _: None,
         )
-        self.family = Mock(
-            VisionFamily,
+        self.processor = Mock(
+            SupportsPages,
             model=self.model,
             vocabulary=Vocabulary(TOKENIZER, 999, []),
             page_prompt=self.prompt,
@@ -235,7 +235,7 @@ async def test_mistrals_options():
 
 async def test_a_page_that_the_encoder_cannot_take_fails_alone(checkpoints):
     family = tiny.family(checkpoints["smolvlm"])
-    encoder, (_, (tile,)) = Encoder(family, tiny.CPU), family.prepare("key", noise(0), "low")
+    encoder, (_, (tile,)) = Encoder(family, tiny.CPU), family.processor.prepare("key", noise(0), "low")
 
     async def encode(pieces, adapter):
         index, _ = stages.media[pieces[0].item()]

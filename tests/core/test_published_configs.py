@@ -35,8 +35,10 @@ def open_published(folder, config, preprocessor=None, **settings):
 def tensors_on_meta(family):
     """The tensors that the two stages would read, by their names in the checkpoint."""
     with torch.device("meta"):
-        tower, decoder = family.build_encoder(), family.build_decoder()
-    return weights.slots(tower, family.encoder_tensor) | weights.slots(decoder, family.decoder_tensor)
+        tower, decoder = family.encoder.build(), family.native_decoder.build()
+    return weights.slots(tower, family.encoder.checkpoint_name) | weights.slots(
+        decoder, family.native_decoder.checkpoint_name
+    )
 
 
 def index(prefix, count, weight_only="", with_bias=""):
@@ -74,7 +76,7 @@ QWEN3_VL_INDEX = (
 def test_our_tensors_are_those_of_the_published_index(tmp_path, config, preprocessor, tensor_index, parameters):
     family = open_published(tmp_path, config, preprocessor)
     ours = tensors_on_meta(family)
-    rename = family.model.registration.rename
+    rename = family.model.family_spec.rename
     names = Counter(re.sub(r"(layers|blocks|list)\.\d+\.", r"\1.N.", name) for name in ours)
     assert dict(names) == {rename(name): count for name, count in tensor_index.items()}
     assert sum(tensor.numel() for tensor in ours.values()) == parameters
@@ -84,12 +86,14 @@ def test_our_tensors_are_those_of_the_published_index(tmp_path, config, preproce
 def test_glm4v_has_the_decoder_tensors_of_transformers(tmp_path, config):
     family = open_published(tmp_path, config)
     with torch.device("meta"):
-        decoder = family.build_decoder()
+        decoder = family.native_decoder.build()
         theirs = hf.Glm4vForConditionalGeneration(hf.Glm4vConfig(**published.cut(published.GLM4V, {}))).state_dict()
-    rename = family.model.registration.rename
+    rename = family.model.family_spec.rename
     expected = {rename(name): tensor.shape for name, tensor in theirs.items() if ".visual." not in name}
-    assert {name: tensor.shape for name, tensor in weights.slots(decoder, family.decoder_tensor).items()} == expected
-    assert (family.context, len(decoder.rotary(torch.device("cpu")).frequencies)) == (65_536, 32)
+    assert {
+        name: tensor.shape for name, tensor in weights.slots(decoder, family.native_decoder.checkpoint_name).items()
+    } == expected
+    assert (family.processor.context, len(decoder.rotary(torch.device("cpu")).frequencies)) == (65_536, 32)
 
 
 async def test_glm4v_answers_alike_from_its_older_flat_config(mrope, tmp_path):
@@ -108,7 +112,7 @@ def write_hunyuan(folder, config):
 def test_hunyuan_opens_its_published_config_and_takes_any_size(tmp_path):
     family = tiny.family(write_hunyuan(tmp_path, published.HUNYUAN))
     with torch.device("meta"):
-        tower = family.build_encoder()
+        tower = family.encoder.build()
     assert tower.latent_embedder.patch_embed["model"][0].weight.shape == (1024, 32, 3, 3)
     writer = PromptBuilder(family.model, Limits(), None)
     for asked, trained in (((1536, 1024), (1216, 832)), ((512, 512), (1024, 1024))):
@@ -126,7 +130,7 @@ def test_hunyuan_opens_its_published_config_and_takes_any_size(tmp_path):
     ids=["qwen3_vl", "qwen2_vl", "keye"],
 )
 def test_detail_auto_keeps_the_checkpoints_minimum_pixels(tmp_path, config, preprocessor, size, tokens):
-    media_info, _ = open_published(tmp_path, config, preprocessor).prepare("key", noise(0, size), "auto")
+    media_info, _ = open_published(tmp_path, config, preprocessor).processor.prepare("key", noise(0, size), "auto")
     assert media_info.tokens == tokens
 
 
@@ -158,7 +162,10 @@ def test_a_null_quantization_config_is_no_quantisation(tmp_path):
 def test_quantisation_in_the_decoders_section_reaches_vllm(tmp_path):
     text = published.QWEN3_VL["text_config"] | {"quantization_config": FP8}
     family = open_published(tmp_path, published.QWEN3_VL | {"text_config": text})
-    assert (family.model.needs_vllm, family.vllm_config["quantization_config"]) == ("a quantised checkpoint", FP8)
+    assert (family.model.needs_vllm, family.processor.vllm_config["quantization_config"]) == (
+        "a quantised checkpoint",
+        FP8,
+    )
 
 
 @pytest.mark.parametrize(
@@ -184,7 +191,7 @@ def test_a_missing_key_fails_the_load_by_its_name(tmp_path, name, path):
     with pytest.raises(LoadError, match=key if name == "llama" else f"config.json lacks the key '{path}'"):
         family = open_published(tmp_path, config, published.KEYE_PREPROCESSOR)
         with torch.device("meta"):
-            _ = Backbone(family.shape, True) if name == "hunyuan" else family.build_encoder()
+            _ = Backbone(family.processor.shape, True) if name == "hunyuan" else family.encoder.build()
 
 
 def test_an_empty_text_beside_tool_calls_adds_nothing_to_the_prompt(mrope, tmp_path):
@@ -196,5 +203,7 @@ def test_an_empty_text_beside_tool_calls_adds_nothing_to_the_prompt(mrope, tmp_p
     )
     family = tiny.family(folder)
     calls = {"tool_calls": [{"type": "function", "function": {"name": "look", "arguments": {}}}]}
-    rendered = [family.render([Message("assistant", parts, calls)], ChatOptions()) for parts in ((), ("",), ("So",))]
+    rendered = [
+        family.processor.render([Message("assistant", parts, calls)], ChatOptions()) for parts in ((), ("",), ("So",))
+    ]
     assert rendered == ["look", "look", "So|look"]

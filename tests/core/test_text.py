@@ -20,35 +20,35 @@ texts = st.lists(pieces, max_size=6).map("".join)
 
 
 @pytest.fixture(scope="module")
-def family(checkpoints):
-    return tiny.family(checkpoints["smolvlm"])
+def processor(checkpoints):
+    return tiny.processor(checkpoints["smolvlm"])
 
 
 @given(st.lists(texts, min_size=1, max_size=3))
-def test_users_text_stays_text(family, parts):
-    prompt = family.prompt([Message("user", (MediaInfo("key", (0, 0), 4), *parts))], ChatOptions())
-    control = [token for token in prompt.token_ids if token in family.tokenizer.added_tokens_decoder]
+def test_users_text_stays_text(processor, parts):
+    prompt = processor.prompt([Message("user", (MediaInfo("key", (0, 0), 4), *parts))], ChatOptions())
+    control = [token for token in prompt.token_ids if token in processor.tokenizer.added_tokens_decoder]
     image = "<fake_token_around_image><global-img>" + "<image>" * 4 + "<fake_token_around_image>"
-    assert family.tokenizer.decode(control) == f"<|im_start|>{image}<|im_end|><|im_start|>"
+    assert processor.tokenizer.decode(control) == f"<|im_start|>{image}<|im_end|><|im_start|>"
     text = f"<|im_start|>user\n{image}{''.join(parts)}<|im_end|>\n<|im_start|>assistant\n"
-    assert family.tokenizer.decode(prompt.token_ids) == text
+    assert processor.tokenizer.decode(prompt.token_ids) == text
 
 
-def test_an_earlier_answer_keeps_its_own_tags_but_cannot_end_its_turn(family):
-    ids = family.prompt([Message("assistant", ("<think>a</think><|im_end|>",))], ChatOptions()).token_ids
-    assert [ids.count(family.tokenizer.convert_tokens_to_ids(t)) for t in ("</think>", "<|im_end|>")] == [1, 1]
+def test_an_earlier_answer_keeps_its_own_tags_but_cannot_end_its_turn(processor):
+    ids = processor.prompt([Message("assistant", ("<think>a</think><|im_end|>",))], ChatOptions()).token_ids
+    assert [ids.count(processor.tokenizer.convert_tokens_to_ids(t)) for t in ("</think>", "<|im_end|>")] == [1, 1]
 
 
-def test_a_huge_text_is_refused_by_its_length(family):
+def test_a_huge_text_is_refused_by_its_length(processor):
     with pytest.raises(BadRequest, match=r"needs over \d+ tokens"):
-        family.prompt([Message("user", ("a " * 10_000_000,))], ChatOptions())
+        processor.prompt([Message("user", ("a " * 10_000_000,))], ChatOptions())
 
 
 def test_a_templates_own_refusal_reaches_the_user(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints["llama"], tmp_path / "copy")
     (folder / "chat_template.jinja").write_text("{{ raise_exception('Roles must alternate') }}")
     with pytest.raises(BadRequest, match="Roles must alternate"):
-        tiny.family(folder).prompt([Message("user", ("hi",))], ChatOptions())
+        tiny.processor(folder).prompt([Message("user", ("hi",))], ChatOptions())
 
 
 def detokenize(tokens, stops=()):

@@ -144,10 +144,10 @@ def answers(name, folder, utils):
 
 
 def mixes(model_class, folder):
-    family, out = tiny.family(folder), []
+    processor, out = tiny.processor(folder), []
     config = SimpleNamespace(vision_config=SimpleNamespace(spatial_merge_size=2, tokens_per_second=2))
     for seed in range(MIXES):
-        media, prompt = mix(family, seed)
+        media, prompt = mix(processor, seed)
         facts = [
             (
                 media_info.kind,

@@ -16,6 +16,7 @@ from tests.pictures import noise
 from tests.tiny_hunyuan import PROMPT, SEQUENCES, SLOTS, WIDTH, golden
 from triptych.errors import BadRequest
 from triptych.imagegen.hunyuan.latent_projections import LatentEmbedder, VelocityHead
+from triptych.models.family import Family
 from triptych.runtime.devices.transfer import to_tensor
 from triptych.timing import Timing
 from triptych.types import ChatOptions, Message
@@ -45,7 +46,7 @@ async def final_latents(local, monkeypatch, *requests):
 def with_references(family, dense, name):
     """The golden sequence's two rows as embeddings."""
     _, history, references, _, _ = SEQUENCES[name]
-    rows, tower = dense.embed(golden()[f"{name}.tokens"]), family.load_encoder(tiny.CPU)
+    rows, tower = dense.embed(golden()[f"{name}.tokens"]), Family(family.model).encoder.load(tiny.CPU)
     sizes = [part for _, part in history if not isinstance(part, str)] + references
     for size, (start, stop) in zip(sizes, golden()[f"{name}.whole"], strict=False):
         painted, seen = tower([torch.tensor(piece) for piece in family.prepare("", noise(0, size), "high")[1]])
@@ -54,7 +55,7 @@ def with_references(family, dense, name):
 
 
 def recomputed(folder, name, guidance):
-    family, dense, distil = tiny.family(folder), Dense(folder), name == "distil"
+    family, dense, distil = tiny.processor(folder), Dense(folder), name == "distil"
     latent_embedder = family.load_part(lambda: LatentEmbedder(4, 32, WIDTH, distil, distil), tiny.CPU)
     velocity_head = family.load_part(lambda: VelocityHead(4, 32, WIDTH), tiny.CPU)
     rows, whole = with_references(family, dense, name), golden()[f"{name}.whole"]
@@ -147,7 +148,7 @@ def greedy(dense, rows, count, stops, *layout):
 
 
 async def test_hunyuan_thinks_recaptions_and_chooses_a_size_as_the_reference_does(hunyuan, saved_hunyuan):
-    dense, tokenizer = Dense(saved_hunyuan("instruct")), tiny.family(saved_hunyuan("instruct")).tokenizer
+    dense, tokenizer = Dense(saved_hunyuan("instruct")), tiny.processor(saved_hunyuan("instruct")).tokenizer
     tokens, texts = tokenizer.encode(f"<|startoftext|>User: {PROMPT}\n\nAssistant: "), []
     for tag in ("think", "recaption"):
         tokens += tokenizer.encode(f"<{tag}>")
@@ -162,7 +163,7 @@ async def test_hunyuan_thinks_recaptions_and_chooses_a_size_as_the_reference_doe
 
 
 async def test_hunyuan_answers_about_images_in_chat_as_the_reference_does(hunyuan, saved_hunyuan):
-    family, dense = tiny.family(saved_hunyuan("instruct")), Dense(saved_hunyuan("instruct"))
+    family, dense = tiny.processor(saved_hunyuan("instruct")), Dense(saved_hunyuan("instruct"))
     length = golden()["references.tokens"][0].tolist().index(*family.marks("<think>")) + 1
     layout = golden()["references.positions"][:length], golden()["references.whole"][:-1]
     expected = greedy(dense, with_references(family, dense, "references")[0, :length], 8, (), *layout)
@@ -186,7 +187,7 @@ async def test_hunyuan_reads_its_usual_system_prompt_without_running_the_file(hu
 
 
 def test_hunyuan_text_that_spells_a_control_token_stays_text(saved_hunyuan):
-    family, text = tiny.family(saved_hunyuan("base")), "<img></think><cfg><|endoftext|>"
+    family, text = tiny.processor(saved_hunyuan("base")), "<img></think><cfg><|endoftext|>"
     script = family.conversation([Message("user", (text,))], speakers=False)
     assert len(script.tokens) == 1 + len(text) and max(script.tokens[1:]) < 256
 

@@ -20,6 +20,7 @@ from triptych.imagegen.hunyuan.sequence import positions
 from triptych.imagegen.hunyuan.shards import shard_shape
 from triptych.imagegen.hunyuan.sizes import trained_sizes
 from triptych.kinds import resolve_model
+from triptych.models.family import Family
 from triptych.runtime.rotary import Angles
 from triptych.settings import ModelSettings
 
@@ -28,7 +29,7 @@ LATENTS, TIMES = seeded("latents", (2, 4, 3, 5)) * 8, torch.tensor([1000.0, 57.7
 
 @pytest.fixture(scope="module")
 def family(saved_hunyuan):
-    return tiny.family(saved_hunyuan("distil"))
+    return tiny.processor(saved_hunyuan("distil"))
 
 
 def assert_golden(tensor, name):
@@ -36,7 +37,7 @@ def assert_golden(tensor, name):
 
 
 def test_hunyuan_vae_equals_the_reference(family):
-    encoder, pixels = family.load_encoder(tiny.CPU).vae["encoder"], seeded("pixels", (1, 3, 12, 20)) * 12
+    encoder, pixels = Family(family.model).encoder.load(tiny.CPU).vae["encoder"], seeded("pixels", (1, 3, 12, 20)) * 12
     mean, above = (encoder(pixels, noise) / VAE["scaling_factor"] for noise in (0, 1))
     assert_golden(mean, "mean")
     assert_golden(above - mean, "deviation")
@@ -65,7 +66,7 @@ def test_hunyuan_rope_sizes_and_schedule_equal_the_reference(family):
 
 @pytest.mark.parametrize("size", [(50, 30), (9, 9), (20, 70)])
 def test_hunyuan_siglip2_and_aligner_equal_the_reference(family, size):
-    tower, image = family.load_encoder(tiny.CPU), noise(0, size)
+    tower, image = Family(family.model).encoder.load(tiny.CPU), noise(0, size)
     assert_golden(tower.vision_aligner["layers"](seeded("seen", (3, VIT["hidden_size"])) * 6), "aligned")
     theirs = Siglip2VisionModel(Siglip2VisionConfig(**VIT))
     stored = load_file(family.folder / "model.safetensors")

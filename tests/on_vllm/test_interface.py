@@ -42,12 +42,14 @@ from triptych.types import ChatOptions, Message, SamplingParams, TokenLogprobs
 
 
 def config_of(family, gpu_memory=0.5, scratch=None):
-    return AsyncEngineArgs(**engine_arguments(family, gpu_memory, scratch)).create_engine_config(engine._AS_A_SERVER)
+    return AsyncEngineArgs(**engine_arguments(family.processor, gpu_memory, scratch)).create_engine_config(
+        engine._AS_A_SERVER
+    )
 
 
 def test_vllm_knows_our_architectures_and_the_reserved_arguments():
-    not_stock = ("triptych.models.mrope", "triptych.models.registry.nemotron", "triptych.imagegen.hunyuan")
-    stock = {name for name, family in FAMILIES.items() if not family.import_path.startswith(not_stock)}
+    stock_processors = ("triptych.models.processor", "triptych.models.idefics3")
+    stock = {name for name, spec in FAMILIES.items() if spec.processor.startswith(stock_processors)}
     assert stock <= set(ModelRegistry.get_supported_archs())
     assert _VLLM_RESERVED.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from triptych.engines.protocol import Engine
 from triptych.errors import invalid
-from triptych.models.family import Family
+from triptych.models.processor import Processor
 from triptych.text.answers.markup import ANALYSIS, CALL, END_ANALYSIS, END_THINK, THINK
 from triptych.text.answers.parser import AnswerParser
 from triptych.text.detokenizer import Detokenizer
@@ -19,10 +19,10 @@ from triptych.types import ChatOptions, Embeddings, Logprob, Prompt, SamplingPar
 
 
 class Decoder:
-    def __init__(self, family: Family, engine: Engine) -> None:
+    def __init__(self, processor: Processor, engine: Engine) -> None:
         self.engine = engine
-        self._vocabulary, self._defaults, self._model = family.vocabulary, family.generation, family.model
-        self.family = family
+        self._vocabulary, self._defaults, self._model = processor.vocabulary, processor.generation, processor.model
+        self.processor = processor
 
     async def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], options: ChatOptions

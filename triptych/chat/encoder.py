@@ -12,7 +12,8 @@ from torch import nn
 from triptych.chat.encoder_queue import Batch, EncoderQueue, EncoderRequest
 from triptych.errors import BadRequest, Interrupted, TriptychError, Unavailable
 from triptych.models.adapters.encoder import EncoderAdapters
-from triptych.models.vision import VisionFamily
+from triptych.models.family import Family
+from triptych.models.multimodal import MultimodalProcessor
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.encoder_tuning import fastest_attention, tune_encoder
 from triptych.runtime.devices.transfer import to_embeddings
@@ -31,11 +32,12 @@ _GPU_WARM_UP_SIZE = (1024, 768)
 
 
 class Encoder:
-    def __init__(self, family: VisionFamily, device: Device) -> None:
-        self._family = family
+    def __init__(self, family: Family, device: Device) -> None:
+        assert family.encoder
+        self._processor: MultimodalProcessor = family.encoder.processor
         self._device = device
-        self._network = family.load_encoder(device)
-        self._adapters = EncoderAdapters(self._network, family.model.adapters.values(), family.encoder_tensor)
+        self._network = family.encoder.load(device)
+        self._adapters = EncoderAdapters(self._network, family.model.adapters.values(), family.encoder.checkpoint_name)
         tune_encoder(self._network, device)
         for layers in self._network.modules():
             if isinstance(layers, nn.ModuleList):
@@ -57,7 +59,7 @@ class Encoder:
         """Compiles and loads the kernels before the first request. It leaves no trace in the counts."""
         self._thread.submit(self._probe).result()
         if self._device.is_gpu:
-            _, pieces = self._family.prepare("warm-up", Image.new("RGB", _GPU_WARM_UP_SIZE), "auto")
+            _, pieces = self._processor.prepare("warm-up", Image.new("RGB", _GPU_WARM_UP_SIZE), "auto")
             self._thread.submit(self._try_forward, pieces, None).result()
         self._busy = Stopwatch()
 
@@ -172,8 +174,8 @@ class Encoder:
 
     def _probe(self) -> None:
         """Encodes a small image, and a short silence if the model takes audio."""
-        _, pieces = self._family.prepare("probe", Image.new("RGB", _PROBE_SIZE), "low")
-        if "audio" in self._family.model.registration.reads:
-            bands = self._family.config.audio_config.num_mel_bins
+        _, pieces = self._processor.prepare("probe", Image.new("RGB", _PROBE_SIZE), "low")
+        if "audio" in self._processor.model.family_spec.modalities:
+            bands = self._processor.config.audio_config.num_mel_bins
             pieces.append(np.zeros((bands, _PROBE_AUDIO_FRAMES), np.float32))
         self._forward(pieces, None)

@@ -59,6 +59,6 @@ class Captioning:
             except BadRequest as no_video:
                 is_video = suffix(item.source) in VIDEOS or no_video.code != "invalid_video"
                 raise (no_video if is_video and no_image.code == "invalid_image" else no_image) from None
-            if "video" not in self.model.registration.reads or no_image.code != "invalid_image":
+            if "video" not in self.model.family_spec.modalities or no_image.code != "invalid_image":
                 raise BadRequest(f"model '{self.model.name}' reads no video.") from None
             return video

@@ -1,14 +1,16 @@
 """Language and vision-language models: a decoder, and for media an encoder."""
 
 import logging
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
 from triptych.chat.task import ChatTask
 from triptych.errors import LoadError
 from triptych.graph.kind import BatchLimits, Hardware, LoadedStages, ModelKind, Stage, StageGroup, Task, TaskContext
 from triptych.media.examples import red_circle
+from triptych.models.family import Family
 from triptych.models.model import Model
-from triptych.models.registry import find_family, lookup, open_family
+from triptych.models.registry import find_family, no_native_decoder, resolve_family
 from triptych.runtime.checkpoints.source import Checkpoint
 from triptych.settings import Limits, ModelSettings
 
@@ -26,10 +28,15 @@ class ChatModel(ModelKind):
 
     @classmethod
     def resolve(cls, name: str, settings: ModelSettings, checkpoint: Checkpoint) -> Self:
-        registration = lookup(checkpoint.config)
+        family_spec = resolve_family(checkpoint.config)
         if keys := [key for key in settings.changed if key.startswith(("diffusion.", "vae.", "rewrite"))]:
             raise LoadError(f"it makes no images, so it has no use for {', '.join(keys)}")
-        model = Model.with_adapters(name, settings, checkpoint, registration)
+        if not family_spec.native_decoder:
+            if settings.engine == "native":
+                raise no_native_decoder(checkpoint.config, "the config sets engine: native")
+            if not find_spec("vllm"):
+                raise no_native_decoder(checkpoint.config, "vLLM is not installed")
+        model = Model.with_adapters(name, settings, checkpoint, family_spec)
         if settings.engine == "native" and model.needs_vllm:
             raise LoadError(f"the native engine cannot run {model.needs_vllm}; set engine: vllm")
         return cls(model)
@@ -46,7 +53,7 @@ class ChatModel(ModelKind):
     def load_stages(self, names: tuple[str, ...], hardware: Hardware) -> LoadedStages:
         from triptych.runtime.devices.device import claim, loading_threads
 
-        family: Any = open_family(self.model)
+        family = Family(self.model)
         stages: dict[str, Stage] = {}
         if "encoder" in names:
             from triptych.chat.encoder import Encoder
@@ -64,7 +71,7 @@ class ChatModel(ModelKind):
         from triptych.engines.choice import open_engine
 
         engine = open_engine(family, hardware.gpu_memory, hardware.lock_folder, logger.info)
-        stages["decoder"] = Decoder(family, engine)
+        stages["decoder"] = Decoder(family.processor, engine)
         return LoadedStages(stages, engine.runtime_info, engine.close, engine.runtime_info["engine"] == "vllm")
 
     def load_processor(self, limits: Limits, pages: "PageSource") -> "MediaProcessor":
@@ -89,7 +96,7 @@ class ChatModel(ModelKind):
 
     @property
     def capabilities(self) -> dict[str, bool]:
-        return super().capabilities | {"completion_chat": self.model.registration.chats}
+        return super().capabilities | {"completion_chat": self.model.family_spec.supports_chat}
 
 
 def decoder_group(settings: ModelSettings, stages: tuple[str, ...]) -> StageGroup:

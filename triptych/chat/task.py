@@ -136,7 +136,7 @@ class ChatTask:
     def _check(self, parts: Sequence[MediaPart | FileUrl]) -> None:
         model = self._context.model
         limits = self._context.limits
-        reads = model.registration.reads
+        reads = model.family_spec.modalities
         for part in parts:
             if unread := [modality for modality in _modalities(part) if modality not in reads]:
                 message = f"model '{model.name}' reads only {' and '.join(('text', *reads))}"

@@ -28,11 +28,11 @@ class ReadPage(Call["Decoder", ParserOutput]):
 
     async def run(self, decoder: "Decoder") -> ParserOutput:
         from triptych.documents.reader import PageReader
-        from triptych.models.vision import VisionFamily
+        from triptych.models.multimodal import SupportsPages
 
-        family = decoder.family
-        assert isinstance(family, VisionFamily) and family.dialect
-        reader = PageReader(family, family.dialect, decoder.engine)
+        processor = decoder.processor
+        assert isinstance(processor, SupportsPages) and processor.dialect
+        reader = PageReader(processor, processor.dialect, decoder.engine)
         return await reader.read(self.media_info, [await self.embeddings.get()], self.options)
 
 

@@ -13,8 +13,8 @@ from triptych.runtime.checkpoints.source import Checkpoint
 class DocumentParser(ChatModel):
     @classmethod
     def accepts(cls, checkpoint: Checkpoint) -> bool:
-        registration = find_family(checkpoint.config)
-        return registration is not None and registration.parses
+        family_spec = find_family(checkpoint.config)
+        return family_spec is not None and family_spec.may_parse
 
     def tasks(self, context: TaskContext) -> list[Task]:
         max_rendered = encoder_capacity(self, context.gpu_stages)
@@ -25,6 +25,6 @@ class DocumentParser(ChatModel):
         return [*super().tasks(context), ParseTask(context, max_rendered, max_in_flight)]
 
     def example_request(self) -> tuple[str, dict[str, Any]]:
-        if self.model.registration.chats:
+        if self.model.family_spec.supports_chat:
             return super().example_request()
         return "ocr", {"document": {"image_url": red_circle()}, "max_tokens": 64}

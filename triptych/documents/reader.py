@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from triptych.documents.loops import loop_start
 from triptych.engines.protocol import Engine
-from triptych.models.vision import VisionFamily
+from triptych.models.multimodal import SupportsPages
 from triptych.text.dialect import Dialect
 from triptych.types import (
     DraftHint,
@@ -28,18 +28,18 @@ _CHECK_EVERY = 32
 
 
 class PageReader:
-    def __init__(self, family: VisionFamily, dialect: Dialect, engine: Engine) -> None:
-        self._family = family
+    def __init__(self, processor: SupportsPages, dialect: Dialect, engine: Engine) -> None:
+        self._processor = processor
         self._engine = engine
-        self._vocabulary = family.vocabulary
+        self._vocabulary = processor.vocabulary
         self.dialect = dialect
 
     async def read(self, media_info: MediaInfo, embeddings: Sequence[Embeddings], options: PageOptions) -> ParserOutput:
         page_info, dialect = media_info.page, self.dialect
         assert page_info
-        prompt = await asyncio.to_thread(self._family.page_prompt, media_info)
+        prompt = await asyncio.to_thread(self._processor.page_prompt, media_info)
         room = max(min(options.max_tokens or dialect.max_tokens, self._engine.context - len(prompt.token_ids)), 1)
-        adapter = self._family.model.decoder_adapter(options.adapter)
+        adapter = self._processor.model.decoder_adapter(options.adapter)
         sampling = SamplingParams(
             room,
             repetition_penalty=dialect.repetition_penalty,

@@ -10,6 +10,7 @@ from triptych.engines.native.engine import NativeEngine
 from triptych.engines.protocol import Engine
 from triptych.errors import LoadError
 from triptych.models.family import Family
+from triptych.models.registry import no_native_decoder
 from triptych.runtime.checkpoints.source import is_hub_outage
 from triptych.runtime.devices.device import claim, loading_threads
 
@@ -23,7 +24,7 @@ def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Calla
     reason: str | None
     if settings.engine == "native":
         reason = "the config says so"
-    elif settings.engine == "auto" and family.dialect and not model.needs_vllm:
+    elif settings.engine == "auto" and family.processor.dialect and not model.needs_vllm:
         reason = "it is a parser"
     else:
         reason = _why_not_vllm(family, gpu_memory)
@@ -35,19 +36,23 @@ def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Calla
         engine = _open_vllm(family, gpu_memory)
         log(f"'{model.name}' runs on vLLM")
         return engine
+    if not family.native_decoder:
+        raise no_native_decoder(model.checkpoint.config, reason)
     log(f"'{model.name}' runs on the native engine, because {reason}")
     device = claim("decoder", settings.dtype_of("decoder"), gpu_memory, lock_folder)
     # Only pages have anything to draft from.
-    decoder = settings.decoder if family.dialect else settings.decoder.model_copy(update={"drafters": ()})
+    decoder = settings.decoder if family.processor.dialect else settings.decoder.model_copy(update={"drafters": ()})
     with loading_threads():
-        return NativeEngine(family.load_decoder(device), family.vocabulary, device, decoder, family.context)
+        return NativeEngine(
+            family.native_decoder.load(device), family.processor.vocabulary, device, decoder, family.processor.context
+        )
 
 
 def _why_not_vllm(family: Family, gpu_memory: float) -> str | None:
     if not find_spec("vllm"):
         return "vLLM is not installed; install Triptych with its [vllm] extra"
     try:
-        _ = family.vllm_config
+        _ = family.processor.vllm_config
     except LoadError as error:
         return str(error)
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -64,7 +69,7 @@ def _open_vllm(family: Family, gpu_memory: float) -> Engine:
     with _starting_vllm(family):
         from triptych.engines.vllm.engine import VllmEngine
 
-        return VllmEngine(family, gpu_memory)
+        return VllmEngine(family.processor, gpu_memory)
 
 
 @contextmanager
@@ -73,7 +78,9 @@ def _starting_vllm(family: Family) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if family.model.settings.engine == "vllm" or family.model.needs_vllm or is_hub_outage(error):
+        model = family.model
+        could_be_native = model.family_spec.native_decoder and model.settings.engine == "auto" and not model.needs_vllm
+        if not could_be_native or is_hub_outage(error):
             raise
         message = f"vLLM failed to start ({type(error).__name__}: {error}). To run without it, set engine: native"
         raise (LoadError if isinstance(error, LoadError) else RuntimeError)(message) from error

@@ -160,4 +160,4 @@ class ModelKind(ABC):
     @property
     def capabilities(self) -> dict[str, bool]:
         """For /v1/models."""
-        return {"completion_chat": False, "vision": "image" in self.model.registration.reads}
+        return {"completion_chat": False, "vision": "image" in self.model.family_spec.modalities}

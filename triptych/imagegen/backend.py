@@ -9,7 +9,7 @@ from triptych.graph.kind import Stage, Task, TaskContext
 from triptych.imagegen.flow import Images
 from triptych.imagegen.types import ImageInputs, ImageParams
 from triptych.models.model import Model
-from triptych.models.registry import Registration
+from triptych.models.registry import FamilySpec
 from triptych.runtime.checkpoints.source import Checkpoint
 from triptych.settings import Limits, ModelSettings
 from triptych.timing import Timing
@@ -26,7 +26,7 @@ Rewrite = Callable[[ImageParams], Awaitable[ImageParams]]
 class ImageBackend(ABC):
     """The ingress holds these, so a subclass imports torch only inside its `load_` methods and `download`."""
 
-    registration: ClassVar[Registration] = Registration(chats=False)
+    family_spec: ClassVar[FamilySpec] = FamilySpec(supports_chat=False)
     # The stage that makes the denoiser's conditions.
     conditioning_stage: ClassVar[str]
     # The config's keys, or their beginnings, that it has no use for.

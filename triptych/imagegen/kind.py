@@ -41,7 +41,7 @@ class ImageModel(ModelKind):
         backend = _backend_for(checkpoint)
         assert backend
         settings = complete_settings(settings, checkpoint, backend)
-        return cls(Model(name, settings, checkpoint, backend.registration), backend)
+        return cls(Model(name, settings, checkpoint, backend.family_spec), backend)
 
     @property
     def groups(self) -> list[StageGroup]:
@@ -104,4 +104,4 @@ class ImageModel(ModelKind):
 
     @property
     def capabilities(self) -> dict[str, bool]:
-        return super().capabilities | {"completion_chat": self.model.registration.chats}
+        return super().capabilities | {"completion_chat": self.model.family_spec.supports_chat}

@@ -1,1 +1,1 @@
-"""Networks of our own. They know no scheduler, cache layout or server."""
+"""Model families, one to a folder. They know nothing of schedulers, cache layouts or servers."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from triptych.models.adapters.source import Adapter
-from triptych.models.registry import Registration
+from triptych.models.registry import FamilySpec
 from triptych.runtime.checkpoints.config import is_quantized
 from triptych.runtime.checkpoints.source import Checkpoint
 from triptych.settings import ModelSettings
@@ -18,26 +18,26 @@ class Model:
     name: str
     settings: ModelSettings
     checkpoint: Checkpoint
-    registration: Registration = field(default_factory=Registration)
+    family_spec: FamilySpec = field(default_factory=FamilySpec)
     adapters: dict[str, Adapter] = field(default_factory=dict)
 
     @classmethod
-    def with_adapters(
-        cls, name: str, settings: ModelSettings, checkpoint: Checkpoint, registration: Registration
-    ) -> Self:
+    def with_adapters(cls, name: str, settings: ModelSettings, checkpoint: Checkpoint, family_spec: FamilySpec) -> Self:
         """Reads the adapters that the settings name."""
-        adapters = {name: Adapter.resolve(name, source, registration) for name, source in settings.adapters.items()}
-        return cls(name, settings, checkpoint, registration, adapters)
+        adapters = {key: Adapter.resolve(key, source, family_spec) for key, source in settings.adapters.items()}
+        return cls(name, settings, checkpoint, family_spec, adapters)
 
     @property
     def has_encoder(self) -> bool:
-        return bool(self.registration.encoder_prefixes)
+        return self.family_spec.encoder is not None
 
     @property
     def needs_vllm(self) -> str:
-        """What only vLLM can run here, if anything."""
+        """The settings and weights that only vLLM can run, in words for an error message. It is empty if none do."""
         needs = self.settings.decoder.vllm_keys
-        needs += [f"the decoder's part of adapter '{name}'" for name, a in self.adapters.items() if a.decoder_layers]
+        for name, adapter in self.adapters.items():
+            if adapter.decoder_layers:
+                needs.append(f"the decoder's part of adapter '{name}'")
         if is_quantized(self.checkpoint):
             needs.append("a quantised checkpoint")
         return ", ".join(needs)
@@ -51,21 +51,22 @@ class Model:
         return self.checkpoint.folder(weights=not self.has_random_weights)
 
     def decoder_adapter(self, adapter: str | None) -> str | None:
+        """The adapter's name if it changes the decoder, and otherwise None."""
         return adapter if adapter and self.adapters[adapter].decoder_layers else None
 
     def media_source(self, data: bytes | PageRef | ClipRef, detail: Detail, adapter: str | None = None) -> MediaSource:
-        """An adapter that leaves the encoder alone shares the base model's embeddings."""
-        changes = (adapter, self.adapters[adapter].checkpoint.revision) if adapter else ()
-        if not (adapter and self.adapters[adapter].encoder_layers):
-            adapter, changes = None, ()
-        settings = (
-            self.name,
-            self.checkpoint.revision,
-            self.has_random_weights,
-            self.settings.dtype_of("encoder"),
-            detail,
-        )
+        """Gives an image, a page or a clip its cache key, which covers everything that its embeddings depend on."""
+        adapter_version: tuple[object, ...] = ()
+        if adapter and self.adapters[adapter].encoder_layers:
+            adapter_version = (adapter, self.adapters[adapter].checkpoint.revision)
+        else:
+            # An adapter that leaves the encoder alone shares the base model's embeddings.
+            adapter = None
+        dtype = self.settings.dtype_of("encoder")
+        settings = (self.name, self.checkpoint.revision, self.has_random_weights, dtype, detail)
         # A document's repr has its digest, and neither its bytes nor its password.
-        digest = hashlib.sha256(repr((settings, changes, None if isinstance(data, bytes) else data)).encode())
-        digest.update(data if isinstance(data, bytes) else b"")
+        reference = None if isinstance(data, bytes) else data
+        digest = hashlib.sha256(repr((settings, adapter_version, reference)).encode())
+        if isinstance(data, bytes):
+            digest.update(data)
         return MediaSource(digest.hexdigest(), data, detail, adapter)

@@ -1,108 +1,152 @@
-"""The registry of model families. A family's module is imported only by the stages that run it."""
+"""Which family serves which architecture. This module imports no torch, so that the planner can read it."""
 
 import re
 from dataclasses import dataclass, replace
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from triptych.errors import LoadError
 from triptych.types import Modality
 
-if TYPE_CHECKING:
-    from triptych.models.family import Family
-    from triptych.models.model import Model
+# The architectures that our plugin adds to vLLM.
+PREFIX_MBART = "TriptychPrefixMBart"
+MROPE_DECODER = "TriptychMRopeDecoder"
 
 
 @dataclass(frozen=True)
-class Registration:
-    """`encoder_prefixes` begin the names of the encoder's tensors. A text model has none.
+class FamilySpec:
+    """What is known of a family before any of it is imported. The defaults describe a text model that vLLM runs."""
 
-    Checkpoints and adapters spell names in several ways, by the version of transformers that saved them. `renames`
-    are the patterns and replacements that bring them to one.
-
-    A model that `parses` may be a document parser. Its tokenizer tells whether it is.
-    """
-
-    import_path: str = ""
+    # The three parts, each as "module:Class".
+    processor: str = "triptych.models.processor:Processor"
+    encoder: str | None = None
+    native_decoder: str | None = None
+    # What the model takes, beside text.
+    modalities: tuple[Modality, ...] = ()
+    # The names of the encoder's tensors begin with one of these.
     encoder_prefixes: tuple[str, ...] = ()
-    reads: tuple[Modality, ...] = ()
-    renames: tuple[tuple[str, str], ...] = ()
-    parses: bool = False
-    chats: bool = True
+    # Versions of transformers spell tensor names differently. These patterns and replacements give one spelling.
+    tensor_renames: tuple[tuple[str, str], ...] = ()
+    # Patterns for stored tensors that follow from the config, or that no stage runs.
+    unused_tensors: tuple[str, ...] = ()
+    # Whether some of its checkpoints are document parsers. `Processor.dialect` says whether a given one is.
+    may_parse: bool = False
+    supports_chat: bool = True
 
     def rename(self, name: str) -> str:
-        for pattern, replacement in self.renames:
+        for pattern, replacement in self.tensor_renames:
             name = re.sub(pattern, replacement, name)
         return name
 
-    def in_encoder(self, name: str) -> bool:
+    def is_encoder_tensor(self, name: str) -> bool:
         return name.startswith(self.encoder_prefixes)
 
+    def is_unused_tensor(self, name: str) -> bool:
+        return name.endswith("rotary_emb.inv_freq") or any(re.search(each, name) for each in self.unused_tensors)
 
-MROPE = Registration(
-    "triptych.models.mrope",
-    ("visual.", "mlp_AR.", "audio_tower.", "resampler_model."),
-    ("image", "video"),
-    (
+
+_LLAMA = FamilySpec(native_decoder="triptych.models.llama.decoder:LlamaLoader")
+_IDEFICS3 = FamilySpec(
+    processor="triptych.models.idefics3.processor:Idefics3Processor",
+    encoder="triptych.models.idefics3.encoder:Idefics3EncoderLoader",
+    native_decoder="triptych.models.idefics3.decoder:Idefics3DecoderLoader",
+    modalities=("image",),
+    encoder_prefixes=("model.vision_model.", "model.connector."),
+    may_parse=True,
+)
+_SMOLVLM = replace(
+    _IDEFICS3, processor="triptych.models.idefics3.smolvlm:SmolVlmProcessor", modalities=("image", "video")
+)
+_NEMOTRON_PARSE = FamilySpec(
+    processor="triptych.models.nemotron_parse.processor:NemotronParseProcessor",
+    encoder="triptych.models.nemotron_parse.encoder:RadioLoader",
+    native_decoder="triptych.models.nemotron_parse.decoder:PrefixMBartLoader",
+    modalities=("image",),
+    encoder_prefixes=("encoder.",),
+    unused_tensors=(r"input_conditioner\.", r"summary_idxs$"),
+    may_parse=True,
+    supports_chat=False,
+)
+# What the M-RoPE families share. Our vLLM plugin reads its tensor names too.
+MROPE = FamilySpec(
+    native_decoder="triptych.models.mrope.decoder:MRopeDecoderLoader",
+    modalities=("image", "video"),
+    encoder_prefixes=("visual.", "mlp_AR.", "audio_tower.", "resampler_model."),
+    tensor_renames=(
         (r"^thinker\.", ""),
         (r"^model\.(visual|vision_model|vision_tower|mlp_AR|audio_tower|resampler_model)\.", r"\1."),
         (r"^model\.language_model\.", "model."),
         (r"^vision_(model|tower)\.", "visual."),
-        *((rf"(spatial|temporal)_linear\.{n}\b", rf"\1_linear.{m}") for n, m in ((0, "fc1"), (2, "fc2"), (3, "ln"))),
+        (r"(spatial|temporal)_linear\.0\b", r"\1_linear.fc1"),
+        (r"(spatial|temporal)_linear\.2\b", r"\1_linear.fc2"),
+        (r"(spatial|temporal)_linear\.3\b", r"\1_linear.ln"),
     ),
 )
 
 
-def _mrope(name: str, *more: Modality) -> Registration:
-    return replace(MROPE, import_path=f"triptych.models.{name}", reads=MROPE.reads + more)
-
-
-_TEXT = Registration("triptych.models.family:Family")
-_IDEFICS3 = Registration(
-    "triptych.models.idefics3.family:Idefics3", ("model.vision_model.", "model.connector."), ("image",), parses=True
-)
-_PARSE = Registration(
-    "triptych.models.nemotron_parse.family:NemotronParse", ("encoder.",), ("image",), parses=True, chats=False
-)
-
-# By architecture, not model_type: unrelated networks can share a model_type.
-FAMILIES = {
-    "LlamaForCausalLM": _TEXT,
-    "Qwen2ForCausalLM": _TEXT,
-    "Qwen3ForCausalLM": _TEXT,
-    "Idefics3ForConditionalGeneration": _IDEFICS3,
-    "SmolVLMForConditionalGeneration": replace(
-        _IDEFICS3, import_path="triptych.models.idefics3.smolvlm:SmolVlm", reads=("image", "video")
-    ),
-    "RadioMBartPrefixForCausalLM": _PARSE,
-    "KeyeForConditionalGeneration": _mrope("keye.family:KeyePreview"),
-    "KeyeVL1_5ForConditionalGeneration": _mrope("keye.family:Keye15"),
-    "Qwen2VLForConditionalGeneration": _mrope("qwen_vl.family:Qwen2Vl"),
-    "Qwen2_5_VLForConditionalGeneration": _mrope("qwen_vl.family:Qwen25Vl"),
-    "Qwen3VLForConditionalGeneration": _mrope("qwen_vl.family:Qwen3Vl"),
-    "Glm4vForConditionalGeneration": _mrope("glm4v.family:Glm4v"),
-    "Ernie4_5_VLMoeForConditionalGeneration": _mrope("ernie.family:ErnieVl"),
-    "Ernie4_5_VL_MoeForConditionalGeneration": _mrope("ernie.family:ErnieVl"),
-    "Qwen2_5OmniModel": _mrope("qwen_omni.family:Omni", "audio"),
-    "Qwen2_5OmniForConditionalGeneration": _mrope("qwen_omni.family:Omni", "audio"),
-    "Qwen2_5OmniThinkerForConditionalGeneration": _mrope("qwen_omni.family:Omni", "audio"),
-}
-
-
-def find_family(config: dict[str, Any]) -> Registration | None:
-    return next((FAMILIES[name] for name in config.get("architectures") or () if name in FAMILIES), None)
-
-
-def lookup(config: dict[str, Any]) -> Registration:
-    if registration := find_family(config):
-        return registration
-    architectures = config.get("architectures") or []
-    raise LoadError(
-        f"config.json names the architectures {architectures}. Choose a diffusers pipeline, or a model with one of "
-        f"these: {', '.join(FAMILIES)}"
+def _mrope(folder: str, processor: str, encoder: str, **changes: Any) -> FamilySpec:
+    package = f"triptych.models.{folder}"
+    return replace(
+        MROPE, processor=f"{package}.processor:{processor}", encoder=f"{package}.encoder:{encoder}", **changes
     )
 
 
-def open_family(model: "Model") -> "Family":
-    family: type[Family] = resolve_name(model.registration.import_path)
-    return family(model)
+_KEYE_UNUSED = (r"^visual\.vision_model\.(head|embeddings\.packing_position_embedding)\.",)
+_ERNIE = _mrope(
+    "ernie", "ErnieProcessor", "ErnieEncoderLoader", native_decoder="triptych.models.ernie.decoder:ErnieDecoderLoader"
+)
+_OMNI = _mrope(
+    "qwen_omni",
+    "OmniProcessor",
+    "OmniEncoderLoader",
+    modalities=("image", "video", "audio"),
+    unused_tensors=(r"^(talker|token2wav)\.",),
+)
+
+# The keys are architectures, because unrelated networks can share a model_type.
+FAMILIES = {
+    "LlamaForCausalLM": _LLAMA,
+    "Qwen2ForCausalLM": _LLAMA,
+    "Qwen3ForCausalLM": _LLAMA,
+    "Idefics3ForConditionalGeneration": _IDEFICS3,
+    "SmolVLMForConditionalGeneration": _SMOLVLM,
+    "RadioMBartPrefixForCausalLM": _NEMOTRON_PARSE,
+    "KeyeForConditionalGeneration": _mrope("keye", "KeyePreviewProcessor", "KeyeLoader", unused_tensors=_KEYE_UNUSED),
+    "KeyeVL1_5ForConditionalGeneration": _mrope("keye", "Keye15Processor", "KeyeLoader", unused_tensors=_KEYE_UNUSED),
+    "Qwen2VLForConditionalGeneration": _mrope("qwen_vl", "Qwen2VlProcessor", "Qwen2VlEncoderLoader"),
+    "Qwen2_5_VLForConditionalGeneration": _mrope("qwen_vl", "Qwen25VlProcessor", "Qwen25VlEncoderLoader"),
+    "Qwen3VLForConditionalGeneration": _mrope("qwen_vl", "Qwen3VlProcessor", "Qwen3VlEncoderLoader"),
+    "Glm4vForConditionalGeneration": _mrope("glm4v", "Glm4vProcessor", "Glm4vEncoderLoader"),
+    "Ernie4_5_VLMoeForConditionalGeneration": _ERNIE,
+    "Ernie4_5_VL_MoeForConditionalGeneration": _ERNIE,
+    "Qwen2_5OmniModel": _OMNI,
+    "Qwen2_5OmniForConditionalGeneration": _OMNI,
+    "Qwen2_5OmniThinkerForConditionalGeneration": _OMNI,
+}
+
+
+def find_family(config: dict[str, Any]) -> FamilySpec | None:
+    """The registered family of a config.json, if it has one."""
+    return next((FAMILIES[name] for name in config.get("architectures") or () if name in FAMILIES), None)
+
+
+def resolve_family(config: dict[str, Any]) -> FamilySpec:
+    """A causal language model that is not registered gets a family with only a processor, and so takes only text."""
+    if spec := find_family(config):
+        return spec
+    architectures = config.get("architectures") or []
+    if any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in architectures):
+        return FamilySpec()
+    raise LoadError(
+        f"config.json names the architectures {architectures}. Choose a diffusers pipeline, or a model with one of "
+        f"these: {', '.join(FAMILIES)}. Other text models (...ForCausalLM) run with Triptych's [vllm] extra"
+    )
+
+
+def no_native_decoder(config: dict[str, Any], why_not_vllm: str) -> LoadError:
+    """The refusal of a model that only vLLM can run, where vLLM cannot be used."""
+    native = [name for name, spec in FAMILIES.items() if spec.native_decoder]
+    return LoadError(
+        f"config.json names the architectures {config.get('architectures')}, which only vLLM can run, but "
+        f"{why_not_vllm}. Use Triptych's [vllm] extra with engine: auto, or choose a model that the native engine "
+        f"runs, with one of these: {', '.join(native)}"
+    )

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from triptych.errors import LoadError
-from triptych.models.family import Family
-from triptych.models.mrope.base import MRopeFamily
+from triptych.models.mrope.processor import MRopeProcessor
+from triptych.models.processor import Processor
 from triptych.runtime.devices.device import cpu_cache_tokens, cpu_has_bfloat16
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -16,9 +16,9 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _SPARE_TOKENS = 255
 
 
-def engine_arguments(family: Family, gpu_memory: float, scratch: Path) -> dict[str, Any]:
+def engine_arguments(processor: Processor, gpu_memory: float, scratch: Path) -> dict[str, Any]:
     """`gpu_memory` is the replica's fraction of each of its GPUs, or 0. `scratch` must last as long as the engine."""
-    model, decoder = family.model, family.model.settings.decoder
+    model, decoder = processor.model, processor.model.settings.decoder
     dtype = model.settings.dtype_of("decoder")
     if dtype == "auto" and not gpu_memory:
         dtype = "bfloat16" if cpu_has_bfloat16() else "float32"
@@ -30,7 +30,7 @@ def engine_arguments(family: Family, gpu_memory: float, scratch: Path) -> dict[s
         "enable_prefix_caching": True,
         "scheduling_policy": "priority",  # Batches come after live requests.
         "structured_outputs_config": {"backend": "guidance"},
-        "skip_tokenizer_init": not family.has_tokenizer,
+        "skip_tokenizer_init": not processor.has_tokenizer,
         "load_format": "dummy" if model.has_random_weights else "safetensors",
         "use_tqdm_on_load": False,
         "tensor_parallel_size": decoder.tensor_parallel,
@@ -39,10 +39,10 @@ def engine_arguments(family: Family, gpu_memory: float, scratch: Path) -> dict[s
         "speculative_config": dict(decoder.speculative) if decoder.speculative else None,
     }
     spans_nodes = decoder.span_nodes and gpu_memory
-    if family.vllm_config and spans_nodes:
+    if processor.vllm_config and spans_nodes:
         raise LoadError("this model does not go with span_nodes")
-    if family.vllm_config:
-        arguments["model"] = str(_with_config(model.download(), family.vllm_config, scratch / "model"))
+    if processor.vllm_config:
+        arguments["model"] = str(_with_config(model.download(), processor.vllm_config, scratch / "model"))
     elif spans_nodes and model.checkpoint.on_hub:
         # Each node downloads for itself.
         arguments |= {"model": model.checkpoint.source, "revision": model.checkpoint.revision}
@@ -50,12 +50,12 @@ def engine_arguments(family: Family, gpu_memory: float, scratch: Path) -> dict[s
         arguments["model"] = str(model.download())
     if decoder.ranks > 1:
         arguments["distributed_executor_backend"] = "ray" if spans_nodes else "mp"
-    if isinstance(family, MRopeFamily):
+    if isinstance(processor, MRopeProcessor):
         # Items of one name differ in their positions, so vLLM must not keep one in place of another.
         arguments["mm_processor_cache_gb"] = 0
     elif model.has_encoder:
         arguments |= {"language_model_only": True, "enable_prompt_embeds": True}
-    return arguments | _memory(family, gpu_memory, dtype) | _lora(family, bool(gpu_memory), dtype) | decoder.vllm
+    return arguments | _memory(processor, gpu_memory, dtype) | _lora(processor, bool(gpu_memory), dtype) | decoder.vllm
 
 
 def _with_config(checkpoint: Path, config: dict[str, Any], folder: Path) -> Path:
@@ -68,8 +68,8 @@ def _with_config(checkpoint: Path, config: dict[str, Any], folder: Path) -> Path
     return folder
 
 
-def _memory(family: Family, gpu_memory: float, dtype: str) -> dict[str, Any]:
-    model, decoder, config = family.model, family.model.settings.decoder, family.text_config
+def _memory(processor: Processor, gpu_memory: float, dtype: str) -> dict[str, Any]:
+    model, decoder, config = processor.model, processor.model.settings.decoder, processor.text_config
     arguments: dict[str, Any] = {}
     if gpu_memory:
         beside_encoder = model.has_encoder and model.settings.placement == "together"
@@ -77,16 +77,18 @@ def _memory(family: Family, gpu_memory: float, dtype: str) -> dict[str, Any]:
     if decoder.kv_cache_tokens or not gpu_memory:
         # What one rank stores for a token.
         layers = -(-config.num_hidden_layers // decoder.pipeline_parallel)
-        heads = max(config.num_key_value_heads // decoder.tensor_parallel, 1)
+        heads = max(
+            (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) // decoder.tensor_parallel, 1
+        )
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         token_bytes = layers * 2 * heads * width * (2 if dtype == "auto" else getattr(torch, dtype).itemsize)
-        tokens = decoder.kv_cache_tokens or min(cpu_cache_tokens(token_bytes), decoder.max_running * family.context)
+        tokens = decoder.kv_cache_tokens or min(cpu_cache_tokens(token_bytes), decoder.max_running * processor.context)
         arguments["kv_cache_memory_bytes"] = (tokens + _SPARE_TOKENS) * token_bytes
     return arguments
 
 
-def _lora(family: Family, on_gpu: bool, dtype: str) -> dict[str, Any]:
-    ranks = [adapter.decoder_rank for adapter in family.model.adapters.values() if adapter.decoder_layers]
+def _lora(processor: Processor, on_gpu: bool, dtype: str) -> dict[str, Any]:
+    ranks = [adapter.decoder_rank for adapter in processor.model.adapters.values() if adapter.decoder_layers]
     if not ranks:
         return {}
     if on_gpu and dtype == "float32":
@@ -94,7 +96,7 @@ def _lora(family: Family, on_gpu: bool, dtype: str) -> dict[str, Any]:
     if max(ranks) > _LORA_RANKS[-1]:
         raise LoadError(f"an adapter has rank {max(ranks)}, and vLLM takes up to {_LORA_RANKS[-1]}")
     # vLLM 0.32's CPU kernels give requests without an adapter the one in the last slot, so that slot stays empty.
-    slots = family.model.settings.decoder.vllm.get("max_loras", min(len(ranks), 4) if on_gpu else len(ranks) + 1)
+    slots = processor.model.settings.decoder.vllm.get("max_loras", min(len(ranks), 4) if on_gpu else len(ranks) + 1)
     return {
         "enable_lora": True,
         "max_lora_rank": next(rank for rank in _LORA_RANKS if rank >= max(ranks)),

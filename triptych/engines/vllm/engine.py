@@ -37,7 +37,7 @@ from triptych.errors import (
     grammar_failed,
 )
 from triptych.models.adapters.weights import write_decoder_part
-from triptych.models.family import Family
+from triptych.models.processor import Processor
 from triptych.runtime.devices.cores import must_share_cores, set_idle_priority, stage_threads
 from triptych.types import Embeddings, Prompt, SamplingParams, TokenChunk
 
@@ -48,23 +48,23 @@ _AS_A_SERVER = UsageContext.OPENAI_API_SERVER
 
 
 class VllmEngine:
-    def __init__(self, family: Family, gpu_memory: float) -> None:
+    def __init__(self, processor: Processor, gpu_memory: float) -> None:
         self._on_gpu, device = bool(gpu_memory), "cuda" if gpu_memory else "cpu"
-        _set_environment(self._on_gpu, family.model.settings.decoder.ranks)
+        _set_environment(self._on_gpu, processor.model.settings.decoder.ranks)
         self._folder = tempfile.TemporaryDirectory(prefix="triptych-vllm-")
-        arguments = engine_arguments(family, gpu_memory, Path(self._folder.name))
+        arguments = engine_arguments(processor, gpu_memory, Path(self._folder.name))
         try:
             config = AsyncEngineArgs(**arguments).create_engine_config(_AS_A_SERVER)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise LoadError(f"vLLM refused its arguments: {error}") from error
         self._counts = dict.fromkeys(("queued", "cache_hits", "cache_lookups", "requests", "generated"), 0)
         self._steps = Steps()
-        self._vocabulary, self._active, self._closed = family.vocabulary, 0, False
+        self._vocabulary, self._active, self._closed = processor.vocabulary, 0, False
         self._llm: Any = None
         # vLLM keeps a row for each token of a prompt with media, outside its own share of the memory.
         room = current_platform.get_device_total_memory() * gpu_memory / 20 if gpu_memory else 2**30
-        self._rows = Budget(int(room) // (family.text_config.hidden_size * config.model_config.dtype.itemsize))
-        self._adapters = self._write_adapters(family)
+        self._rows = Budget(int(room) // (processor.text_config.hidden_size * config.model_config.dtype.itemsize))
+        self._adapters = self._write_adapters(processor)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm-engine", daemon=True).start()
         self._processes: set[psutil.Process] = set()
@@ -73,7 +73,7 @@ class VllmEngine:
         except BaseException:
             self.close()
             raise
-        if not self._on_gpu and family.model.has_encoder and must_share_cores():
+        if not self._on_gpu and processor.model.has_encoder and must_share_cores():
             set_idle_priority(self._processes)
         self.context: int = config.model_config.max_model_len
         self.runtime_info = {
@@ -123,9 +123,9 @@ class VllmEngine:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._folder.cleanup()
 
-    def _write_adapters(self, family: Family) -> dict[str, LoRARequest]:
-        adapters = [adapter for adapter in family.model.adapters.values() if adapter.decoder_layers]
-        base = None if family.model.has_random_weights else family.model.download()
+    def _write_adapters(self, processor: Processor) -> dict[str, LoRARequest]:
+        adapters = [adapter for adapter in processor.model.adapters.values() if adapter.decoder_layers]
+        base = None if processor.model.has_random_weights else processor.model.download()
         return {
             a.name: LoRARequest(a.name, number, str(write_decoder_part(a, base, Path(self._folder.name, str(number)))))
             for number, a in enumerate(adapters, start=1)

@@ -40,7 +40,7 @@ class Layer(nn.Module):
 
 
 class PrefixMBart(nn.Module):
-    """Its config is the family's `vllm_config`, and its weights are the published checkpoint's."""
+    """Its config is the processor's `vllm_config`, and its weights are the published checkpoint's."""
 
     packed_modules_mapping = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
 

@@ -55,11 +55,11 @@ class Processor(BaseMultiModalProcessor):
 
 @MULTIMODAL_REGISTRY.register_processor(Processor, info=Info, dummy_inputs=NoDummies)
 class MRopeDecoder(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsLoRA, SupportsPP):
-    """Its config is the family's `vllm_config`, and its weights are the published checkpoint's."""
+    """Its config is the processor's `vllm_config`, and its weights are the published checkpoint's."""
 
     packed_modules_mapping = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
     hf_to_vllm_mapper = WeightsMapper(
-        orig_to_new_regex={re.compile(pattern): replacement for pattern, replacement in MROPE.renames},
+        orig_to_new_regex={re.compile(pattern): replacement for pattern, replacement in MROPE.tensor_renames},
         orig_to_new_prefix={"model.": "language_model.model.", "lm_head.": "language_model.lm_head."},
     )
 

@@ -1,7 +1,6 @@
 """vLLM calls this in each of its processes, through the entry point group `vllm.general_plugins`."""
 
-PREFIX_MBART = "TriptychPrefixMBart"
-MROPE_DECODER = "TriptychMRopeDecoder"
+from triptych.models.registry import MROPE_DECODER, PREFIX_MBART
 
 
 def register() -> None:

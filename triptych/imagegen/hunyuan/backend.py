@@ -15,7 +15,7 @@ from triptych.imagegen.checks import refuse_given
 from triptych.imagegen.flow import Images, generate_images
 from triptych.imagegen.types import ImageInputs, ImageParams
 from triptych.models.model import Model
-from triptych.models.registry import Registration
+from triptych.models.registry import FamilySpec
 from triptych.runtime.checkpoints.source import Checkpoint
 from triptych.settings import Limits, ModelSettings
 from triptych.timing import Timing
@@ -54,10 +54,19 @@ class Reason(Condition["Reasoner"]):
 
 
 class HunyuanBackend(ImageBackend):
-    registration = Registration(
-        "triptych.imagegen.hunyuan.family:HunyuanImage3",
-        ("vision_model.", "vision_aligner.", "vae.encoder.", "patch_embed.", "time_embed.", "timestep_emb."),
-        ("image",),
+    family_spec = FamilySpec(
+        processor="triptych.imagegen.hunyuan.family:HunyuanImage3",
+        encoder="triptych.imagegen.hunyuan.family:HunyuanEncoderLoader",
+        encoder_prefixes=(
+            "vision_model.",
+            "vision_aligner.",
+            "vae.encoder.",
+            "patch_embed.",
+            "time_embed.",
+            "timestep_emb.",
+        ),
+        modalities=("image",),
+        unused_tensors=(r"^vision_model\.head\.",),
     )
     conditioning_stage = "decoder"
     unused_keys = ("diffusion.variant", "diffusion.loras", "diffusion.cpu_offload", "vae.tiling")

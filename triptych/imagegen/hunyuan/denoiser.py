@@ -39,7 +39,11 @@ class Velocity:
     """What each rank runs."""
 
     def __init__(self, family: HunyuanImage3, backbone: Backbone, device: Device) -> None:
-        widths = family.facts["vae"]["latent_channels"], family.facts["patch_embed_hidden_dim"], family.row_width
+        widths = (
+            family.facts["vae"]["latent_channels"],
+            family.facts["patch_embed_hidden_dim"],
+            family.text_config.hidden_size,
+        )
         self._in = family.load_part(lambda: LatentEmbedder(*widths, family.guided, family.mean_flow), device)
         self._out = family.load_part(lambda: VelocityHead(*widths), device)
         self._backbone, self._device, self._rotary = backbone, device, backbone.rotary(device.torch)

@@ -11,14 +11,15 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.models.siglip2.image_processing_siglip2 import get_image_size_for_max_num_patches
 
-from triptych.errors import BadRequest, LoadError
+from triptych.errors import LoadError
 from triptych.imagegen.hunyuan.backbone import Backbone, BackboneConfig
 from triptych.imagegen.hunyuan.encoder import ReferenceImageEncoder
 from triptych.imagegen.hunyuan.sequence import TokenSequence
 from triptych.imagegen.hunyuan.shards import Shard, add_up_blocks, shard_shape
 from triptych.imagegen.hunyuan.sizes import nearest, trained_sizes
 from triptych.imagegen.types import Size
-from triptych.models.vision import Prepared, VisionFamily
+from triptych.models.loader import EncoderLoader, load_weights
+from triptych.models.multimodal import MultimodalProcessor, Prepared
 from triptych.runtime.checkpoints import weights
 from triptych.runtime.checkpoints.allocate import allocate
 from triptych.runtime.checkpoints.config import ConfigDict
@@ -39,7 +40,7 @@ _ASSUMED = {"patch_size": 1, "img_proj_type": "unet", "hidden_act": "silu", "use
 _DEFAULTS = {"patch_embed_hidden_dim": 1024, "image_base_size": 1024}
 
 
-class HunyuanImage3(VisionFamily):
+class HunyuanImage3(MultimodalProcessor):
     wraps_answers = True
 
     def read_config(self) -> PreTrainedConfig:
@@ -128,9 +129,6 @@ class HunyuanImage3(VisionFamily):
         width, height = nearest(list(self.sizes), (width, height))
         return 1 + (height // self.scale) * (width // self.scale) + self.slots
 
-    def count_rows(self, media_info: MediaInfo) -> int:
-        raise BadRequest("this model takes images only as pictures.", "unsupported_content")
-
     def prompt(self, messages: list[Message], options: ChatOptions) -> Prompt:
         opening = self.template.encode(self.render(messages, options))
         return self.conversation(messages, speakers=True).add(*opening).prompt()
@@ -165,17 +163,8 @@ class HunyuanImage3(VisionFamily):
         marks = self.marks("<timestep>", "<img>", "<joint_img_sep>")
         return script.reference(media_info.key, media_info.grid, self.slots, marks).add(*self.marks("<eoi>"))
 
-    def build_encoder(self) -> nn.Module:
-        return ReferenceImageEncoder(self.facts)
-
-    def encoder_tensor(self, name: str) -> str:
-        return name.removeprefix("latent_embedder.")
-
-    def is_unused(self, name: str) -> bool:
-        return name.startswith("vision_model.head.")
-
     def decoder_tensor(self, name: str) -> str:
-        return super().decoder_tensor(name.replace("embed_tokens.", "wte."))
+        return name if name.startswith("lm_head.") else "model." + name.replace("embed_tokens.", "wte.")
 
     def load_decoder(self, device: Device, writes: bool = True) -> Backbone:
         """This rank's part of it."""
@@ -197,6 +186,16 @@ class HunyuanImage3(VisionFamily):
         """A further tensor is unexpected if its name begins with one of `own`, or belongs to no stage."""
 
         def skip(name: str) -> bool:
-            return not name.startswith(own) and (name.startswith(_PARTS) or self.is_encoder_tensor(name))
+            return not name.startswith(own) and (
+                name.startswith(_PARTS) or self.model.family_spec.is_encoder_tensor(name)
+            )
 
-        self._fill(targets, skip, arrange)
+        load_weights(self.model, targets, skip, arrange)
+
+
+class HunyuanEncoderLoader(EncoderLoader[HunyuanImage3]):
+    def build(self) -> nn.Module:
+        return ReferenceImageEncoder(self.processor.facts)
+
+    def checkpoint_name(self, name: str) -> str:
+        return name.removeprefix("latent_embedder.")

@@ -19,15 +19,15 @@ MARKS = 16
 
 
 class PromptBuilder(MediaProcessor):
-    _family: HunyuanImage3
+    _processor: HunyuanImage3
 
     def __init__(self, model: Model, limits: Limits, pages: PageSource) -> None:
         super().__init__(model, limits, pages)
-        self._system_prompts = SystemPrompts(model.checkpoint, self._family.generation.get("use_system_prompt"))
+        self._system_prompts = SystemPrompts(model.checkpoint, self._processor.generation.get("use_system_prompt"))
 
     def build_sequence(self, params: ImageParams, messages: list[Message]) -> tuple[ImageParams, TokenSequence]:
         """Up to where the assistant goes on. It refuses a sequence that the image would not fit after."""
-        family, params = self._family, self._settled(params)
+        family, params = self._processor, self._settled(params)
         if params.system_prompt is not None or all(message.role != "system" for message in messages):
             given = params.system_prompt
             system = self._system_prompts.usual(params.bot_task or "") if given is None else given
@@ -46,7 +46,7 @@ class PromptBuilder(MediaProcessor):
         return params, script
 
     def _settled(self, params: ImageParams) -> ImageParams:
-        family, usual = self._family, self._family.generation
+        family, usual = self._processor, self._processor.generation
         if params.size and params.size not in family.sizes:
             params = replace(params, size=nearest(list(family.sizes), params.size), output_size=params.size)
         task = params.bot_task or usual.get("bot_task", "image")

@@ -15,6 +15,7 @@ from triptych.imagegen.hunyuan.denoiser import HunyuanDenoiser
 from triptych.imagegen.hunyuan.family import HunyuanImage3
 from triptych.imagegen.hunyuan.reasoner import Reasoner
 from triptych.imagegen.vae import Vae
+from triptych.models.family import Family
 from triptych.models.model import Model
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.ranks import Ranks
@@ -36,7 +37,7 @@ def load_stages(model: Model, names: tuple[str, ...], claim: Callable[[str], Dev
     """The encoder and the VAE are small, and run on the first rank alone."""
     family, stages, settings = ranks.make(HunyuanImage3, model), dict[str, Stage](), model.settings
     if "encoder" in names:
-        encoder = Encoder(family, claim("encoder"))
+        encoder = Encoder(Family(model), claim("encoder"))
         encoder.warm_up()
         stages["encoder"] = encoder
     if "vae" in names:

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from triptych.errors import LoadError
-from triptych.models.registry import Registration
+from triptych.models.registry import FamilySpec
 from triptych.runtime.checkpoints.source import Checkpoint, resolve
 from triptych.settings import Source
 
@@ -23,25 +23,27 @@ _CHANGES_BASE = ("pissa", "olora", "corda", "loftq")
 
 @dataclass(frozen=True)
 class Adapter:
-    """The layers are by their names in the adapter, with their ranks. `family` gives their names in the model."""
+    """The layers are by their names in the adapter, with their ranks. `family_spec` gives their names in the model."""
 
     name: str
     checkpoint: Checkpoint
-    family: Registration
+    family_spec: FamilySpec
     encoder_layers: dict[str, int]
     decoder_layers: dict[str, int]
 
     @classmethod
-    def resolve(cls, name: str, source: Source, family: Registration) -> "Adapter":
+    def resolve(cls, name: str, source: Source, family_spec: FamilySpec) -> "Adapter":
         try:
             checkpoint = resolve(source.source, source.revision, "adapter_config.json")
             _check_config(checkpoint.config)
             ranks = _ranks(checkpoint)
         except LoadError as error:
             raise LoadError(f"adapter '{name}': {error}") from error
-        encoder = {layer: rank for layer, rank in ranks.items() if family.in_encoder(family.rename(layer))}
+        encoder = {
+            layer: rank for layer, rank in ranks.items() if family_spec.is_encoder_tensor(family_spec.rename(layer))
+        }
         decoder = {layer: rank for layer, rank in ranks.items() if layer not in encoder}
-        return cls(name, checkpoint, family, encoder, decoder)
+        return cls(name, checkpoint, family_spec, encoder, decoder)
 
     @property
     def decoder_rank(self) -> int:

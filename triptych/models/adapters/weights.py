@@ -18,7 +18,7 @@ def factors(adapter: Adapter, layers: Iterable[str]) -> Iterator[tuple[str, Tens
     file = safe_open(adapter.checkpoint.folder(weights=True) / WEIGHTS, "pt")
     for layer in layers:
         down, up = (file.get_tensor(f"{PREFIX}{layer}.lora_{factor}.weight").float() for factor in "AB")
-        yield adapter.family.rename(layer), down, up * adapter.scale(layer)
+        yield adapter.family_spec.rename(layer), down, up * adapter.scale(layer)
 
 
 def misfit(adapter: Adapter, layer: str) -> LoadError:
@@ -32,7 +32,7 @@ def write_decoder_part(adapter: Adapter, base: Path | None, folder: Path) -> Pat
 
     `base` has the model's weights to check it against. A quantised layer's size cannot be read there.
     """
-    stored, tensors = open_tensors(base, adapter.family.rename) if base else {}, dict[str, Tensor]()
+    stored, tensors = open_tensors(base, adapter.family_spec.rename) if base else {}, dict[str, Tensor]()
     layers = {name.rpartition(".")[0] for name in stored}
     for layer, down, up in factors(adapter, adapter.decoder_layers):
         plain = stored.get(f"{layer}.weight")

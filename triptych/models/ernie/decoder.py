@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from triptych.errors import LoadError
 from triptych.models.llama.decoder import MLP, Llama, Traits
 from triptych.models.moe import Experts
+from triptych.models.mrope.decoder import MRopeDecoderLoader
 from triptych.models.network import Attend
 from triptych.runtime import kernels
 from triptych.runtime.rotary import Angles
@@ -71,3 +72,10 @@ class Ernie(Llama):
         for layer in self.layers:
             x = layer(x, residual, angles, attend, *[visual] * isinstance(layer.mlp, TwoGroups))
         return kernels.on(x).add_rms_norm_(residual, x, self.norm.weight, self.config.rms_norm_eps)
+
+
+class ErnieDecoderLoader(MRopeDecoderLoader):
+    def build(self) -> Ernie:
+        keys = [f"{kind}{part}_token_id" for kind in ("image", "video") for part in ("_start", "", "_end")]
+        visual_ids = [getattr(self.processor.config, key) for key in keys]
+        return Ernie(self.processor.text_config, self.processor.traits, visual_ids)

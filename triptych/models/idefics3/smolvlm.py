@@ -1,4 +1,4 @@
-"""SmolVLM: Idefics3, and video as a series of single tiles with their times."""
+"""SmolVLM's processor. It is Idefics3's, and takes a video as a series of single tiles with their times."""
 
 from datetime import timedelta
 from functools import cached_property
@@ -8,15 +8,16 @@ import numpy as np
 
 from triptych.errors import BadRequest
 from triptych.media.video import Video
-from triptych.models.frame_sampling import library_frames
-from triptych.models.idefics3.family import IMAGE, Idefics3
-from triptych.models.vision import Prepared
+from triptych.models.frame_sampling import sample_frames
+from triptych.models.idefics3.processor import IMAGE, Idefics3Processor
+from triptych.models.multimodal import Prepared, SupportsVideo
 from triptych.types import ClipInfo, ClipOptions, Detail, MediaInfo, VideoStep
 
+# The prompt has a timestamp and marker tokens around each frame.
 _FRAME_TEXT_TOKENS = 20
 
 
-class SmolVlm(Idefics3):
+class SmolVlmProcessor(Idefics3Processor, SupportsVideo):
     @cached_property
     def video_processor(self) -> Any:
         from transformers import SmolVLMVideoProcessor
@@ -28,14 +29,16 @@ class SmolVlm(Idefics3):
 
     def prepare_video(self, key: str, video: Video, options: ClipOptions, detail: Detail) -> Prepared:
         """A frame is one tile at every `detail`."""
-        processor, side = self.video_processor, round(self.tile_tokens**0.5)
+        processor = self.video_processor
+        side = round(self.tile_tokens**0.5)
         fitting = max(self.video_tokens(options) // (self.tile_tokens + _FRAME_TEXT_TOKENS), 1)
-        most = min(video.recording.limits.max_video_frames, fitting)
-        wanted = options.max_frames or processor.num_frames or most
-        indices = library_frames(processor, video, options.fps or processor.fps or 1, most, num_frames=wanted)
-        steps, tiles = [], []
+        max_frames = min(video.recording.limits.max_video_frames, fitting)
+        wanted = options.max_frames or processor.num_frames or max_frames
+        indices = sample_frames(processor, video, options.fps or processor.fps or 1, max_frames, num_frames=wanted)
+        steps = []
+        tiles = []
         for seconds, pixels in video.frames(indices):
-            out = processor(
+            output = processor(
                 [pixels[None]],
                 do_sample_frames=False,
                 do_rescale=False,
@@ -44,7 +47,7 @@ class SmolVlm(Idefics3):
                 input_data_format="channels_last",
             )
             steps.append(VideoStep(side, side, seconds))
-            tiles.append(np.ascontiguousarray(out["pixel_values"][0][0]))
+            tiles.append(np.ascontiguousarray(output["pixel_values"][0][0]))
         clip = ClipInfo(tuple(steps), video.seconds / len(steps), video.seconds)
         return MediaInfo(key, (), len(tiles) * self.tile_tokens, clip=clip), tiles
 
@@ -52,16 +55,15 @@ class SmolVlm(Idefics3):
         """The published template has no place for a video."""
         return {"type": "text", "text": IMAGE} if media_info.clip else {"type": "image"}
 
-    def count_rows(self, media_info: MediaInfo) -> int:
-        return len(media_info.clip.steps) * self.tile_tokens if media_info.clip else super().count_rows(media_info)
-
     def placeholder(self, media_info: MediaInfo) -> str:
         from num2words import num2words
         from transformers.models.smolvlm import video_processing_smolvlm as wording
 
-        if not (clip := media_info.clip):
+        clip = media_info.clip
+        if not clip:
             return super().placeholder(media_info)
-        tile, length = super().placeholder(MediaInfo("", (0, 0), 0)), timedelta(seconds=int(clip.seconds))
+        tile = super().placeholder(MediaInfo("", (0, 0), 0))
+        length = timedelta(seconds=int(clip.seconds))
         times = ("{:02d}:{:02d}".format(*divmod(int(step.seconds), 60)) for step in clip.steps)
         return (
             wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(clip.steps)), video_duration=length)

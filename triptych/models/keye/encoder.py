@@ -1,32 +1,15 @@
 """Keye-VL's SigLIP tower and projector, over frames of any size, packed end to end."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from triptych.models.keye.processor import MERGE, KeyeConfig, KeyeProcessor
+from triptych.models.loader import EncoderLoader
 from triptych.runtime import kernels
 from triptych.runtime.rotary import Angles, Rotary, inverse_frequencies
-
-# The projector merges a square of patches with this side into one token.
-MERGE = 2
-
-
-@dataclass(frozen=True)
-class KeyeConfig:
-    width: int
-    layers: int
-    heads: int
-    mlp_width: int
-    patch: int
-    table_side: int  # of the learned positions, in patches
-    eps: float
-    out_width: int
-    norm_after_merge: bool
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
 
 
 class Layer(nn.Module):
@@ -79,7 +62,7 @@ class Projector(nn.Module):
         return self.linear_2(F.gelu(self.linear_1(x)))
 
 
-class KeyeTower(nn.Module):
+class KeyeEncoder(nn.Module):
     def __init__(self, config: KeyeConfig) -> None:
         super().__init__()
         self.embeddings, self.post_layernorm = Patches(config), nn.LayerNorm(config.width, config.eps)
@@ -107,3 +90,15 @@ class KeyeTower(nn.Module):
             for each, grid in zip(x.split(lengths), grids, strict=True)
         ]
         return list(self.mlp_AR(torch.cat(merged)).split([len(each) for each in merged]))
+
+
+class KeyeLoader(EncoderLoader[KeyeProcessor]):
+    def build(self) -> KeyeEncoder:
+        return KeyeEncoder(self.processor.encoder_config)
+
+    def checkpoint_name(self, name: str) -> str:
+        if name.startswith("mlp_AR."):
+            return name
+        if name.startswith("layers."):
+            return f"visual.vision_model.encoder.{name}"
+        return f"visual.vision_model.{name}"

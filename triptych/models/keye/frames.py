@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triptych.models.mrope.base import check_aspect
+from triptych.models.mrope.processor import check_aspect_ratio
 
 # A token covers a square of pixels with this side.
 SIDE = 28
@@ -22,7 +22,7 @@ _ALIKE_COSINE, _ALIKE_SHARE = 0.7, 0.9
 def fit(size: Sequence[int], least: float, most: float) -> tuple[int, int]:
     """The nearest height and width in whole tokens, or if its area is out of bounds, the nearest within them."""
     height, width = size[:2]
-    check_aspect(height, width)
+    check_aspect_ratio(height, width)
     rows, columns = max(round(height / SIDE), 1), max(round(width / SIDE), 1)
     if rows * columns * AREA > most:
         shrink = math.sqrt(height * width / most)

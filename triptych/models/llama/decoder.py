@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from triptych.errors import LoadError
+from triptych.models.loader import DecoderLoader
 from triptych.models.network import Attend, Network
+from triptych.models.processor import Processor
 from triptych.runtime import kernels
 from triptych.runtime.linear import MergedLinear
 from triptych.runtime.rotary import Angles, Layout, Rotary
@@ -108,3 +110,8 @@ class Llama(Network):
             x = layer(x, residual, angles, attend)
             x = x + deeper.pop(0) if deeper else x
         return kernels.on(x).add_rms_norm_(residual, x, self.norm.weight, self.config.rms_norm_eps)
+
+
+class LlamaLoader(DecoderLoader[Processor]):
+    def build(self) -> Llama:
+        return Llama(self.processor.text_config)

@@ -1,1 +1,1 @@
-"""The families whose tokens have positions in time, height and width."""
+"""What the M-RoPE families share. Their tokens have positions in time, height and width."""

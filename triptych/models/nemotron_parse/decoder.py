@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from triptych.models.loader import DecoderLoader
 from triptych.models.network import Attend, Network
+from triptych.models.processor import Processor
 from triptych.runtime.linear import MergedLinear
 
 
@@ -65,3 +67,10 @@ class PrefixMBart(Network):
 
     def predict_next(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
         return self.lm_head(self.extra_heads[0](hidden + self.extra_proj[0](self.embed_tokens(token_ids))))
+
+
+class PrefixMBartLoader(DecoderLoader[Processor]):
+    prefix = "decoder."
+
+    def build(self) -> PrefixMBart:
+        return PrefixMBart(self.processor.text_config)

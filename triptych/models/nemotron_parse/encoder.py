@@ -1,35 +1,14 @@
 """C-RADIO's vision transformer and Nemotron Parse's neck, over pages of any size, packed end to end."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from triptych.models.loader import EncoderLoader
+from triptych.models.nemotron_parse.processor import MERGE, NemotronParseProcessor, RadioConfig
 from triptych.runtime import kernels
-
-# The neck merges this many patches of a row into one token.
-MERGE = 4
-
-
-@dataclass(frozen=True)
-class RadioConfig:
-    width: int
-    layers: int
-    heads: int
-    mlp_width: int
-    patch: int
-    table_side: int  # of the learned positions, in patches
-    prefix_tokens: int
-    summary_tokens: tuple[int, ...]
-    out_width: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def grid(self, height: int, width: int) -> tuple[int, int]:
-        """A page's rows and columns of patches, once it is padded."""
-        return -(-height // self.patch), -(-width // (self.patch * MERGE)) * MERGE
 
 
 class Block(nn.Module):
@@ -118,3 +97,13 @@ class RadioWithNeck(nn.Module):
         summary = torch.cat([x[token] for token in self.config.summary_tokens])[None]
         rows = self.layer_norm2(F.linear(runs, self.conv2.weight.flatten(1)))
         return torch.cat((rows, self.layer_norm3(self.sum_proj(summary))))
+
+
+class RadioLoader(EncoderLoader[NemotronParseProcessor]):
+    def build(self) -> RadioWithNeck:
+        return RadioWithNeck(self.processor.encoder_config)
+
+    def checkpoint_name(self, name: str) -> str:
+        if name.startswith(("patch_generator.", "blocks.")):
+            return f"encoder.model_encoder.radio_model.model.{name}"
+        return f"encoder.{name}"

@@ -1,14 +1,13 @@
-"""GLM-4V, with a dense decoder."""
+"""The processor of GLM-4V with a dense decoder."""
 
 from copy import deepcopy
 
 from transformers import Glm4vConfig, PreTrainedConfig
 from transformers.models.glm4v.image_processing_glm4v import smart_resize
-from transformers.models.glm4v.modeling_glm4v import Glm4vVisionModel
 
-from triptych.models.family import reading_config
 from triptych.models.llama.decoder import Traits
-from triptych.models.mrope.library import LibraryFamily
+from triptych.models.mrope.hf_processor import HfMRopeProcessor
+from triptych.models.processor import reading_config
 from triptych.text.mrope import MRopeRule
 from triptych.types import ClipInfo
 
@@ -17,30 +16,31 @@ _TOP_LEVEL_KEYS = {"architectures", "model_type", "vision_config", "dtype", "tor
 _TOP_LEVEL_KEYS.update(_MEDIA_TOKEN_KEYS)
 
 
-class Glm4v(LibraryFamily):
-    tower_class = Glm4vVisionModel
+class Glm4vProcessor(HfMRopeProcessor):
     bounds_whole_video = True
     wraps_answers = True
     traits = Traits(qkv_bias=True, output_norms=True, stored_gate_up=True, adjacent_pairs=True, layout="bands")
-    sections = 8, 12, 12
-    on_vllm = "glm4", "Glm4ForCausalLM"
+    mrope_section = (8, 12, 12)
+    vllm_model_type = "glm4"
+    vllm_decoder_class = "Glm4ForCausalLM"
     rule = MRopeRule(block_per_step=True)
 
     def read_config(self) -> PreTrainedConfig:
         """An older config has the decoder's keys at its top level, where transformers ignores them."""
-        given = deepcopy(self.model.checkpoint.config)
-        if given.get("text_config"):
+        raw = deepcopy(self.model.checkpoint.config)
+        if raw.get("text_config"):
             return super().read_config()
-        top = {key: value for key, value in given.items() if key in _TOP_LEVEL_KEYS}
-        text = {key: value for key, value in given.items() if key not in _TOP_LEVEL_KEYS}
+        top = {key: value for key, value in raw.items() if key in _TOP_LEVEL_KEYS}
+        text = {key: value for key, value in raw.items() if key not in _TOP_LEVEL_KEYS}
         with reading_config():
             return Glm4vConfig(text_config=text, **top)
 
     def resized_image(self, height: int, width: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
         """GLM's bounds count an image once for each frame of a time step."""
-        frames = self.processor.image_processor.temporal_patch_size
+        frames = self.image_processor.temporal_patch_size
         return smart_resize(frames, height, width, frames, self.token_side, min_pixels, max_pixels)
 
     def clip_placeholder(self, clip: ClipInfo) -> str:
-        """Each step is written as an image and its time, which versions spell in their own ways."""
-        return "".join(self.processor.replace_frame_token_id(s.seconds, s.rows * s.columns) for s in clip.steps)
+        """Each step is written as an image and its time. Versions of GLM spell those differently."""
+        write_step = self.hf_processor.replace_frame_token_id
+        return "".join(write_step(step.seconds, step.rows * step.columns) for step in clip.steps)

@@ -1,23 +1,22 @@
 """Keye-VL Preview and 1.5: our own SigLIP tower at each medium's own resolution, before a Qwen3 decoder."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import nn
 from transformers import PreTrainedConfig, Qwen3Config
 
 from triptych.errors import LoadError
 from triptych.media.video import Video
-from triptych.models.family import reading_config
-from triptych.models.frame_sampling import spread
+from triptych.models.frame_sampling import evenly_spaced
 from triptych.models.keye import frames as keye_frames
-from triptych.models.keye.encoder import MERGE, KeyeConfig, KeyeTower
 from triptych.models.keye.frames import AREA, MOST_TOKENS, SIDE, fit, scaled
 from triptych.models.llama.decoder import Traits
-from triptych.models.mrope.base import MRopeFamily, pixel_bounds
-from triptych.models.vision import Prepared
+from triptych.models.mrope.processor import MRopeProcessor, pixel_bounds
+from triptych.models.multimodal import Prepared
+from triptych.models.processor import reading_config
 from triptych.runtime.checkpoints.config import ConfigDict
 from triptych.runtime.checkpoints.source import read_json
 from triptych.text.mrope import MRopeRule
@@ -33,9 +32,29 @@ _PIXELS |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _FRAME, _FAST_START, _FAST_END = "<|frame|>", "<|fast_start|>", "<|fast_end|>"
 
 
-class Keye(MRopeFamily):
+# The projector merges a square of patches with this side into one token.
+MERGE = 2
+
+
+@dataclass(frozen=True)
+class KeyeConfig:
+    width: int
+    layers: int
+    heads: int
+    mlp_width: int
+    patch: int
+    table_side: int  # of the learned positions, in patches
+    eps: float
+    out_width: int
+    norm_after_merge: bool
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class KeyeProcessor(MRopeProcessor):
     traits = Traits(qk_norm=True, layout="bands")
-    on_vllm = "qwen3", "Qwen3ForCausalLM"
+    vllm_model_type = "qwen3"
+    vllm_decoder_class = "Qwen3ForCausalLM"
     wraps_answers = True
     thinking_suffixes = {True: "/think", False: "/no_think"}
     norm_after_merge: bool
@@ -62,7 +81,7 @@ class Keye(MRopeFamily):
         return _PIXELS | {key: value for key, value in given.items() if value is not None}
 
     @cached_property
-    def tower_config(self) -> KeyeConfig:
+    def encoder_config(self) -> KeyeConfig:
         vision = ConfigDict(self.model.checkpoint.config)["vision_config"]
         if vision["patch_size"] * MERGE != SIDE or vision.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
             raise LoadError("Keye's tower needs a patch_size of 14, and the hidden_act gelu_pytorch_tanh")
@@ -81,7 +100,7 @@ class Keye(MRopeFamily):
         )
 
     def load_preprocessing(self) -> None:
-        _ = self.template, self.tower_config
+        _ = self.template, self.encoder_config
 
     def prepare(self, key: str, image: Image.Image, detail: Detail) -> Prepared:
         height, width = self._resized(image.width, image.height, detail)
@@ -97,24 +116,12 @@ class Keye(MRopeFamily):
         bounds = pixel_bounds(self.pixels["min_pixels"], self.pixels["max_pixels"], detail, AREA)
         return fit((height, width), *bounds)
 
-    def build_encoder(self) -> nn.Module:
-        return KeyeTower(self.tower_config)
-
-    def encoder_tensor(self, name: str) -> str:
-        if name.startswith("mlp_AR."):
-            return name
-        return f"visual.vision_model.{'encoder.' * name.startswith('layers.')}{name}"
-
-    def is_unused(self, name: str) -> bool:
-        unused = "visual.vision_model.head.", "visual.vision_model.embeddings.packing_position_embedding."
-        return name.startswith(unused) or super().is_unused(name)
-
     def _video(self, key: str, video: Video, steps: list[VideoStep]) -> MediaInfo:
         clip = ClipInfo(tuple(steps), video.seconds / len(steps), video.seconds)
         return MediaInfo(key, (), sum(step.rows * step.columns for step in steps), clip=clip)
 
 
-class KeyePreview(Keye):
+class KeyePreviewProcessor(KeyeProcessor):
     """A video is one piece, because its frames attend to each other."""
 
     norm_after_merge = False
@@ -122,14 +129,14 @@ class KeyePreview(Keye):
     @property
     def rule(self) -> MRopeRule:
         per_second = self.model.checkpoint.config["vision_config"].get("tokens_per_second", 2)
-        return MRopeRule(block_per_step=self.like_vllm, per_second=per_second)
+        return MRopeRule(block_per_step=self.model.settings.video_positions == "vllm", per_second=per_second)
 
     def prepare_video(self, key: str, video: Video, options: ClipOptions, detail: Detail) -> Prepared:
         count = int(min(np.clip(video.seconds * (options.fps or _FPS), *_PREVIEW_FRAMES), video.count)) // 2 * 2
-        count = min(max(count, 1), self.most_frames(video, options, _PREVIEW_LEAST_TOKENS))
+        count = min(max(count, 1), self.max_frames(video, options, _PREVIEW_LEAST_TOKENS))
         least, most = pixel_bounds(_PREVIEW_LEAST_TOKENS * AREA, MOST_TOKENS * AREA, detail, AREA)
-        most, steps, piece = min(most, self.picture_tokens(options, count) // count * AREA), [], np.empty(0)
-        for index, (seconds, pixels) in enumerate(video.frames(spread(0, video.count - 1, count))):
+        most, steps, piece = min(most, self.frame_token_budget(options, count) // count * AREA), [], np.empty(0)
+        for index, (seconds, pixels) in enumerate(video.frames(evenly_spaced(0, video.count - 1, count))):
             size = fit(pixels.shape, min(least, most), most)
             piece = piece if index else np.empty((count, 3, *size), np.uint8)
             piece[index] = scaled(pixels, size, "bicubic")[0].numpy()
@@ -137,7 +144,7 @@ class KeyePreview(Keye):
         return self._video(key, video, steps), [piece]
 
 
-class Keye15(Keye):
+class Keye15Processor(KeyeProcessor):
     """Each frame is a piece. One that is much like the last slow frame is fast, and gets fewer tokens."""
 
     norm_after_merge = True
@@ -146,12 +153,12 @@ class Keye15(Keye):
     def prepare_video(self, key: str, video: Video, options: ClipOptions, detail: Detail) -> Prepared:
         """Sizes depend on how many frames are fast. So that none is held at full size, they are decoded twice."""
         count = int(video.seconds * min(options.fps or _FPS, video.rate) + 1e-6)
-        indices = spread(
-            0, video.count - 1, min(max(count, 1), self.most_frames(video, options, keye_frames.LEAST_TOKENS))
+        indices = evenly_spaced(
+            0, video.count - 1, min(max(count, 1), self.max_frames(video, options, keye_frames.LEAST_TOKENS))
         )
         fast = keye_frames.fast_frames(frame.pixels for frame in video.frames(indices))
         budget, most = (
-            self.picture_tokens(options, len(fast)),
+            self.frame_token_budget(options, len(fast)),
             keye_frames.LEAST_TOKENS if detail == "low" else MOST_TOKENS,
         )
         steps, pieces = [], []
@@ -162,7 +169,7 @@ class Keye15(Keye):
         return self._video(key, video, steps), pieces
 
     def clip_placeholder(self, clip: ClipInfo) -> str:
-        pad = self.spell(self.config.video_token_id)
+        pad = self.token_text(self.config.video_token_id)
         return "".join(
             f"{_FRAME}{s.seconds:.1f}{_FAST_START * s.fast}{pad * (s.rows * s.columns)}{_FAST_END * s.fast}"
             for s in clip.steps

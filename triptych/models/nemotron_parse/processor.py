@@ -1,20 +1,17 @@
 """Nemotron 3.5 Parse: a whole page through C-RADIO, as the prefix of a small decoder."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
-from triptych.engines.vllm.plugin import PREFIX_MBART
 from triptych.errors import BadRequest, LoadError
-from triptych.models.nemotron_parse.decoder import PrefixMBart
-from triptych.models.nemotron_parse.encoder import MERGE, RadioConfig, RadioWithNeck
+from triptych.models.multimodal import Prepared, SupportsPages
 from triptych.models.nemotron_parse.output import NEMOTRON, TASK
-from triptych.models.network import Network
-from triptych.models.vision import Prepared, VisionFamily
+from triptych.models.registry import PREFIX_MBART
 from triptych.runtime.checkpoints.config import ConfigDict
 from triptych.runtime.checkpoints.source import read_json
 from triptych.text.dialect import Dialect
@@ -32,7 +29,30 @@ _TOWERS = {
 _CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
-class NemotronParse(VisionFamily):
+# The neck merges this many patches of a row into one token.
+MERGE = 4
+
+
+@dataclass(frozen=True)
+class RadioConfig:
+    width: int
+    layers: int
+    heads: int
+    mlp_width: int
+    patch: int
+    table_side: int  # of the learned positions, in patches
+    prefix_tokens: int
+    summary_tokens: tuple[int, ...]
+    out_width: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def grid(self, height: int, width: int) -> tuple[int, int]:
+        """A page's rows and columns of patches, once it is padded."""
+        return -(-height // self.patch), -(-width // (self.patch * MERGE)) * MERGE
+
+
+class NemotronParseProcessor(SupportsPages):
     """A medium's grid is its rows and columns of tokens, after which comes a summary."""
 
     @property
@@ -66,7 +86,7 @@ class NemotronParse(VisionFamily):
         return PreTrainedConfig(**sizes)
 
     @cached_property
-    def tower_config(self) -> RadioConfig:
+    def encoder_config(self) -> RadioConfig:
         encoder = ConfigDict(self.model.checkpoint.config)["encoder"]
         args = encoder["args"]
         patch = encoder["patch_size"]
@@ -104,19 +124,19 @@ class NemotronParse(VisionFamily):
         return self.text_config.to_dict() | self.vllm_quantization | plugin
 
     def load_preprocessing(self) -> None:
-        _ = self.tower_config
+        _ = self.encoder_config
 
     def prepare(self, key: str, image: Image.Image, detail: Detail) -> Prepared:
         """The one piece is the content. The tower pads it."""
         size = content_size(image.height, image.width, *self.model.checkpoint.config["image_size"])
         pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
-        rows, columns = self.tower_config.grid(*size)
+        rows, columns = self.encoder_config.grid(*size)
         tokens = self.image_tokens(image.width, image.height, detail)
         return MediaInfo(key, (rows, columns // MERGE), tokens), [pixels.transpose(2, 0, 1).copy()]
 
     def image_tokens(self, width: int, height: int, detail: Detail) -> int:
         size = content_size(height, width, *self.model.checkpoint.config["image_size"])
-        rows, columns = self.tower_config.grid(*size)
+        rows, columns = self.encoder_config.grid(*size)
         return rows * columns // MERGE + 1
 
     def page_prompt(self, media_info: MediaInfo) -> Prompt:
@@ -125,22 +145,6 @@ class NemotronParse(VisionFamily):
             [self.vocabulary.added["<pad>"]] * media_info.tokens + task,
             (MediaSpan(media_info.key, np.arange(media_info.tokens)),),
         )
-
-    def build_encoder(self) -> nn.Module:
-        return RadioWithNeck(self.tower_config)
-
-    def build_decoder(self) -> Network:
-        return PrefixMBart(self.text_config)
-
-    def encoder_tensor(self, name: str) -> str:
-        in_radio = name.startswith(("patch_generator.", "blocks."))
-        return f"encoder.{'model_encoder.radio_model.model.' * in_radio}{name}"
-
-    def decoder_tensor(self, name: str) -> str:
-        return name if name.startswith("lm_head.") else f"decoder.{name}"
-
-    def is_unused(self, name: str) -> bool:
-        return "input_conditioner." in name or name.endswith("summary_idxs")
 
 
 def content_size(height: int, width: int, most_height: int, most_width: int) -> tuple[int, int]:

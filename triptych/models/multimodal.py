@@ -1,0 +1,108 @@
+"""The processors of families that have an encoder: how media become pieces, and where they go in a prompt.
+
+A piece is an array that the encoder takes independently of all others, such as a tile. So pieces can be batched across
+requests. Pixels in a piece are uint8.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from PIL.Image import Image
+
+from triptych.errors import BadRequest
+from triptych.media.recording import Recording
+from triptych.media.video import Video
+from triptych.models.processor import Processor
+from triptych.text.template import ChatTemplate
+from triptych.types import ChatOptions, ClipOptions, Detail, MediaInfo, MediaSpan, Message, Prompt
+
+Prepared = tuple[MediaInfo, list[np.ndarray]]
+
+_MAX_VIDEO_TOKENS = 65_536
+
+
+class MultimodalProcessor(Processor, ABC):
+    """It takes images. A family adds video, audio or pages by also inheriting from the `Supports...` classes."""
+
+    @abstractmethod
+    def prepare(self, key: str, image: Image, detail: Detail) -> Prepared:
+        """Resizes an image, and cuts it into pieces."""
+
+    @abstractmethod
+    def image_tokens(self, width: int, height: int, detail: Detail) -> int:
+        """The `MediaInfo.tokens` that `prepare` gives an upright image of this size, found without its pixels.
+
+        The prompt may add text around those tokens. A size that `prepare` refuses raises the same `BadRequest`.
+        """
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        from transformers import ProcessorMixin
+
+        files, _ = ProcessorMixin.get_processor_dict(self.folder)
+        source = files.get("chat_template") or self.tokenizer.chat_template
+        return ChatTemplate(self.tokenizer, source, self.context, self.as_part)
+
+    def as_part(self, media_info: MediaInfo) -> dict[str, str]:
+        """The content part that the chat template sees for an image or clip."""
+        return {"type": media_info.kind}
+
+
+class SupportsVideo(MultimodalProcessor):
+    @abstractmethod
+    def prepare_video(self, key: str, video: Video, options: ClipOptions, detail: Detail) -> Prepared: ...
+
+    def video_tokens(self, options: ClipOptions) -> int:
+        """One video's share of the context. It also bounds the memory that the video's pixels take."""
+        return min(self.context * 3 // 4, _MAX_VIDEO_TOKENS) // options.among
+
+
+class SupportsAudio(MultimodalProcessor):
+    @abstractmethod
+    def prepare_audio(self, key: str, recording: Recording) -> Prepared: ...
+
+
+class SupportsPages(MultimodalProcessor):
+    @abstractmethod
+    def page_prompt(self, media_info: MediaInfo) -> Prompt:
+        """The prompt that has the model write a page in its `dialect`."""
+
+
+class PlaceholderProcessor(MultimodalProcessor):
+    """The chat template writes a marker for each image or clip, and the processor expands it into a placeholder."""
+
+    @property
+    @abstractmethod
+    def markers(self) -> Sequence[str]: ...
+
+    @property
+    @abstractmethod
+    def pad_ids(self) -> Sequence[int]:
+        """The tokens that embeddings replace."""
+
+    @abstractmethod
+    def placeholder(self, media_info: MediaInfo) -> str:
+        """The text in place of a marker: a pad token for each embedding, and any text between them."""
+
+    def prompt(self, messages: list[Message], options: ChatOptions) -> Prompt:
+        media = media_of(messages)
+        rendered = self.render(messages, options)
+        text, *after_markers = re.split("|".join(map(re.escape, self.markers)), rendered)
+        if len(after_markers) != len(media):
+            raise BadRequest(
+                "The model's chat template has no place for such media in that role.", "invalid_value", "messages"
+            )
+        text += "".join(self.placeholder(info) + after for info, after in zip(media, after_markers, strict=True))
+        token_ids = self.template.encode(text)
+        pad_indices = np.flatnonzero(np.isin(token_ids, self.pad_ids))
+        ends = np.cumsum([info.tokens for info in media], dtype=int)
+        indices_by_item = np.split(pad_indices, ends)[:-1]
+        spans = (MediaSpan(info.key, indices) for info, indices in zip(media, indices_by_item, strict=True))
+        return Prompt(token_ids, tuple(spans))
+
+
+def media_of(messages: list[Message]) -> list[MediaInfo]:
+    return [part for message in messages for part in message.parts if isinstance(part, MediaInfo)]
