@@ -38,7 +38,7 @@ class Ingress:
         key_digest: bytes | None,
         home: str,
     ) -> None:
-        self._nodes = topology.nodes
+        self._specs = topology.deployments
         self._models = {name: connect(name, topology, handles, limits) for name in topology.models}
         self._catalog = Catalog(topology, {name: m.live for name, m in self._models.items()}, limits.max_requests)
         batch_catalog = Catalog(topology, {name: m.batch for name, m in self._models.items()}, sys.maxsize)
@@ -56,7 +56,7 @@ class Ingress:
         self._api = create_app(
             self._catalog, monitor, limits, key_digest, [stored_routes(batches, limits, topology.build_id)]
         )
-        replicas = next(node.max_replicas for node in topology.nodes if node.name == INGRESS)
+        replicas = next(spec.max_replicas for spec in topology.deployments if spec.name == INGRESS)
         proxy_limits = ProxyLimits(
             limits.max_requests * replicas, limits.max_body_bytes, limits.max_file_bytes, limits.max_buffered_bytes
         )
@@ -71,7 +71,7 @@ class Ingress:
         self._sampled, load = (now, spent), max((spent - before) / max(now - then, 1e-3), self._catalog.fullness)
         return {"load": min(load, 1), "calls": self._catalog.requests} | {
             # A replica that holds all of an image model's stages gets one call for them.
-            EXPECTED + node.name: max(map(self._models[node.model].pending.count, node.stages))
-            for node in self._nodes
-            if node.model
+            EXPECTED + spec.name: max(map(self._models[spec.model].pending.count, spec.stages))
+            for spec in self._specs
+            if spec.model
         }

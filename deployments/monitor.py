@@ -13,7 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.loading import WILL_RETRY
 from deployments.ray_private import serve_details
 from deployments.report import Report
-from deployments.topology import CACHE, INGRESS, Node, Topology
+from deployments.topology import CACHE, INGRESS, DeploymentSpec, Topology
 
 _PATIENCE_SECONDS = 3
 
@@ -29,12 +29,12 @@ class Monitor:
         running, broken = await self._survey(ask_all=False)
         failures, states = dict(self._topology.failures), {}
         for model in self._topology.models:
-            nodes = [node for node in self._topology.nodes if node.model in (None, model)]
+            specs = [spec for spec in self._topology.deployments if spec.model in (None, model)]
             # A model has failed once a deployment has no replica that loaded it.
-            reports = filter(None, (self._reports.get(node.name) for node in nodes))
+            reports = filter(None, (self._reports.get(spec.name) for spec in specs))
             causes = [rs[0].failures[model] for rs in reports if all(model in report.failures for report in rs)]
-            causes += [f"{n.name} could not start: {broken[n.name]}" for n in nodes if n.name in broken]
-            down = [n for n in nodes if not (self._reports.get(n.name) if _reports(n) else running[n.name])]
+            causes += [f"{n.name} could not start: {broken[n.name]}" for n in specs if n.name in broken]
+            down = [n for n in specs if not (self._reports.get(n.name) if _reports(n) else running[n.name])]
             if causes:
                 failures[model] = causes[0]
             states[model] = "loading" if any(n.min_replicas for n in down) else "idle" if down else "ready"
@@ -52,22 +52,22 @@ class Monitor:
             with suppress(RayError, RayServeException):
                 size, media = await self._handles[CACHE].stats.remote()
         stages = {}
-        for node in self._topology.nodes:
-            reports = self._reports.get(node.name, [])
+        for spec in self._topology.deployments:
+            reports = self._reports.get(spec.name, [])
             counts: Counter[str] = Counter(queued=0)
             for report in reports:
                 counts.update(report.counts)
             # An encoder's cache is the media cache, and a decoder's is its prefix cache.
             for model, tally in media.items():
-                if node.name == CACHE or (node.model == model and node.stages == ("encoder",)):
+                if spec.name == CACHE or (spec.model == model and spec.stages == ("encoder",)):
                     counts.update(tally)
-            stages[node.name] = {
-                "model": node.model,
-                "pool": node.pool,
-                "gpus": node.gpus,
-                "replicas": running[node.name],
-                "min_replicas": node.min_replicas,
-                "max_replicas": node.max_replicas,
+            stages[spec.name] = {
+                "model": spec.model,
+                "pool": spec.pool,
+                "gpus": spec.gpus,
+                "replicas": running[spec.name],
+                "min_replicas": spec.min_replicas,
+                "max_replicas": spec.max_replicas,
                 "cache_hit_rate": counts["cache_hits"] / counts["cache_lookups"] if counts["cache_lookups"] else 0.0,
                 **(reports[0].runtime_info if reports else {}),
                 **counts,
@@ -86,24 +86,24 @@ class Monitor:
             if d["status"] == "DEPLOY_FAILED" and not running[name]
         }
 
-        async def ask(node: Node) -> None:
-            if not running[node.name]:
-                self._reports.pop(node.name, None)
+        async def ask(spec: DeploymentSpec) -> None:
+            if not running[spec.name]:
+                self._reports.pop(spec.name, None)
             # Being asked counts as traffic, so health checks ask only once where that could delay scaling to zero.
-            elif ask_all or node.min_replicas or not self._is_settled(node):
+            elif ask_all or spec.min_replicas or not self._is_settled(spec):
                 # A broadcast goes to running replicas only. If one is slow or gone, its last report stands.
                 with suppress(TimeoutError, RayError, RayServeException):
-                    response = self._handles[node.name].broadcast("report")
-                    self._reports[node.name] = await asyncio.wait_for(response.results_async(), _PATIENCE_SECONDS)
+                    response = self._handles[spec.name].broadcast("report")
+                    self._reports[spec.name] = await asyncio.wait_for(response.results_async(), _PATIENCE_SECONDS)
 
-        await asyncio.gather(*(ask(node) for node in self._topology.nodes if _reports(node)))
+        await asyncio.gather(*(ask(spec) for spec in self._topology.deployments if _reports(spec)))
         return running, broken
 
-    def _is_settled(self, node: Node) -> bool:
+    def _is_settled(self, spec: DeploymentSpec) -> bool:
         """Whether its replicas have reported, and none of them is still trying to load."""
-        failures = (cause for report in self._reports.get(node.name, ()) for cause in report.failures.values())
-        return node.name in self._reports and not any(WILL_RETRY in cause for cause in failures)
+        failures = (cause for report in self._reports.get(spec.name, ()) for cause in report.failures.values())
+        return spec.name in self._reports and not any(WILL_RETRY in cause for cause in failures)
 
 
-def _reports(node: Node) -> bool:
-    return node.name not in (INGRESS, CACHE)
+def _reports(spec: DeploymentSpec) -> bool:
+    return spec.name not in (INGRESS, CACHE)

@@ -1,16 +1,20 @@
-"""The deployments of a graph, as the ingress is told of them."""
+"""The deployments of a graph, as the builder describes them to the ingress."""
 
 from dataclasses import dataclass
 
 from deployments.loading import WAITS_FOR_HUB
+from triptych.chat.calls import CACHE
 from triptych.graph.kind import ModelKind, StageGroup
+from triptych.graph.media_stage import MEDIA
 
-INGRESS, MEDIA, CACHE = "ingress", "media", "cache"
+__all__ = ["CACHE", "INGRESS", "MEDIA", "DeploymentSpec", "Topology"]
+
+INGRESS = "ingress"
 
 
 @dataclass(frozen=True)
-class Node:
-    """A deployment. Those that all models share have no `model`."""
+class DeploymentSpec:
+    """A deployment that all models share has no `model`. `gpus` are for each replica."""
 
     name: str
     min_replicas: int
@@ -27,24 +31,22 @@ class Node:
 
 @dataclass(frozen=True)
 class Topology:
-    """`failures` has the cause for each model that could not even be planned. Those have no deployments.
-
-    `parents` has each adapter's model. `build_id` is set if the ingress may have several replicas.
-    """
-
     models: dict[str, ModelKind]
+    # The cause for each model whose config could not be resolved. Such a model has no deployments.
     failures: dict[str, str]
-    nodes: list[Node]
+    deployments: list[DeploymentSpec]
+    # Each adapter's model.
     parents: dict[str, str]
+    # It is set if the ingress may have several replicas.
     build_id: str | None = None
 
     @property
     def waiting_for_hub(self) -> set[str]:
         return {name for name, failure in self.failures.items() if WAITS_FOR_HUB in failure}
 
-    def group(self, node: Node) -> StageGroup:
-        assert node.model
-        return next(group for group in self.models[node.model].groups if group.stages == node.stages)
+    def group(self, spec: DeploymentSpec) -> StageGroup:
+        assert spec.model
+        return next(group for group in self.models[spec.model].groups if group.stages == spec.stages)
 
-    def host(self, model: str, stage: str) -> str:
-        return next(node.name for node in self.nodes if node.model == model and stage in node.stages)
+    def deployment_of(self, model: str, stage: str) -> str:
+        return next(spec.name for spec in self.deployments if spec.model == model and stage in spec.stages)

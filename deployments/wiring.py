@@ -29,10 +29,10 @@ class ModelTasks:
 
 def connect(name: str, topology: Topology, handles: dict[str, DeploymentHandle], limits: Limits) -> ModelTasks:
     kind = topology.models[name]
-    nodes = [node for node in topology.nodes if node.model == name]
-    by_stage = {stage: handles[node.name] for node in nodes for stage in node.stages}
+    specs = [spec for spec in topology.deployments if spec.model == name]
+    by_stage = {stage: handles[spec.name] for spec in specs for stage in spec.stages}
     backend = ServeBackend(name, by_stage | {MEDIA: handles[MEDIA], CACHE: handles[CACHE]})
-    gpu_stages = frozenset(stage for node in nodes if node.gpus for stage in node.stages)
+    gpu_stages = frozenset(stage for spec in specs if spec.gpus for stage in spec.stages)
     batch_limits = kind.batch_limits(gpu_stages)
 
     retry = Retry(limits.max_retries, partial(_note_retry, name))

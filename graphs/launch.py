@@ -85,7 +85,9 @@ def _check_and_download(config: GraphConfig) -> Topology:
         raise ValueError("\n".join(topology.failures.values()))
     # Here the progress bars reach the terminal. If this fails, the replica tries again, and reports the cause.
     for name, kind in topology.models.items():
-        if kind.model.checkpoint.on_hub and any(node.min_replicas for node in topology.nodes if node.model == name):
+        if kind.model.checkpoint.on_hub and any(
+            spec.min_replicas for spec in topology.deployments if spec.model == name
+        ):
             console.print(f"{name}: fetching {kind.model.settings.source}")
             with suppress(Exception):
                 kind.download()

@@ -2,7 +2,7 @@
 
 from cluster.pools import Demand, Share, divide
 from deployments.loading import failure_message
-from deployments.topology import CACHE, INGRESS, MEDIA, Node, Topology
+from deployments.topology import CACHE, INGRESS, MEDIA, DeploymentSpec, Topology
 from graphs.config import GraphConfig
 from triptych.errors import load_failure
 from triptych.kinds import resolve_model
@@ -21,13 +21,13 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
     groups = {f"{name}-{group.stages[-1]}": (name, group) for name, kind in models.items() for group in kind.groups}
     demands = [Demand(name, model, group.gpu_weight, group.settings) for name, (model, group) in groups.items()]
     shares = divide(demands, config.pools, cluster_gpus)
-    nodes = [
-        Node(INGRESS, config.ingress.min_replicas, config.ingress.replica_limit),
-        Node(MEDIA, config.media.min_replicas, config.media.replica_limit),
-        Node(CACHE, 1, 1),
+    specs = [
+        DeploymentSpec(INGRESS, config.ingress.min_replicas, config.ingress.replica_limit),
+        DeploymentSpec(MEDIA, config.media.min_replicas, config.media.replica_limit),
+        DeploymentSpec(CACHE, 1, 1),
     ]
     for name, (model, group) in groups.items():
         replicas = (group.settings.min_replicas, group.settings.replica_limit)
-        nodes.append(Node(name, *replicas, model, group.stages, shares[name].pool, shares[name].gpus))
+        specs.append(DeploymentSpec(name, *replicas, model, group.stages, shares[name].pool, shares[name].gpus))
     parents = {adapter: name for name, settings in config.models.items() for adapter in settings.adapters}
-    return Topology(models, failures, nodes, parents), shares
+    return Topology(models, failures, specs, parents), shares

@@ -48,7 +48,7 @@ def run_stages(rows: Dataset, job: Job, block_rows: int) -> Dataset:
     )
     # Ray insists on a size where there are GPUs.
     sized: dict[str, Any] = TABLES | {"batch_size": block_rows}
-    for node in (node for node in topology.nodes if node.model):
+    for node in (node for node in topology.deployments if node.model):
         # Twice a batch keeps the next one ready. An encoder's rows hold their pixels, so it takes fewer.
         room = 2 * decoder.max_running if "decoder" in node.stages else 32 if on_gpu else 4
         rows = rows.map_batches(

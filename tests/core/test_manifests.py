@@ -55,7 +55,7 @@ def planned(name, folder):
         models[key] = model.model_copy(update={"source": str(folder / key)})
     topology, _ = plan(graph.model_copy(update={"models": models}), 0)
     assert not topology.failures
-    return [node for node in topology.nodes if node.model]
+    return [node for node in topology.deployments if node.model]
 
 
 def node_types(cluster):
