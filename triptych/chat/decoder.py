@@ -28,7 +28,7 @@ class Decoder:
         self, prompt: Prompt, embeddings: Sequence[Embeddings], options: ChatOptions
     ) -> AsyncGenerator[TextChunk, None]:
         """The chunks of `options.n` answers, interleaved."""
-        sampling = self._settle(options, len(prompt.token_ids))
+        sampling = self._sampling_params(options, len(prompt.token_ids))
         if options.logprobs is not None:
             await asyncio.to_thread(lambda: self._vocabulary.trie)
         answers = {
@@ -90,7 +90,7 @@ class Decoder:
         best = tuple(Logprob(spell(other), value) for other, value in scores.best if math.isfinite(value))
         return Logprob(spell(token), scores.chosen, best)
 
-    def _settle(self, options: ChatOptions, prompt_tokens: int) -> SamplingParams:
+    def _sampling_params(self, options: ChatOptions, prompt_tokens: int) -> SamplingParams:
         """The checkpoint's generation config fills in what the request leaves out. It is greedy unless that samples."""
         size = self._vocabulary.size
         for token in options.logit_bias or ():

@@ -85,7 +85,9 @@ class Reasoner(Decoder):
             if not (tokens := given.get(tag)):
                 opening, closing = family.marks(f"<{tag}>", f"</{tag}>")
                 most = min((room - len(script.tokens)) // left, family.generation.get("max_new_tokens", 2048))
-                sampling = self._settle(ChatOptions(max(most, 1), seed=params.seed, background=params.background), 0)
+                sampling = self._sampling_params(
+                    ChatOptions(max(most, 1), seed=params.seed, background=params.background), 0
+                )
                 sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | {closing})
                 tokens = await self._tokens(script.add(opening), embeddings, sampling)
                 texts[tag] = family.vocabulary.backend.decode(tokens)
