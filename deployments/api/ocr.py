@@ -7,10 +7,10 @@ from typing import Any
 from fastapi.responses import Response
 
 from deployments.api.catalog import Catalog
-from deployments.api.ocr_pages import PageWriter
 from deployments.api.ocr_schema import OcrRequest
 from deployments.api.responses import DONE, EventStream, event, failure_event, timed
 from triptych.documents.task import ParseTask
+from triptych.documents.writer import PageWriter
 from triptych.timing import Timing
 
 Reply = dict[str, Any]
@@ -32,7 +32,8 @@ async def replies(
     catalog: Catalog, request: OcrRequest, timing: Timing, earlier: Sequence[Reply] = ()
 ) -> AsyncGenerator[Reply, None]:
     """One for each page after the `earlier` ones, with the usage so far. If none is left, one without a page."""
-    writer, done = PageWriter(request, sum(len(page["images"]) for page in earlier)), len(earlier)
+    writer = PageWriter(request.writer_options(), sum(len(page["images"]) for page in earlier))
+    done = len(earlier)
     with catalog.admit(request.model, ParseTask) as task:
         with timing.stage("media"):
             document, wanted = await task.open(request.document.file(), request.password, request.wanted())

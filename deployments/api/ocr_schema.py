@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from deployments.api.body import Body
+from triptych.documents.writer import WriterOptions
 from triptych.types import FileUrl, PageOptions
 
 _MOST_SELECTIONS = 10_000
@@ -68,4 +69,15 @@ class OcrRequest(Body):
     def options(self, adapter: str | None) -> PageOptions:
         return PageOptions(
             self.max_tokens, self.ignore_eos, self.include_image_base64, adapter, with_page=self.include_page_image
+        )
+
+    def writer_options(self) -> WriterOptions:
+        return WriterOptions(
+            image_limit=self.image_limit,
+            image_min_size=self.image_min_size,
+            table_format=self.table_format,
+            extract_header=self.extract_header,
+            extract_footer=self.extract_footer,
+            include_blocks=self.include_blocks,
+            include_page_image=self.include_page_image,
         )

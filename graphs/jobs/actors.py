@@ -1,155 +1,169 @@
-"""Ray Data's actors. Each holds the same core objects as the Serve replica of its stage.
+"""Ray Data's actors. Each holds the same stages as a Serve replica would, and runs the job's steps for them.
 
-A table's column `WORK` has each row's pickled `Work`. All other columns pass through.
+The column `WORK` of a table has each row's pickled `Work`. All other columns pass through.
 """
 
 import asyncio
-import hashlib
 import pickle
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import ray
 
-from deployments.stages import load_stages
-from graphs.jobs.job import Job
+from graphs.jobs.backend import RayDataBackend
 from triptych.errors import BadRequest, JobError, load_failure
+from triptych.graph.kind import StageGroup
+from triptych.graph.media_stage import MEDIA
 from triptych.jobs.crashes import CrashLog
 from triptych.jobs.items import Item, read_item
-from triptych.jobs.work import Tested, Work, attempt
+from triptych.jobs.job import Job
+from triptych.jobs.work import BoundStep, ProbedStep, Work, run_step
 from triptych.media.pages.source import PageSource
-from triptych.types import Document
 
 WORK = "_triptych_work"
+_PAGES_PER_TABLE = 256
 
 
-def works_of(table: pa.Table) -> list[Work]:
+def read_work(table: pa.Table) -> list[Work]:
     return [pickle.loads(value.as_buffer()) for value in table[WORK]]
 
 
-def with_works(table: pa.Table, works: Iterable[Work]) -> pa.Table:
-    column = pa.array([pickle.dumps(work, 5) for work in works], pa.large_binary())
-    return table.drop_columns([WORK] * (WORK in table.column_names)).append_column(WORK, column)
+def with_work(table: pa.Table, rows: Iterable[Work]) -> pa.Table:
+    if WORK in table.column_names:
+        table = table.drop_columns([WORK])
+    return table.append_column(WORK, pa.array([pickle.dumps(work, 5) for work in rows], pa.large_binary()))
 
 
-def _crash_log(fragile: bool = False) -> CrashLog:
-    """An actor that is started again keeps its id. One that moves, because its machine has gone, blames no row."""
+def _crash_log(holds_model: bool = False) -> CrashLog:
+    """A restarted actor keeps its id, and so finds its log. One that moves to another node blames no row."""
     context = ray.get_runtime_context()
     session = Path(context.get_temp_dir(), context.get_session_name())
-    return CrashLog(session / "triptych" / str(context.get_actor_id()), fragile)
-
-
-def _document(work: Work, data: bytes) -> Document:
-    return Document(hashlib.sha256(work.key.encode(errors="replace")).hexdigest(), len(data), data)
+    return CrashLog(session / "triptych" / str(context.get_actor_id()), holds_model)
 
 
 class SplitPages:
-    """A document's row becomes one for each page that is not done. They leave in parts, however many there are."""
+    """Replaces a document's row with a row for each page that is not done yet."""
 
     def __init__(self, job: Job) -> None:
-        self._limits, self._pages, self._crashes = job.config.limits, PageSource(job.config.limits, 1), _crash_log()
+        self._limits = job.limits
+        self._pages = PageSource(job.limits, processes=1)
+        self._crashes = _crash_log()
         self._loop = asyncio.new_event_loop()
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
         self._crashes.check()
-        for row, work in enumerate(works_of(table)):
+        for row, work in enumerate(read_work(table)):
             item: Item = work.payload
-            counted = self._loop.run_until_complete(attempt("media", work, self._count))
-            if not (count := item.pages or counted.fields.get("pages")):
-                yield with_works(table.take([row]), [counted])
+            counted = self._loop.run_until_complete(run_step(MEDIA, work, self._count_pages))
+            count = item.pages or counted.fields.get("pages")
+            if not count:
+                yield with_work(table.take([row]), [counted])
                 continue
-            # If a document that was begun can no longer be read, each of its other pages fails.
-            payload = counted.payload and replace(item, done=frozenset())
-            pages, size = [page for page in range(count) if page not in item.done], 1 if item.data else 256
-            for part in (pages[at : at + size] for at in range(0, len(pages), size)):
-                works = (Work(work.key, payload, counted.fields | {"page": page, "pages": count}) for page in part)
-                yield with_works(table.take([row] * len(part)), works)
+            # If a half-done document can no longer be read, each of its remaining pages fails with that error.
+            payload = replace(item, done_pages=frozenset()) if counted.payload else None
+            pages = [page for page in range(count) if page not in item.done_pages]
+            # If the item holds the document's bytes, each page's row has a copy, so its tables must be short.
+            size = 1 if item.data else _PAGES_PER_TABLE
+            for start in range(0, len(pages), size):
+                fields = [counted.fields | {"page": page, "pages": count} for page in pages[start : start + size]]
+                yield with_work(table.take([row] * len(fields)), (Work(work.key, payload, each) for each in fields))
 
-    async def _count(self, work: Work) -> Work:
-        document = _document(work, await read_item(work.payload, self._limits))
+    async def _count_pages(self, work: Work) -> Work:
+        item: Item = work.payload
+        document = work.document(await read_item(item, self._limits))
         async with self._crashes.watching(work.key):
-            if not (pages := self._pages.count(document)):
+            count = self._pages.count(document)
+            if not count:
                 raise BadRequest("the document has no pages.")
-            if work.payload.pages not in (None, pages):
+            if item.pages not in (None, count):
                 raise BadRequest("the document has changed since its first pages were read.")
-            return replace(work, fields={"pages": pages})
+            return replace(work, fields={"pages": count})
 
 
-class _Stage:
-    """Several blocks are in it at once, so that its batches fill across them."""
+class _StepActor(ABC):
+    """Works on several blocks of rows at once, so that its stages' batches fill across blocks."""
 
-    def __init__(self, job: Job, *arguments: Any) -> None:
-        self._job, self._crashes, self._failure = job, _crash_log(isinstance(self, RunModel)), ""
-        self._steps: list[tuple[str, Callable[[Work], Awaitable[Work]]]] = []
+    def __init__(self, job: Job, holds_model: bool) -> None:
+        self._job = job
+        self._crashes = _crash_log(holds_model)
+        self._backend = RayDataBackend(job.kind, job.limits)
+        self._context = self._backend.context()
+        self._load_failure = ""
         try:
             self._crashes.check()
-            # In a thread that ends, and so takes its OpenMP team with it.
+            # Loading runs in a thread of its own, whose OpenMP threads end with it.
             with ThreadPoolExecutor(1) as loading:
-                loading.submit(self._load, *arguments).result()
+                self._steps = loading.submit(self._load).result()
         except (BadRequest, JobError) as error:
-            self._failure = str(error)
+            self._load_failure = str(error)
         except Exception as error:
-            self._failure = load_failure(job.steps.model.name, error).message
+            self._load_failure = load_failure(job.kind.model.name, error).message
 
-    def _load(self, *arguments: Any) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _load(self) -> dict[str, BoundStep]:
+        """Loads the actor's stages, and returns their steps in order."""
 
     async def __call__(self, table: pa.Table) -> pa.Table:
-        # Raised here, the cause reaches the driver as it is.
-        if self._failure:
-            raise JobError(self._failure)
-        return with_works(table, await asyncio.gather(*map(self._run, works_of(table))))
+        # An error that is raised here, unlike one in the constructor, reaches the driver with its message.
+        if self._load_failure:
+            raise JobError(self._load_failure)
+        return with_work(table, await asyncio.gather(*map(self._run_steps, read_work(table))))
 
-    async def _run(self, work: Work) -> Work:
-        for name, step in self._steps:
-            work = await attempt(name, work, step)
+    async def _run_steps(self, work: Work) -> Work:
+        for stage, step in self._steps.items():
+            work = await run_step(stage, work, step)
         return work
 
-    async def _watched(self, step: Callable[[Work], Awaitable[Work]], work: Work) -> Work:
+    async def _watched(self, step: BoundStep, work: Work) -> Work:
         async with self._crashes.watching(f"{work.key}\n{work.fields.get('page')}"):
             return await step(work)
 
 
-class Prepare(_Stage):
-    """It reads many files at once, and decodes one at a time."""
+class MediaActor(_StepActor):
+    """Reads many files at once, and preprocesses one at a time."""
 
-    def _load(self, *_: Any) -> None:
+    def __init__(self, job: Job) -> None:
+        self._one_at_a_time = asyncio.Lock()
+        self._last_key: str | None = None
+        self._last_read: asyncio.Future[bytes]
+        super().__init__(job, holds_model=False)
+
+    def _load(self) -> dict[str, BoundStep]:
         import torch
 
-        from triptych.chat.processor import MediaProcessor
-
         torch.set_num_threads(1)
-        limits = self._job.config.limits
-        self._media = MediaProcessor(self._job.steps.model, limits, PageSource(limits, 1))
-        self._job.steps.check(self._media)
-        self._turn, self._thread = asyncio.Lock(), ThreadPoolExecutor(1, "prepare")
-        self._last: tuple[str, asyncio.Future[bytes]] | None = None
-        self._steps = [("media", self._prepare)]
+        self._backend.load_processor()
+        asyncio.run(self._job.check(self._context))
+        return {MEDIA: self._preprocess}
 
-    async def _prepare(self, work: Work) -> Work:
-        # A document's pages come one after another, and share one read.
-        if not self._last or self._last[0] != work.key:
-            self._last = work.key, asyncio.ensure_future(read_item(work.payload, self._job.config.limits))
-        data = await self._last[1]
-        given: Any = data if self._job.task == "caption" else _document(work, data)
-
-        def in_thread(work: Work) -> Awaitable[Work]:
-            return asyncio.wrap_future(self._thread.submit(self._job.steps.prepare, self._media, work, given))
-
-        async with self._turn:
-            return await self._watched(in_thread, work)
+    async def _preprocess(self, work: Work) -> Work:
+        # A document's pages arrive one after another, and share one read.
+        if work.key != self._last_key:
+            self._last_key = work.key
+            self._last_read = asyncio.ensure_future(read_item(work.payload, self._job.limits))
+        data = await self._last_read
+        async with self._one_at_a_time:
+            return await self._watched(partial(self._job.preprocess, self._context, data=data), work)
 
 
-class RunModel(_Stage):
-    """The encoder, the decoder, or with `placement: together` both."""
+class ModelActor(_StepActor):
+    """Holds one group of the model's stages."""
 
-    def _load(self, *arguments: Any) -> None:
-        names: tuple[str, ...] = arguments[0]
-        stages, _ = load_stages(self._job.steps.model, names, arguments[1])
-        methods: dict[str, Any] = {"encoder": self._job.steps.encode, "decoder": self._job.steps.decode}
-        self._steps = [(name, partial(self._watched, Tested(partial(methods[name], stages[name])))) for name in names]
+    def __init__(self, job: Job, group: StageGroup, gpu_memory: float) -> None:
+        self._group = group
+        self._gpu_memory = gpu_memory
+        super().__init__(job, holds_model=True)
+
+    def _load(self) -> dict[str, BoundStep]:
+        self._backend.load_group(self._group, self._gpu_memory)
+        if self._job.ends_in_media and self._group == self._job.kind.groups[-1]:
+            self._backend.load_processor()
+        return {
+            stage: partial(self._watched, ProbedStep(partial(self._job.steps[stage], self._context)))
+            for stage in self._group.stages
+        }

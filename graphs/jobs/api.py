@@ -13,12 +13,11 @@ from PIL import Image
 from ray.data import Dataset
 from ray.data.block import BlockAccessor
 
-from graphs.jobs.actors import with_works
-from graphs.jobs.job import Job, caption_job, parse_job
-from graphs.jobs.pipeline import LIGHT, TABLES, run_stages
+from graphs.jobs.actors import with_work
+from graphs.jobs.job import ConfiguredJob, caption_job, parse_job
+from graphs.jobs.pipeline import TASK_OPTIONS, run_stages
 from triptych.errors import JobError
 from triptych.jobs.items import Item, is_url
-from triptych.jobs.results import RESULTS
 from triptych.jobs.storage import S3
 from triptych.jobs.tables import MEDIA_COLUMNS, PROMPT
 from triptych.jobs.work import Work
@@ -60,44 +59,53 @@ def parse(
     return _run(dataset, parse_job(config, model, max_tokens), column)
 
 
-def _run(dataset: Dataset, job: Job, column: str | None) -> Dataset:
+def _run(dataset: Dataset, configured: ConfiguredJob, column: str | None) -> Dataset:
     if not ray.is_initialized():
         ray.init()
-    if not (names := dataset.columns()):
+    names = dataset.columns()
+    if not names:
         return dataset
-    if not (chosen := next((name for name in ([column] if column else MEDIA_COLUMNS) if name in names), None)):
+    candidates = [column] if column else MEDIA_COLUMNS
+    media_column = next((name for name in candidates if name in names), None)
+    if not media_column:
         raise JobError(f"set column to the one with the media; the dataset has {', '.join(names)}")
-    if taken := [name for name in RESULTS[job.task].names if name in names]:
+    if taken := [name for name in configured.job.result_schema().names if name in names]:
         raise JobError(f"the dataset already has the column {taken[0]}; rename it first")
-    as_work = partial(_as_work, column=chosen, task=job.task, folder=str(Path.cwd()))
-    return run_stages(dataset.map_batches(as_work, **TABLES, **LIGHT), job, _BLOCK_ROWS)
+    add_work = partial(_add_work, column=media_column, has_pages=configured.job.has_pages, folder=str(Path.cwd()))
+    return run_stages(dataset.map_batches(add_work, **TASK_OPTIONS), configured, _BLOCK_ROWS)
 
 
-def _as_work(table: pa.Table, column: str, task: str, folder: str) -> pa.Table:
-    wanted = table.select([name for name in dict.fromkeys((column, PROMPT)) if name in table.column_names])
-    works: list[Work] = []
+def _add_work(table: pa.Table, column: str, has_pages: bool, folder: str) -> pa.Table:
+    inputs = table.select([name for name in dict.fromkeys((column, PROMPT)) if name in table.column_names])
+    work: list[Work] = []
     row: Any
-    for row in BlockAccessor.for_block(wanted).iter_rows(public_row_format=True):
-        item = _item(row[column], folder)
+    for row in BlockAccessor.for_block(inputs).iter_rows(public_row_format=True):
+        item = _as_item(row[column], folder)
         item.prompt = row[PROMPT] if isinstance(row.get(PROMPT), str) else None
-        works.append(Work(item.source or hashlib.sha256(item.data or b"").hexdigest(), item))
+        work.append(Work(item.source or hashlib.sha256(item.data or b"").hexdigest(), item))
+    table = with_work(table, work)
+    # A document's bytes would otherwise be copied to the result of each of its pages.
     is_text = table[column].type in (pa.string(), pa.large_string(), pa.null())
-    rows = with_works(table, works)
-    return rows if task == "caption" or is_text else rows.drop_columns([column])
+    return table.drop_columns([column]) if has_pages and not is_text else table
 
 
-def _item(value: Any, folder: str) -> Item:
+def _as_item(value: Any, folder: str) -> Item:
+    """A relative path is taken from `folder`, which is the driver's working directory."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
-    if (
-        isinstance(value, np.ndarray)
-        and value.dtype == np.uint8
-        and (value.ndim == 2 or value.shape[2:] in ((3,), (4,)))
-    ):
-        Image.fromarray(value).save(file := io.BytesIO(), "PNG", compress_level=0)
+    if _is_pixels(value):
+        file = io.BytesIO()
+        Image.fromarray(value).save(file, "PNG", compress_level=0)
         value = file.getvalue()
     if isinstance(value, bytes):
         return Item("", data=value)
     if isinstance(value, str) and value:
         return Item(value if is_url(value) or value.startswith(S3) else str(Path(folder, Path(value).expanduser())))
     return Item("", fault="the row has no path, URL, bytes or uint8 pixels.")
+
+
+def _is_pixels(value: Any) -> bool:
+    """Whether it is a grey, RGB or RGBA image, as [height, width] or [height, width, channels]."""
+    if not isinstance(value, np.ndarray) or value.dtype != np.uint8:
+        return False
+    return value.ndim == 2 or value.shape[2:] in ((3,), (4,))

@@ -1,4 +1,4 @@
-"""`triptych caption` and `triptych parse`: find what is missing in the output folder, and stream it through Ray."""
+"""Runs a job as a command: finds the inputs that have no rows in the output folder, and streams them through Ray."""
 
 import logging
 import os
@@ -9,7 +9,6 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import groupby, islice
 from typing import Any
@@ -18,166 +17,190 @@ import pyarrow as pa
 import ray
 
 from deployments.ray_private import inline_actor_arguments
-from graphs.jobs.actors import with_works
-from graphs.jobs.job import Job
-from graphs.jobs.pipeline import LIGHT, TABLES, run_stages
+from graphs.jobs.actors import with_work
+from graphs.jobs.job import ConfiguredJob
+from graphs.jobs.pipeline import TASK_OPTIONS, run_stages
 from graphs.jobs.progress import Progress, console, summarise
 from graphs.jobs.unreachable import UnreachableUrls
 from graphs.ray_start import start_ray
 from triptych.errors import JobError
 from triptych.jobs import storage
-from triptych.jobs.exports import Documents, export
+from triptych.jobs.exports import DocumentWriter, export
 from triptych.jobs.folder import JobFolder, Row
 from triptych.jobs.inputs import Inputs, with_contents
 from triptych.jobs.items import Item
 from triptych.jobs.lock import locked
-from triptych.jobs.results import ORIGINS
-from triptych.jobs.resume import Key, missing
+from triptych.jobs.resume import Key, remaining_items
 from triptych.jobs.work import Work
 
 _COMMIT_SECONDS = 5
-_UNIT_ITEMS = 2048
+# A partition is the items that one Ray task reads, and it passes them on in tables of a few rows.
+_PARTITION_ITEMS = 2048
+_TABLE_ITEMS = 16
+
+# From the pipeline's thread to the driver: finished rows, and at the end None or the error that stopped it.
+Results = queue.Queue[list[Row] | BaseException | None]
 
 
 def run(
-    job: Job,
-    places: Sequence[str],
+    configured: ConfiguredJob,
+    paths: Sequence[str],
     output: str,
     retry_failed: bool,
     exports: Sequence[str] = (),
     skip_unreachable: bool = False,
 ) -> None:
+    job = configured.job
     unreachable = UnreachableUrls(skip_unreachable)
     uri = storage.to_uri(output)
-    inputs = Inputs(job.task, uri, job.config.limits.max_body_bytes)
-    with locked(uri) as hold:
-        folder = JobFolder(uri, job.task, job.settings, hold)
+    inputs = Inputs(type(job), uri, job.limits.max_body_bytes)
+    with locked(uri) as renew_lock:
+        folder = JobFolder(uri, type(job), job.settings, renew_lock)
         with console.status("Listing the inputs"):
-            todo = missing(folder, inputs.items(places), retry_failed)
-            documents = Documents(folder) if job.task == "parse" else None
-        before = folder.counts.total()
-        if todo:
+            remaining = remaining_items(folder, inputs.items(paths), retry_failed)
+            documents = DocumentWriter(folder) if job.has_pages else None
+        rows_before = folder.counts.total()
+        if remaining:
             try:
-                _stream(job, todo, folder, documents, unreachable)
+                _write_results(configured, remaining, folder, documents, unreachable)
             finally:
-                # This ends only what ray.init started.
+                # This ends only what ray.init started, and never a cluster that the job has joined.
                 ray.shutdown()
-        for kind in exports:
-            export(folder, kind)
-        summarise(folder, folder.counts.total() - before, inputs.skipped)
+        for file_format in exports:
+            export(folder, file_format)
+        summarise(folder, folder.counts.total() - rows_before, inputs.skipped)
         unreachable.check()
 
 
-def _stream(
-    job: Job, todo: dict[Key, Item], folder: JobFolder, documents: Documents | None, unreachable: UnreachableUrls
+def _write_results(
+    configured: ConfiguredJob,
+    remaining: dict[Key, Item],
+    folder: JobFolder,
+    documents: DocumentWriter | None,
+    unreachable: UnreachableUrls,
 ) -> None:
-    """The driver is the one writer. It commits on time, whatever the pipeline is waiting for."""
-    arrivals, stop = queue.Queue[list[Row] | BaseException | None](64), threading.Event()
+    """The driver is the only writer. The pipeline runs in a thread, so that commits are on time even if it stalls."""
+    results = Results(64)
     _start_ray()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    threading.Thread(target=_produce, args=(job, list(todo.values()), arrivals), daemon=True).start()
-    rows, due = list[Row](), time.monotonic() + _COMMIT_SECONDS
+    threading.Thread(target=_run_pipeline, args=(configured, list(remaining.values()), results), daemon=True).start()
+    uncommitted: list[Row] = []
+    next_commit = time.monotonic() + _COMMIT_SECONDS
 
     def commit() -> None:
-        ready, rows[:] = rows[:], []
-        if ready:
-            folder.commit(ready)
+        # The list is emptied first, so that an interrupted commit is not repeated by the final one.
+        rows = uncommitted.copy()
+        uncommitted.clear()
+        if rows:
+            folder.commit(rows)
         if documents:
-            documents.add(ready)
+            documents.add(rows)
 
-    with Progress(job.task, len(todo)) as progress:
+    with Progress("pages" if configured.job.has_pages else "items", len(remaining)) as progress:
         try:
-            while not stop.is_set():
-                with suppress(queue.Empty):
-                    if isinstance(arrived := arrivals.get(timeout=0.5), BaseException):
-                        raise _explained(arrived)
-                    if arrived is None:
-                        stop.set()
-                    for row in arrived or ():
-                        if (share := _tick_off(todo, row)) and not unreachable.holds_back(row):
-                            rows.append(row)
-                            progress.add(row, share)
-                folder.hold()
-                if time.monotonic() > due:
+            while (rows := _next_rows(results)) is not None:
+                for row in rows:
+                    fraction = _mark_done(remaining, row)
+                    if fraction and not unreachable.holds_back(row):
+                        uncommitted.append(row)
+                        progress.add(row, fraction)
+                folder.renew_lock()
+                if time.monotonic() > next_commit:
                     commit()
-                    due = time.monotonic() + _COMMIT_SECONDS
+                    next_commit = time.monotonic() + _COMMIT_SECONDS
         finally:
             commit()
-    if todo:
-        raise JobError(f"{len(todo)} inputs changed while the job ran. Run it again")
+    if remaining:
+        raise JobError(f"{len(remaining)} inputs changed while the job ran. Run it again")
 
 
-def _tick_off(todo: dict[Key, Item], row: Row) -> float:
-    """The row's share of its item, or 0 if a retried task has already delivered it."""
-    key, page = (row["source"], row["version"]), row.get("page")
-    if not (item := todo.get(key)) or page in item.done:
+def _next_rows(results: Results) -> list[Row] | None:
+    """Returns no rows if none arrive within half a second, and None once the pipeline has ended."""
+    try:
+        result = results.get(timeout=0.5)
+    except queue.Empty:
+        return []
+    if isinstance(result, BaseException):
+        raise _as_job_error(result)
+    return result
+
+
+def _mark_done(remaining: dict[Key, Item], row: Row) -> float:
+    """Returns the fraction of its item that the row is, or 0 if a retried task has already delivered the row."""
+    key = (row["source"], row["version"])
+    page = row.get("page")
+    item = remaining.get(key)
+    if not item or page in item.done_pages:
         return 0
     if page is not None:
-        item.done |= {page}
-    if page is None or len(item.done) == row["pages"]:
-        del todo[key]
+        item.done_pages |= {page}
+    if page is None or len(item.done_pages) == row["pages"]:
+        del remaining[key]
     return 1 / (row.get("pages") or 1)
 
 
 def _start_ray() -> None:
-    """It joins the cluster that RAY_ADDRESS names, as under `ray job submit`."""
+    """Joins the cluster that RAY_ADDRESS names, as under `ray job submit`, or else starts one on this machine."""
     address = os.environ.get("RAY_ADDRESS")
     with console.status("Joining Ray" if address else "Starting Ray"):
         start_ray(address or "local")
     inline_actor_arguments()
     context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
     # A slow model may go longer than any limit between two results.
     context.execution_no_progress_timeout_s = -1
-    # One long document is one input for the actors that split it.
+    # Ray warns if a pool has more actors than inputs, but one long document is a single input that feeds them all.
     warnings.filterwarnings("ignore", "The minimum number of concurrent actors")
     for handler in logging.getLogger("ray.data").handlers:
         if type(handler).__name__ != "SessionFileHandler":
             handler.setLevel(logging.CRITICAL)
 
 
-def _produce(job: Job, items: list[Item], arrivals: queue.Queue[list[Row] | BaseException | None]) -> None:
+def _run_pipeline(configured: ConfiguredJob, items: list[Item], results: Results) -> None:
+    job = configured.job
     try:
-        if job.steps.model.checkpoint.on_hub:
-            job.steps.model.download()
-        units = [pa.table({"unit": pa.array([pickle.dumps(unit)], pa.large_binary())}) for unit in _units(items)]
+        if job.kind.model.checkpoint.on_hub:
+            job.kind.download()
+        tables = [pa.table({"items": pa.array([pickle.dumps(each)], pa.large_binary())}) for each in _partitions(items)]
         # Small blocks reach the output sooner, and large ones cost less for each row.
-        on_gpu = bool(ray.cluster_resources().get("GPU"))
-        least = 4 if on_gpu else 1
-        block_rows = least if job.task == "parse" else min(max(len(items) // 256, least), 16)
+        block_rows = 4 if ray.cluster_resources().get("GPU") else 1
+        if not job.has_pages:
+            block_rows = min(max(len(items) // 256, block_rows), 16)
         del items
-        rows = ray.data.from_arrow(units).map_batches(partial(_as_work, origins=ORIGINS[job.task]), **TABLES, **LIGHT)
-        results: Any = run_stages(rows, job, block_rows)
-        for table in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            arrivals.put(table.to_pylist())
-        arrivals.put(None)
+        read = partial(_read_partitions, schema=job.input_schema())
+        rows = ray.data.from_arrow(tables).map_batches(read, **TASK_OPTIONS)
+        finished: Any = run_stages(rows, configured, block_rows)
+        for table in finished.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            results.put(table.to_pylist())
+        results.put(None)
     except BaseException as error:
-        arrivals.put(error)
+        results.put(error)
 
 
-def _units(items: list[Item]) -> Iterator[list[Item]]:
-    """The items inside one file stay together, so that it is read once."""
+def _partitions(items: list[Item]) -> Iterator[list[Item]]:
+    """The items that are embedded in one file stay together, so that the file is read once."""
 
-    def holder(item: Item) -> str:
-        return item.origin * item.inside
+    def container_of(item: Item) -> str:
+        return item.origin if item.is_embedded else ""
 
-    for container, group in groupby(sorted(items, key=holder), holder):
-        while unit := list(islice(group, None if container else _UNIT_ITEMS)):
-            yield unit
+    for container, group in groupby(sorted(items, key=container_of), container_of):
+        while partition := list(islice(group, None if container else _PARTITION_ITEMS)):
+            yield partition
 
 
-def _as_work(table: pa.Table, origins: pa.Schema) -> Iterator[pa.Table]:
-    for unit in table["unit"]:
-        items = with_contents(pickle.loads(unit.as_buffer()))
-        while part := list(islice(items, 16)):
-            known = pa.Table.from_pylist(
-                [{name: getattr(item, name) for name in origins.names} for item in part], origins
+def _read_partitions(table: pa.Table, schema: pa.Schema) -> Iterator[pa.Table]:
+    for partition in table["items"]:
+        items = with_contents(pickle.loads(partition.as_buffer()))
+        while chunk := list(islice(items, _TABLE_ITEMS)):
+            rows = pa.Table.from_pylist(
+                [{name: getattr(item, name) for name in schema.names} for item in chunk], schema
             )
-            yield with_works(known, (Work(f"{item.source}\n{item.version}", item) for item in part))
+            yield with_work(rows, (Work(f"{item.source}\n{item.version}", item) for item in chunk))
 
 
-def _explained(error: BaseException) -> JobError:
-    """Ray wraps what a stage raised in its own errors, as text."""
+def _as_job_error(error: BaseException) -> JobError:
+    """Ray's errors hold what an actor raised as the text of a traceback. This keeps only the cause."""
     lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    ours = [line.partition("JobError: ")[2] for line in lines if "JobError: " in line]
-    return JobError(f"{(ours or lines)[-1].rstrip('.')}. What was finished is saved; run the command again to go on")
+    causes = [line.partition("JobError: ")[2] for line in lines if "JobError: " in line] or lines
+    return JobError(f"{causes[-1].rstrip('.')}. What was finished is saved; run the command again to go on")

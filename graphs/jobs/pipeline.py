@@ -1,4 +1,4 @@
-"""A job's stages as Ray Data operators: split, prepare on CPUs, encode, decode."""
+"""A job as Ray Data operators: one that preprocesses on CPUs, and then one for each of the model's stage groups."""
 
 import math
 from functools import partial
@@ -9,67 +9,77 @@ import ray
 from ray.data import ActorPoolStrategy, Dataset
 
 from cluster.placement import placement
-from graphs.jobs.actors import WORK, Prepare, RunModel, SplitPages, works_of
-from graphs.jobs.job import Job
+from graphs.jobs.actors import WORK, MediaActor, ModelActor, SplitPages, read_work
+from graphs.jobs.job import ConfiguredJob
 from graphs.layout import plan
 from triptych.errors import JobError
-from triptych.jobs.results import RESULTS
+from triptych.jobs.job import Job
+from triptych.settings import ParallelSettings
 
-TABLES: dict[str, Any] = {"batch_format": "pyarrow", "batch_size": None, "zero_copy_batch": True}
-# Actors reserve no CPU, so that the tasks which feed them always find one, even on a machine that has only one.
-LIGHT: dict[str, Any] = {"num_cpus": 0.1}
-_ACTOR: dict[str, Any] = {"num_cpus": 0}
+_ARROW_BLOCKS: dict[str, Any] = {"batch_format": "pyarrow", "batch_size": None, "zero_copy_batch": True}
+# Options for `map_batches`. Actors reserve no CPU, so that the tasks which feed them find one even on a single core.
+TASK_OPTIONS: dict[str, Any] = _ARROW_BLOCKS | {"num_cpus": 0.1}
+_ACTOR_OPTIONS: dict[str, Any] = _ARROW_BLOCKS | {"num_cpus": 0}
+
+_MEDIA_ACTOR_ROWS = 16
+_MEDIA_ACTORS_PER_SPLITTER = 4
+# Rows that wait for an early stage still hold their pixels, and a CPU gains nothing from a longer queue of them.
+_EARLY_CPU_STAGE_ROWS = 4
 
 
-def run_stages(rows: Dataset, job: Job, block_rows: int) -> Dataset:
-    """From rows with a `WORK` column to rows with the task's results. They move on in blocks of `block_rows`."""
-    cluster = ray.cluster_resources()
+def run_stages(rows: Dataset, configured: ConfiguredJob, block_rows: int) -> Dataset:
+    """Replaces the `WORK` column with the job's result columns. Rows move between actors in blocks of `block_rows`."""
+    job = configured.job
+    config = configured.config
+    resources = ray.cluster_resources()
     try:
-        topology, shares = plan(job.config, int(cluster.get("GPU", 0)))
+        topology, shares = plan(config, int(resources.get("GPU", 0)))
     except ValueError as error:
         raise JobError(str(error)) from None
     if topology.failures:
         raise JobError(next(iter(topology.failures.values())))
-    decoder, on_gpu = job.steps.model.settings.decoder, any(share.gpus for share in shares.values())
-    if decoder.span_nodes:
-        raise JobError("a job's decoder must fit one node; turn span_nodes off")
-    # On CPUs, the model needs the cores more.
-    automatic = max(int(cluster["CPU"]) // (2 if on_gpu else 8), 1)
-    workers = job.config.media.replica_limit if job.config.media.model_fields_set else automatic
+    on_gpu = any(share.gpus for share in shares.values())
 
-    def small(rows: Dataset) -> Dataset:
-        return rows.repartition(target_num_rows_per_block=block_rows)
+    # Without a GPU, the model needs most of the cores.
+    default_workers = max(int(resources["CPU"]) // (2 if on_gpu else 8), 1)
+    workers = config.media.replica_limit if config.media.model_fields_set else default_workers
+    if job.has_pages:
+        splitters = ActorPoolStrategy(size=math.ceil(workers / _MEDIA_ACTORS_PER_SPLITTER))
+        rows = rows.repartition(target_num_rows_per_block=block_rows)
+        rows = rows.map_batches(SplitPages, fn_constructor_args=[job], compute=splitters, **_ACTOR_OPTIONS)
+    pool = _actor_pool(workers, workers, _MEDIA_ACTOR_ROWS // block_rows)
+    rows = rows.repartition(target_num_rows_per_block=block_rows)
+    rows = rows.map_batches(MediaActor, fn_constructor_args=[job], compute=pool, **_ACTOR_OPTIONS)
 
-    if job.task == "parse":
-        splitters = ActorPoolStrategy(size=math.ceil(workers / 4))
-        rows = small(rows).map_batches(SplitPages, fn_constructor_args=[job], compute=splitters, **TABLES, **_ACTOR)
-    rows = small(rows).map_batches(
-        Prepare, fn_constructor_args=[job], compute=_pool(workers, workers, 16, block_rows), **TABLES, **_ACTOR
-    )
-    # Ray insists on a size where there are GPUs.
-    sized: dict[str, Any] = TABLES | {"batch_size": block_rows}
-    for node in (node for node in topology.deployments if node.model):
-        # Twice a batch keeps the next one ready. An encoder's rows hold their pixels, so it takes fewer.
-        room = 2 * decoder.max_running if "decoder" in node.stages else 32 if on_gpu else 4
-        rows = rows.map_batches(
-            RunModel,
-            fn_constructor_args=[job, node.stages, shares[node.name].memory],
-            compute=_pool(max(node.min_replicas, 1), node.max_replicas, room, block_rows),
-            **sized,
-            **placement(shares[node.name])["ray_actor_options"] | _ACTOR,
-        )
-    return rows.map_batches(partial(_as_columns, schema=RESULTS[job.task]), **TABLES, **LIGHT)
+    specs = [spec for spec in topology.deployments if spec.model]
+    for spec in specs:
+        group = topology.group(spec)
+        if isinstance(group.settings, ParallelSettings) and group.settings.span_nodes:
+            raise JobError(f"a job's {group.stages[-1]} must fit one node; turn span_nodes off")
+        max_rows = group.max_calls if on_gpu or spec is specs[-1] else _EARLY_CPU_STAGE_ROWS
+        share = shares[spec.name]
+        # Ray Data requires a batch size of an operator that has GPUs.
+        options = placement(share)["ray_actor_options"] | _ACTOR_OPTIONS | {"batch_size": block_rows}
+        pool = _actor_pool(max(spec.min_replicas, 1), spec.max_replicas, max_rows // block_rows)
+        rows = rows.map_batches(ModelActor, fn_constructor_args=[job, group, share.memory], compute=pool, **options)
+    return rows.map_batches(partial(_result_columns, job_type=type(job)), **TASK_OPTIONS)
 
 
-def _pool(least: int, most: int, rows: int, block_rows: int) -> ActorPoolStrategy:
-    blocks = max(rows // block_rows, 2)
+def _actor_pool(min_actors: int, max_actors: int, blocks: int) -> ActorPoolStrategy:
+    """Each actor works on `blocks` blocks at once, and on at least two, so that it is not idle between them."""
+    blocks = max(blocks, 2)
     return ActorPoolStrategy(
-        min_size=least, max_size=most, max_concurrent_calls_per_actor=blocks, max_tasks_in_flight_per_actor=blocks
+        min_size=min_actors,
+        max_size=max_actors,
+        max_concurrent_calls_per_actor=blocks,
+        max_tasks_in_flight_per_actor=blocks,
     )
 
 
-def _as_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    results = pa.Table.from_pylist([work.fields for work in works_of(table)], schema)
-    for name in schema.names:
+def _result_columns(table: pa.Table, job_type: type[Job]) -> pa.Table:
+    rows = [work.fields for work in read_work(table)]
+    rows = [{**job_type.failed_values, **row} if row["status"] == "failed" else row for row in rows]
+    results = pa.Table.from_pylist(rows, job_type.result_schema())
+    for name in results.column_names:
         table = table.append_column(name, results[name])
     return table.drop_columns([WORK])

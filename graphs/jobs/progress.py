@@ -8,19 +8,22 @@ from rich import progress
 from rich.console import Console
 
 from triptych.jobs.folder import JobFolder, Row
-from triptych.jobs.items import Task
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
-_LOG_SECONDS, _SHOWN_FAILURES = 30, 10
+_LOG_SECONDS = 30
+_SHOWN_FAILURES = 10
 
 
 class Progress:
-    """A bar on a terminal, and a line now and then in a log. Rates count from the first result."""
+    """Shows a bar on a terminal, and otherwise prints a line now and then. The rate counts from the first result."""
 
-    def __init__(self, task: Task, total: int) -> None:
-        self._unit = "pages" if task == "parse" else "items"
-        self._rows, self._failed, self._first, self._logged = 0, 0, 0.0, 0.0
+    def __init__(self, unit: str, total_items: int) -> None:
+        self._unit = unit
+        self._rows = 0
+        self._failed = 0
+        self._first_row_at = 0.0
+        self._logged_at = 0.0
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.TaskProgressColumn(),
@@ -30,7 +33,7 @@ class Progress:
             speed_estimate_period=300,
             disable=not console.is_terminal,
         )
-        self._task = self._bar.add_task("Loading the model", total=total)
+        self._task = self._bar.add_task("Loading the model", total=total_items)
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -40,20 +43,28 @@ class Progress:
         if console.is_terminal:
             self._bar.stop()
 
-    def add(self, row: Row, share: float) -> None:
+    def add(self, row: Row, item_fraction: float) -> None:
         now = time.monotonic()
-        self._rows, self._failed = self._rows + 1, self._failed + (row["status"] == "failed")
-        self._first = self._first or now
-        rate = f", {(self._rows - 1) / (now - self._first):.3g} a second" if now - self._first > 1 else ""
-        text = f"{self._rows:,} {self._unit}, {self._failed:,} failed{rate}"
-        self._bar.update(self._task, advance=share, description=text)
-        if not console.is_terminal and now - (self._logged or self._first) > _LOG_SECONDS:
-            self._logged, task = now, self._bar.tasks[0]
+        if not self._rows:
+            self._first_row_at = now
+            self._logged_at = now
+        self._rows += 1
+        if row["status"] == "failed":
+            self._failed += 1
+        text = f"{self._rows:,} {self._unit}, {self._failed:,} failed"
+        elapsed = now - self._first_row_at
+        if elapsed > 1:
+            text += f", {(self._rows - 1) / elapsed:.3g} a second"
+        self._bar.update(self._task, advance=item_fraction, description=text)
+        if not console.is_terminal and now - self._logged_at > _LOG_SECONDS:
+            self._logged_at = now
+            task = self._bar.tasks[0]
             console.print(f"{task.percentage:.0f}%: {text}, about {task.time_remaining or 0:,.0f} s left")
 
 
 def summarise(folder: JobFolder, new: int, skipped: int) -> None:
-    counts, out = folder.counts, Console(highlight=False, markup=False, soft_wrap=True)
+    counts = folder.counts
+    out = Console(highlight=False, markup=False, soft_wrap=True)
     out.print(f"{counts['ok']:,} ok and {counts['failed']:,} failed in {folder.uri}, of which {new:,} are new.")
     if skipped:
         out.print(f"Skipped {skipped:,} files of other kinds. Name such a file itself to have it read.")

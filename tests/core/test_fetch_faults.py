@@ -7,7 +7,7 @@ import pytest
 from tests.servers import reply, web_server
 from triptych.errors import BadRequest
 from triptych.jobs.items import Item, read_item
-from triptych.jobs.work import Work, attempt
+from triptych.jobs.work import Work, run_step
 from triptych.media.fetch import Fetcher
 from triptych.settings import Limits
 
@@ -63,7 +63,7 @@ async def test_a_transient_fault_is_retried(fault):
 
 
 async def row_error(url, **more):
-    work = await attempt("media", Work(url, Item(url)), lambda work: read_item(work.payload, limits(**more)))
+    work = await run_step("media", Work(url, Item(url)), lambda work: read_item(work.payload, limits(**more)))
     return work.fields["error"]
 
 

@@ -9,22 +9,23 @@ from dataclasses import replace
 import pyarrow.parquet as pq
 import pytest
 
+from triptych.chat.job import CaptionJob
+from triptych.documents.job import ParseJob
 from triptych.errors import BadRequest, JobError, Unavailable
 from triptych.jobs.crashes import CrashLog
-from triptych.jobs.exports import Documents, export
+from triptych.jobs.exports import DocumentWriter, export
 from triptych.jobs.folder import JobFolder
 from triptych.jobs.items import Item
 from triptych.jobs.lock import locked
-from triptych.jobs.resume import missing
-from triptych.jobs.work import Tested as Checked
-from triptych.jobs.work import Work, attempt
+from triptych.jobs.resume import remaining_items
+from triptych.jobs.work import ProbedStep, Work, run_step
 
 A, B = Item("/in/a.jpg", "1", "a.jpg"), Item("/in/b.jpg", "1", "b.jpg")
 
 
-def start(path, *items, task="caption", retry=False, **settings):
+def start(path, *items, task=CaptionJob, retry=False, **settings):
     folder = JobFolder(str(path), task, {"prompt": "p"} | settings, lambda: None)
-    return folder, list(missing(folder, map(replace, items), retry).values())
+    return folder, list(remaining_items(folder, map(replace, items), retry).values())
 
 
 def row(item, status="ok", **more):
@@ -83,7 +84,7 @@ def test_other_settings_and_a_second_job_are_refused(tmp_path):
     with pytest.raises(JobError, match="prompt was 'p', and is now 'q'"):
         start(tmp_path, A, prompt="q")
     with pytest.raises(JobError, match=r"task was 'caption', and is now 'parse'\. "):
-        start(tmp_path, A, task="parse", prompt=None)
+        start(tmp_path, A, task=ParseJob, prompt=None)
     with locked(str(tmp_path)), pytest.raises(JobError, match="another job"), locked(str(tmp_path)):
         pass
     (tmp_path / "job.json").write_text('{"format_version": 2}')
@@ -95,19 +96,19 @@ def test_a_document_goes_on_at_its_missing_pages_and_is_put_together_in_order(tm
     def page(number, status="ok"):
         return row(A, status, page=number, pages=3, markdown=f"page {number}")
 
-    start(tmp_path, A, task="parse")[0].commit([page(2), page(1, "failed")])
-    folder, (item,) = start(tmp_path, A, task="parse")
-    assert item.done == {1, 2}
-    documents = Documents(folder)
+    start(tmp_path, A, task=ParseJob)[0].commit([page(2), page(1, "failed")])
+    folder, (item,) = start(tmp_path, A, task=ParseJob)
+    assert item.done_pages == {1, 2}
+    documents = DocumentWriter(folder)
     folder.commit([page(0)])
     documents.add([page(0)])
     assert (tmp_path / "markdown/a.md").read_text() == "page 0\n\n<!-- page 1 failed -->\n\npage 2\n"
 
-    folder, (item,) = start(tmp_path, A, task="parse", retry=True)
-    assert (item.done, (tmp_path / "markdown/a.md").exists()) == ({0, 2}, False)
+    folder, (item,) = start(tmp_path, A, task=ParseJob, retry=True)
+    assert (item.done_pages, (tmp_path / "markdown/a.md").exists()) == ({0, 2}, False)
     folder.commit([page(1)])
     # As if the job had been killed before it wrote the file.
-    Documents(start(tmp_path, A, task="parse")[0])
+    DocumentWriter(start(tmp_path, A, task=ParseJob)[0])
     assert (tmp_path / "markdown/a.md").read_text() == "page 0\n\npage 1\n\npage 2\n"
 
 
@@ -156,7 +157,7 @@ async def test_a_dead_engine_is_no_rows_fault():
         raise Unavailable("The engine has died.")
 
     with pytest.raises(JobError, match="engine has died"):
-        await attempt("decoder", Work("key", 1), dead)
+        await run_step("decoder", Work("key", 1), dead)
 
 
 async def test_a_row_that_a_working_encoder_fails_on_is_blamed():
@@ -167,12 +168,12 @@ async def test_a_row_that_a_working_encoder_fails_on_is_blamed():
             raise Unavailable("Out of memory.", "encoder_failed")
         return work.finished()
 
-    step = Checked(encode)
-    outcomes = [(await attempt("encoder", Work(key, 1), step)).fields.get("error") for key in ("a", "huge")]
+    step = ProbedStep(encode)
+    outcomes = [(await run_step("encoder", Work(key, 1), step)).fields.get("error") for key in ("a", "huge")]
     assert outcomes == [None, "encoder: Out of memory."]
     broken |= {"a", "b"}
     with pytest.raises(JobError):
-        await attempt("encoder", Work("b", 1), step)
+        await run_step("encoder", Work("b", 1), step)
 
 
 def test_a_worker_that_dies_as_it_loads_ends_the_job(tmp_path):

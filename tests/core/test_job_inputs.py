@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from triptych.chat.job import CaptionJob
 from triptych.errors import JobError
 from triptych.jobs.inputs import Inputs, with_contents
 
@@ -28,7 +29,7 @@ def folder(tmp_path):
 
 
 def found(folder, *places):
-    return list(Inputs("caption", str(folder / "out"), 1000).items([str(folder / place) for place in places]))
+    return list(Inputs(CaptionJob, str(folder / "out"), 1000).items([str(folder / place) for place in places]))
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,15 @@ import threading
 import pytest
 
 from tests.servers import s3_server
+from triptych.chat.job import CaptionJob
+from triptych.documents.job import ParseJob
 from triptych.errors import JobError
 from triptych.jobs import storage
-from triptych.jobs.exports import Documents, export
+from triptych.jobs.exports import DocumentWriter, export
 from triptych.jobs.folder import JobFolder
 from triptych.jobs.inputs import Inputs, with_contents
 from triptych.jobs.items import Item, read_item
-from triptych.jobs.work import Work, attempt
+from triptych.jobs.work import Work, run_step
 from triptych.settings import Limits
 
 DATA = bytes(range(250)) * 4
@@ -32,12 +34,12 @@ async def outcome(uri):
     async def read(work):
         return work.finished(data=await read_item(work.payload, Limits()))
 
-    fields = (await attempt("media", Work(uri, Item(uri)), read)).fields
+    fields = (await run_step("media", Work(uri, Item(uri)), read)).fields
     return fields.get("error") or fields["data"]
 
 
 def listed(place):
-    return list(Inputs("caption", "/no/output", 10**6).items([place]))
+    return list(Inputs(CaptionJob, "/no/output", 10**6).items([place]))
 
 
 async def test_a_503_that_passes_costs_nothing(s3):
@@ -110,7 +112,7 @@ async def test_a_disk_that_fails_stops_the_job(tmp_path, monkeypatch):
         await outcome(str(tmp_path / "a.jpg"))
 
 
-@pytest.mark.parametrize(("task", "pattern"), [("caption", "out/txt/{}.txt"), ("parse", "out/markdown/{}.md")])
+@pytest.mark.parametrize(("task", "pattern"), [(CaptionJob, "out/txt/{}.txt"), (ParseJob, "out/markdown/{}.md")])
 def test_output_files_are_written_concurrently_with_one_request_each(s3, task, pattern):
     keys = [pattern.format(n) for n in range(12)]
     rows = [
@@ -127,8 +129,8 @@ def test_output_files_are_written_concurrently_with_one_request_each(s3, task, p
             together.wait()
 
     s3.fault = wait_for_the_others
-    if task == "parse":
-        Documents(folder)
+    if task is ParseJob:
+        DocumentWriter(folder)
     else:
         export(folder, "txt")
     assert not together.broken

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from benchmarks.pdfs import pdf, prose, text
-from deployments.api.ocr_pages import PageWriter
 from deployments.api.ocr_schema import OcrRequest
 from tests import tiny
 from tests.documents import form, numbered
@@ -19,6 +18,7 @@ from tests.pipeline import PAGES, THREADS
 from triptych.chat.encoder import Encoder
 from triptych.documents.calls import LayOutPage
 from triptych.documents.task import ParseTask
+from triptych.documents.writer import PageWriter
 from triptych.errors import BadRequest
 from triptych.graph.client import LocalBackend, StageClient
 from triptych.graph.kind import TaskContext
@@ -97,7 +97,7 @@ class Scripted:
 
     async def stream(self, data, task=None, **options):
         request = OcrRequest(model="m", document={"document_url": data_url(data)}, **options)
-        task, writer = task or ParseTask(self.task_context, 2, 4), PageWriter(request)
+        task, writer = task or ParseTask(self.task_context, 2, 4), PageWriter(request.writer_options())
         opened = await task.open(request.document.file(), None, request.wanted())
         async with aclosing(task.run(*opened, request.options(None), Timing())) as pages:
             async for page in pages:

@@ -18,7 +18,7 @@ from triptych.batches.input import check_input, read_request
 from triptych.errors import BadRequest, JobError
 from triptych.jobs import tables
 from triptych.jobs.items import Item
-from triptych.jobs.names import Names
+from triptych.jobs.names import UniqueNames
 from triptych.media.fetch import decode_data_url
 from triptych.models.nemotron_parse.tabular import read_tabular
 
@@ -116,7 +116,7 @@ def test_a_batchs_requests_are_found_again_and_a_faulty_line_is_named(tmp_path_f
 
 @given(st.lists(st.text("aA./\\\0é", max_size=12)))
 def test_output_names_stay_inside_their_folder_and_apart(wanted):
-    names = Names()
-    given_names = [names.give(Item(str(n), name=name)) for n, name in enumerate(wanted)]
+    names = UniqueNames()
+    given_names = [names.assign(Item(str(n), name=name)) for n, name in enumerate(wanted)]
     assert len({name.casefold() for name in given_names}) == len(wanted)
     assert not any({"..", "/"} & set(PurePosixPath(name).parts) or "\0" in name for name in given_names)

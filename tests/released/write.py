@@ -29,6 +29,8 @@ from tests.pictures import data_url, saved
 from triptych.batches.batches import Batches
 from triptych.batches.database import Database
 from triptych.batches.files import Files
+from triptych.chat.job import CaptionJob
+from triptych.documents.job import ParseJob
 from triptych.jobs.folder import JobFolder
 
 COLOURS = {"red": "1 0 0", "green": "0 0.5 0", "blue": "0 0 1"}
@@ -112,7 +114,8 @@ def write_job(root, task, arguments, is_kept, lost_files):
     subprocess.run(command, check=True)
     rows = pq.read_table(output / "data").to_pylist()
     settings = json.loads((output / "job.json").read_text())["settings"]
-    JobFolder(str(output), task, settings, lambda: None).prune(list(rows[0].keys() - {"status"}), is_kept)
+    job_type = {job.name: job for job in (CaptionJob, ParseJob)}[task]
+    JobFolder(str(output), job_type, settings, lambda: None).prune(list(rows[0].keys() - {"status"}), is_kept)
     for name in lost_files:
         (output / name).unlink()
     return rows

@@ -1,64 +1,105 @@
-"""The chat task's steps for one medium, in the order in which a job's stages run them."""
+"""The caption job: the chat task's steps, for one image or video in each row."""
 
+from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Any, ClassVar
 
+import pyarrow as pa
+
+from triptych.chat.calls import ChatMedia
+from triptych.chat.task import ChatTask, MediaPart
 from triptych.errors import BadRequest
-from triptych.jobs.items import VIDEOS, Item, suffix
+from triptych.graph.calls import Call
+from triptych.graph.kind import TaskContext
+from triptych.graph.media_stage import MEDIA
+from triptych.jobs.items import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Item, suffix
+from triptych.jobs.job import Job, Step, TextFiles
 from triptych.jobs.work import Work
-from triptych.models.model import Model
-from triptych.types import ChatOptions, ClipOptions, ClipRef, Detail, Document, MediaSource, Message
-
-if TYPE_CHECKING:
-    from triptych.chat.decoder import Decoder
-    from triptych.chat.encoder import Encoder
-    from triptych.chat.processor import MediaProcessor
+from triptych.types import ChatOptions, ClipOptions, ClipRef, ClipUrl, Detail, Document, ImageUrl, MediaSource, Message
 
 
 @dataclass(frozen=True)
-class Captioning:
-    model: Model
+class CheckFile(Call[ChatMedia, BadRequest | None]):
+    """Returns the reason why a file's header rules it out, if it does."""
+
+    stage = MEDIA
+    data: bytes | ClipRef
+
+    async def run(self, media: ChatMedia) -> BadRequest | None:
+        try:
+            await media.threads.run(lambda: media.processor.check(MediaSource("", self.data, "auto")))
+        except BadRequest as error:
+            return error
+        return None
+
+
+@dataclass(frozen=True)
+class CaptionJob(Job):
+    name = "caption"
+    suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+    columns: ClassVar = {"caption": pa.string(), "finish_reason": pa.string()}
+    text_files = TextFiles("caption", "txt", ".txt")
+    takes_prompts = True
+
     prompt: str | None
     detail: Detail
-    options: ChatOptions
+    schema: dict[str, Any] | None
+    max_tokens: int
 
-    def check(self, media: "MediaProcessor") -> None:
-        """Refuses what would fail every row."""
-        media.prompt([Message("user", (self.prompt or "Describe it.",))], self.options)
+    @property
+    def steps(self) -> Mapping[str, Step]:
+        return {"encoder": self.encode, "decoder": self.generate}
 
-    def prepare(self, media: "MediaProcessor", work: Work, data: bytes) -> Work:
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {
+            "prompt": self.prompt,
+            "detail": self.detail,
+            "schema": self.schema,
+            "max_tokens": self.max_tokens,
+            "max_video_frames": self.limits.max_video_frames,
+            "video_positions": self.kind.model.settings.video_positions,
+        }
+
+    async def check(self, context: TaskContext) -> None:
+        await ChatTask(context).preprocess([Message("user", (self.prompt or "Describe it.",))], self._options)
+
+    async def preprocess(self, context: TaskContext, work: Work, data: bytes) -> Work:
         item: Item = work.payload
-        media_info, pieces = media.prepare(self._blob(media, item, data))
-        words = item.prompt or self.prompt or f"Describe this {media_info.kind}."
-        prompt = media.prompt([Message("user", (media_info, words))], self.options)
-        return replace(work, payload=(prompt, media_info.adapter, pieces))
+        part = await self._image_or_video(context, item, data)
+        modality = "video" if isinstance(part, ClipUrl) else "image"
+        text = item.prompt or self.prompt or f"Describe this {modality}."
+        prompt, media = await ChatTask(context).preprocess([Message("user", (part, text))], self._options)
+        return replace(work, payload=(prompt, media))
 
-    async def encode(self, encoder: "Encoder", work: Work) -> Work:
-        prompt, adapter, pieces = work.payload
-        return replace(work, payload=(prompt, await encoder.encode(pieces, adapter)))
+    async def encode(self, context: TaskContext, work: Work) -> Work:
+        prompt, media = work.payload
+        return replace(work, payload=(prompt, await ChatTask(context).encode(media)))
 
-    async def decode(self, decoder: "Decoder", work: Work) -> Work:
-        (prompt, embeddings), text = work.payload, ""
-        async with aclosing(decoder.generate(prompt, [embeddings], self.options)) as chunks:
+    async def generate(self, context: TaskContext, work: Work) -> Work:
+        prompt, embeddings = work.payload
+        caption = ""
+        async with aclosing(ChatTask(context).generate(prompt, embeddings, self._options)) as chunks:
             async for chunk in chunks:
-                text += chunk.delta.content
-        return work.finished(caption=text.strip(), finish_reason=chunk.finish_reason)
+                caption += chunk.delta.content
+        return work.finished(caption=caption.strip(), finish_reason=chunk.finish_reason)
 
-    def _blob(self, media: "MediaProcessor", item: Item, data: bytes) -> MediaSource:
-        """An image or a video, by its content. If it is neither, its name says which fault to report."""
-        image = self.model.media_source(data, self.detail, self.options.adapter)
-        try:
-            media.check(image)
-            return image
-        except BadRequest as no_image:
-            clip = ClipRef(Document(image.key, len(data), data), ClipOptions("video"))
-            video = self.model.media_source(clip, self.detail, self.options.adapter)
-            try:
-                media.check(video)
-            except BadRequest as no_video:
-                is_video = suffix(item.source) in VIDEOS or no_video.code != "invalid_video"
-                raise (no_video if is_video and no_image.code == "invalid_image" else no_image) from None
-            if "video" not in self.model.family_spec.modalities or no_image.code != "invalid_image":
-                raise BadRequest(f"model '{self.model.name}' reads no video.") from None
-            return video
+    @property
+    def _options(self) -> ChatOptions:
+        return ChatOptions(self.max_tokens, seed=0, schema=self.schema, adapter=self.adapter)
+
+    async def _image_or_video(self, context: TaskContext, item: Item, data: bytes) -> MediaPart:
+        """The content decides. If the file is neither, its suffix decides which of the two errors is reported."""
+        image_error = await context.client.call(CheckFile(data))
+        if not image_error:
+            return ImageUrl(data, self.detail, param="")
+        is_bad_image = image_error.code != "invalid_image"  # It is an image, but too large, for instance.
+        options = ClipOptions("video")
+        video_error = await context.client.call(CheckFile(ClipRef(Document("", len(data), data), options)))
+        if video_error:
+            is_bad_video = suffix(item.source) in VIDEO_SUFFIXES or video_error.code != "invalid_video"
+            raise video_error if is_bad_video and not is_bad_image else image_error
+        if is_bad_image or "video" not in context.model.family_spec.modalities:
+            raise BadRequest(f"model '{context.model.name}' reads no video.")
+        return ClipUrl(data, self.detail, options, param="")

@@ -16,6 +16,16 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class CheckParser(Call[ChatMedia, None]):
+    """Refuses a model that does not parse pages."""
+
+    stage = MEDIA
+
+    async def run(self, media: ChatMedia) -> None:
+        media.processor.check_parses()
+
+
+@dataclass(frozen=True)
 class ReadPage(Call["Decoder", ParserOutput]):
     stage = "decoder"
     gives_way = True

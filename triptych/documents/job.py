@@ -1,58 +1,94 @@
-"""The parse task's steps for one page, in the order in which a job's stages run them."""
+"""The parse job: the parse task's steps, for one page in each row."""
 
 import asyncio
-from collections.abc import Callable
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
-from triptych.documents.task import blank_page, upright
+import pyarrow as pa
+
+from triptych.documents.calls import CheckParser
+from triptych.documents.task import ParseTask, RotationResult, blank_page, read_upright
+from triptych.documents.writer import PageWriter, WriterOptions
+from triptych.graph.kind import TaskContext
+from triptych.jobs.items import DOCUMENT_SUFFIXES
+from triptych.jobs.job import Job, Step, TextFiles
 from triptych.jobs.work import Work
-from triptych.models.model import Model
 from triptych.text.page import Page
-from triptych.types import Document, PageInfo, PageOptions, PageRef, ParserOutput
-
-if TYPE_CHECKING:
-    from triptych.chat.decoder import Decoder
-    from triptych.chat.encoder import Encoder
-    from triptych.chat.processor import MediaProcessor
+from triptych.types import PageOptions, PageRef
 
 
 @dataclass(frozen=True)
-class Parsing:
-    """`columns` gives a finished page's fields."""
+class ParseJob(Job):
+    name = "parse"
+    suffixes = DOCUMENT_SUFFIXES
+    columns: ClassVar = {
+        "page": pa.int64(),
+        "markdown": pa.string(),
+        "pages": pa.int64(),
+        "page_status": pa.string(),
+        "blocks": pa.string(),
+    }
+    failed_values: ClassVar = {"page_status": "failed"}
+    text_files = TextFiles("markdown", "markdown", ".md")
+    has_pages = True
+    ends_in_media = True
 
-    model: Model
-    options: PageOptions
-    columns: Callable[[Page], dict[str, Any]]
+    max_tokens: int | None
 
-    def check(self, media: "MediaProcessor") -> None:
-        media.check_parses()
+    @property
+    def steps(self) -> Mapping[str, Step]:
+        return {"encoder": self.encode, "decoder": self.read}
 
-    def prepare(self, media: "MediaProcessor", work: Work, data: Document) -> Work:
-        """Rows cannot flow back. So a page whose direction is in doubt is drawn at each likely turn."""
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"max_tokens": self.max_tokens}
 
-        def drawn(attempt: int) -> Any:
-            return media.prepare(
-                self.model.media_source(PageRef(data, work.fields["page"], attempt), "high", self.options.adapter)
-            )
+    async def check(self, context: TaskContext) -> None:
+        await context.client.call(CheckParser())
 
-        first = drawn(0)
-        if (page_info := first[0].page).blank:
-            return work.finished(**self.columns(blank_page(work.fields["page"], page_info)))
-        return replace(work, payload=[first, *map(drawn, range(1, len(page_info.rotations)))])
+    async def preprocess(self, context: TaskContext, work: Work, data: bytes) -> Work:
+        """Rows cannot flow back, so a page whose orientation is in doubt is rendered now at each likely rotation."""
+        task = _task(context)
+        document = replace(work.document(data), data=await context.client.backend.put(data))
+        index = work.fields["page"]
+        renders = [await task.render(PageRef(document, index, 0), self._options)]
+        page_info = renders[0].info.page
+        assert page_info
+        if page_info.blank:
+            return work.finished(**_columns(blank_page(index, page_info)))
+        for attempt in range(1, len(page_info.rotations)):
+            renders.append(await task.render(PageRef(document, index, attempt), self._options))
+        return replace(work, payload=renders)
 
-    async def encode(self, encoder: "Encoder", work: Work) -> Work:
-        return replace(work, payload=[(m, await encoder.encode(pieces, m.adapter)) for m, pieces in work.payload])
+    async def encode(self, context: TaskContext, work: Work) -> Work:
+        task = _task(context)
+        return replace(work, payload=[(render.info, await task.encode(render)) for render in work.payload])
 
-    async def decode(self, decoder: "Decoder", work: Work) -> Work:
-        from triptych.documents.layout import lay_out
+    async def read(self, context: TaskContext, work: Work) -> Work:
+        task = _task(context)
 
-        async def read(attempt: int) -> tuple[PageInfo, ParserOutput]:
+        async def read_rotation(attempt: int) -> RotationResult:
             media_info, embeddings = work.payload[attempt]
-            return media_info.page, await decoder.pages.read(media_info, [embeddings], self.options)
+            return await task.read(media_info, embeddings, self._options)
 
-        page_info, output = await upright(*await read(0), read)
-        page, dialect = work.fields["page"], decoder.pages.dialect
-        return work.finished(
-            **await asyncio.to_thread(lambda: self.columns(lay_out(page, page_info, output, dialect, None)))
-        )
+        result = await read_upright(read_rotation)
+        # The job asks for no images, so laying the page out needs none of the document's bytes.
+        page = await task.lay_out(PageRef(work.document(b""), work.fields["page"]), result, self._options)
+        return work.finished(**await asyncio.to_thread(_columns, page))
+
+    @property
+    def _options(self) -> PageOptions:
+        return PageOptions(self.max_tokens, adapter=self.adapter)
+
+
+def _task(context: TaskContext) -> ParseTask:
+    """Only `ParseTask.run` heeds these bounds. In a job, Ray Data bounds the pages in each stage."""
+    return ParseTask(context, max_rendered=1, max_in_flight=1)
+
+
+def _columns(page: Page) -> dict[str, Any]:
+    """They have the values that /v1/ocr gives by default."""
+    entry = PageWriter(WriterOptions()).write(page)
+    return {"markdown": entry["markdown"], "page_status": page.status, "blocks": json.dumps(entry["blocks"])}

@@ -1,1 +1,1 @@
-"""Bulk captioning and parsing: inputs, the steps for each row, and the output folder."""
+"""What every bulk job shares: its declaration, its inputs, its rows, and its output folder."""

@@ -19,10 +19,10 @@ _START, _SUCCESS = "start", "success"
 class CrashLog:
     """A row leaves a mark in `folder` while it runs. The worker that takes a dead one's place finds what is left.
 
-    With `fragile`, the worker holds a model, and so may die of every row for no fault of theirs.
+    With `holds_model`, the worker holds a model, and so may die of every row for no fault of theirs.
     """
 
-    def __init__(self, folder: Path, fragile: bool = False) -> None:
+    def __init__(self, folder: Path, holds_model: bool = False) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._life, self._running = folder, secrets.token_hex(4), Counter[str]()
         self._crashes = Counter(mark.stem for mark in folder.iterdir())
@@ -31,7 +31,7 @@ class CrashLog:
         self._empty.set()
         guilty = sum(count > _SUSPECT for name, count in self._crashes.items() if name != _START)
         self._hopeless = self._crashes[_START] >= _MOST_STARTS
-        self._hopeless |= fragile and guilty >= _MOST_GUILTY and not self._crashes[_SUCCESS]
+        self._hopeless |= holds_model and guilty >= _MOST_GUILTY and not self._crashes[_SUCCESS]
 
     def check(self) -> None:
         if self._hopeless:

@@ -1,4 +1,4 @@
-"""The files that follow from a job's rows: Markdown for each document, and captions as trainers read them."""
+"""The files that are derived from a job's rows: a text file for each input, and tables as trainers read them."""
 
 import csv
 import io
@@ -8,62 +8,70 @@ from collections.abc import Iterable, Iterator
 
 from triptych.jobs import storage
 from triptych.jobs.folder import JobFolder, Row
-from triptych.jobs.items import Task
-from triptych.jobs.names import with_suffix
 
 
-def own_file(task: Task, name: str) -> str:
-    return f"markdown/{with_suffix(name, '.md')}" if task == "parse" else f"txt/{with_suffix(name, '.txt')}"
+def written_text_files(folder: JobFolder) -> set[str]:
+    """Their paths in the folder. An empty file is what a power cut leaves, and does not count."""
+    subfolder = folder.job_type.text_files.folder
+    versions = storage.files_under(f"{folder.uri}/{subfolder}")
+    # A version begins with the file's size.
+    return {f"{subfolder}/{name}" for name, version in versions.items() if not version.startswith("0")}
 
 
-def own_files(folder: JobFolder) -> set[str]:
-    """Those that are there. An empty one is what a power cut has left."""
-    kind = "markdown" if folder.task == "parse" else "txt"
-    return {
-        f"{kind}/{name}" for name, version in storage.files_under(f"{folder.uri}/{kind}").items() if version[0] != "0"
-    }
-
-
-class Documents:
-    """Holds each document's pages until it is whole, and then writes it."""
+class DocumentWriter:
+    """Holds each document's pages until all of them have rows, and then writes its text file."""
 
     def __init__(self, folder: JobFolder) -> None:
-        self._folder, self._open = folder, defaultdict[str, dict[int, str]](dict)
-        written = own_files(folder)
-        rows = folder.rows(["name", "page", "pages", "status", "markdown"])
-        self.add(row for row in rows if own_file("parse", row["name"]) not in written)
+        self._folder = folder
+        self._files = folder.job_type.text_files
+        self._unfinished: defaultdict[str, dict[int, str]] = defaultdict(dict)
+        written = written_text_files(folder)
+        rows = folder.rows(["name", "page", "pages", "status", self._files.column])
+        self.add(row for row in rows if self._files.path(row["name"]) not in written)
 
     def add(self, rows: Iterable[Row]) -> None:
-        """Only rows that are committed. A file that could not be opened has no pages, and gets no Markdown."""
-        self._folder.write_many(self._completed(rows))
+        """The rows must be committed already. A document that could not be opened has no pages, and gets no file."""
+        self._folder.write_many(self._completed_files(rows))
 
-    def _completed(self, rows: Iterable[Row]) -> Iterator[tuple[str, bytes]]:
-        for row in (row for row in rows if row["page"] is not None):
-            pages = self._open[row["name"]]
-            pages[row["page"]] = row["markdown"] if row["status"] == "ok" else f"<!-- page {row['page']} failed -->"
-            if len(self._open[row["name"]]) == row["pages"]:
-                text = "\n\n".join(text for _, text in sorted(self._open.pop(row["name"]).items()) if text)
-                yield own_file("parse", row["name"]), f"{text}\n".encode()
+    def _completed_files(self, rows: Iterable[Row]) -> Iterator[tuple[str, bytes]]:
+        for row in rows:
+            page = row["page"]
+            if page is None:
+                continue
+            pages = self._unfinished[row["name"]]
+            pages[page] = row[self._files.column] if row["status"] == "ok" else f"<!-- page {page} failed -->"
+            if len(pages) == row["pages"]:
+                del self._unfinished[row["name"]]
+                document = "\n\n".join(text for _, text in sorted(pages.items()) if text)
+                yield self._files.path(row["name"]), f"{document}\n".encode()
 
 
-def export(folder: JobFolder, kind: str) -> None:
-    """`kind` is txt, jsonl or csv. Failed rows are left out."""
-    rows = (row for row in folder.rows(["source", "name", "status", "caption"]) if row["status"] == "ok")
-    if kind == "txt":
-        written = own_files(folder)
-        files = ((own_file("caption", row["name"]), f"{row['caption']}\n".encode()) for row in rows)
-        folder.write_many(((name, data) for name, data in files if name not in written), durable=False)
+def export(folder: JobFolder, file_format: str) -> None:
+    """`file_format` is txt, jsonl or csv. Failed rows are left out."""
+    text_files = folder.job_type.text_files
+    column = text_files.column
+    rows = (row for row in folder.rows(["source", "name", "status", column]) if row["status"] == "ok")
+    if file_format == "txt":
+        written = written_text_files(folder)
+        files = ((text_files.path(row["name"]), f"{row[column]}\n".encode()) for row in rows)
+        folder.write_many(((path, data) for path, data in files if path not in written), durable=False)
         return
-    # A name that had to be changed leads to no image.
-    pairs = sorted((r["name"] if r["source"].endswith(r["name"]) else r["source"], r["caption"]) for r in rows)
-    text = io.StringIO()
-    if kind == "jsonl":
-        text.writelines(json.dumps({"file_name": name, "text": caption}) + "\n" for name, caption in pairs)
+    pairs = sorted((_input_path(row), row[column]) for row in rows)
+    table = io.StringIO()
+    if file_format == "jsonl":
+        table.writelines(json.dumps({"file_name": path, "text": text}) + "\n" for path, text in pairs)
     else:
-        csv.writer(text).writerows([("file_name", "text"), *(map(_as_text, pair) for pair in pairs)])
-    folder.write(f"metadata.{kind}", text.getvalue().encode())
+        writer = csv.writer(table)
+        writer.writerow(("file_name", "text"))
+        writer.writerows(map(_escape_formula, pair) for pair in pairs)
+    folder.write(f"metadata.{file_format}", table.getvalue().encode())
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run it as a formula."""
+def _input_path(row: Row) -> str:
+    """The row's name is its input's relative path, unless the name had to be changed to make it safe or unique."""
+    return row["name"] if row["source"].endswith(row["name"]) else row["source"]
+
+
+def _escape_formula(cell: str) -> str:
+    """A spreadsheet would run a cell that begins with one of these characters."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -14,8 +14,7 @@ import pyarrow.parquet as pq
 
 from triptych.errors import JobError
 from triptych.jobs import storage
-from triptych.jobs.items import Task
-from triptych.jobs.results import STORED
+from triptych.jobs.job import Job
 
 FORMAT_VERSION = 1
 _SCRATCH = ".triptych-drafts"
@@ -24,11 +23,15 @@ Row = dict[str, Any]
 
 
 class JobFolder:
-    """`hold` comes from the folder's lock. `counts` has the rows by status, once `prune` has read them."""
+    """`renew_lock` comes from the folder's lock. `counts` has the rows by status, once `prune` has read them."""
 
-    def __init__(self, uri: str, task: Task, settings: dict[str, Any], hold: Callable[[], None]) -> None:
-        self.uri, self.task, self.hold, self.counts = uri, task, hold, Counter[str]()
-        self._settings = json.loads(json.dumps({"task": task, **settings}))
+    def __init__(self, uri: str, job_type: type[Job], settings: dict[str, Any], renew_lock: Callable[[], None]) -> None:
+        self.uri = uri
+        self.job_type = job_type
+        self.renew_lock = renew_lock
+        self.counts: Counter[str] = Counter()
+        self._schema = pa.unify_schemas([job_type.input_schema(), job_type.result_schema()])
+        self._settings = json.loads(json.dumps({"task": job_type.name, **settings}))
         self._check_settings()
         for name in storage.files_under(f"{uri}/{_SCRATCH}"):
             storage.delete(f"{uri}/{_SCRATCH}/{name}")
@@ -51,12 +54,12 @@ class JobFolder:
 
     def commit(self, rows: list[Row]) -> None:
         name = f"data/part-{time.time_ns()}-{secrets.token_hex(4)}.parquet"
-        self._write_table(name, pa.Table.from_pylist(rows, STORED[self.task]))
+        self._write_table(name, pa.Table.from_pylist(rows, self._schema))
         self.counts.update(row["status"] for row in rows)
         self._save_summary()
 
     def write(self, name: str, data: bytes, durable: bool = True) -> None:
-        self.hold()
+        self.renew_lock()
         storage.write(f"{self.uri}/{name}", data, f"{self.uri}/{_SCRATCH}", durable)
 
     def write_many(self, files: Iterable[tuple[str, bytes]], durable: bool = True) -> None:
@@ -69,11 +72,11 @@ class JobFolder:
         remaining = iter(files)
         with ThreadPoolExecutor(storage.MAX_CONCURRENT_REQUESTS) as pool:
             while chunk := list(islice(remaining, 4 * storage.MAX_CONCURRENT_REQUESTS)):
-                self.hold()
+                self.renew_lock()
                 list(pool.map(write, chunk))
 
     def delete(self, name: str) -> None:
-        self.hold()
+        self.renew_lock()
         storage.delete(f"{self.uri}/{name}")
 
     def _parts(self) -> list[str]:
@@ -83,14 +86,14 @@ class JobFolder:
         parts = self._parts()
         with ThreadPoolExecutor(16) as pool:
             for names in (parts[at : at + 16] for at in range(0, len(parts), 16)):
-                self.hold()
+                self.renew_lock()
                 yield from zip(names, pool.map(self._read, names, [columns] * len(names)), strict=True)
 
     def _read(self, name: str, columns: list[str] | None) -> pa.Table:
         try:
             with storage.open_file(f"{self.uri}/{name}") as file:
                 table = pq.ParquetFile(file, pre_buffer=False).read(columns, use_threads=False)
-            return table.select(columns or STORED[self.task].names)
+            return table.select(columns or self._schema.names)
         except (pa.ArrowException, KeyError) as error:
             raise JobError(f"{self.uri}/{name} is damaged ({error}). Delete it to have its rows redone") from None
 

@@ -10,7 +10,8 @@ from pyarrow.fs import FileType
 
 from triptych.errors import JobError
 from triptych.jobs import shards, storage, tables
-from triptych.jobs.items import SUFFIXES, Item, Task, is_hidden, is_url, suffix
+from triptych.jobs.items import Item, is_hidden, is_url, suffix
+from triptych.jobs.job import Job
 from triptych.jobs.manifests import manifest_contents, manifest_items
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
@@ -20,9 +21,9 @@ _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 class Inputs:
     """`skipped` counts the files in folders that are of no kind that the task reads."""
 
-    task: Task
+    job_type: type[Job]
     output: str
-    most_bytes: int
+    max_bytes: int
     skipped: int = 0
 
     def items(self, places: Sequence[str]) -> Iterator[Item]:
@@ -31,13 +32,13 @@ class Inputs:
             try:
                 for item in self._at(place):
                     count += 1
-                    if item.prompt and self.task == "caption":
+                    if item.prompt and self.job_type.takes_prompts:
                         item.version += f"+{hashlib.sha256(item.prompt.encode(errors='replace')).hexdigest()[:16]}"
                     yield _storable(item)
             except (OSError, ValueError, re.error) as error:
                 raise JobError(f"cannot read {place}: {error}") from None
             if not count:
-                raise JobError(f"{place} has nothing to {self.task}")
+                raise JobError(f"{place} has nothing to {self.job_type.name}")
 
     def _at(self, place: str) -> Iterator[Item]:
         if is_url(place):
@@ -65,14 +66,14 @@ class Inputs:
             elif matches.fullmatch(name):
                 # A folder's own metadata.csv is no input, unless a pattern asks for its kind.
                 asked = pattern and suffix(pattern) == suffix(name)
-                if asked or suffix(name) in SUFFIXES[self.task] or name.lower().endswith(shards.SUFFIXES):
+                if asked or suffix(name) in self.job_type.suffixes or name.lower().endswith(shards.SUFFIXES):
                     yield from self._file(file, name, version)
                 else:
                     self.skipped += 1
 
     def _file(self, uri: str, name: str, version: str) -> Iterator[Item]:
         if uri.lower().endswith(shards.SUFFIXES):
-            yield from shards.shard_items(uri, version, SUFFIXES[self.task], self.most_bytes)
+            yield from shards.shard_items(uri, version, self.job_type.suffixes, self.max_bytes)
         elif tables.is_manifest(uri):
             yield from manifest_items(uri)
         else:
@@ -84,12 +85,14 @@ def _storable(item: Item) -> Item:
     source, prompt = (text.encode(errors="backslashreplace").decode() for text in (item.source, item.prompt or ""))
     if (source, prompt) == (item.source, item.prompt or ""):
         return item
-    return replace(item, source=source, prompt=prompt or None, inside=False, fault="its name or prompt is not UTF-8.")
+    return replace(
+        item, source=source, prompt=prompt or None, is_embedded=False, fault="its name or prompt is not UTF-8."
+    )
 
 
 def with_contents(items: Sequence[Item]) -> Iterator[Item]:
     """All are inside one file, which is read once from start to end, or none is."""
-    if not (container := items[0].inside and items[0].origin):
+    if not (container := items[0].is_embedded and items[0].origin):
         yield from items
         return
     waiting = {item.source: item for item in items}

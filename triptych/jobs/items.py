@@ -3,7 +3,6 @@
 import asyncio
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Literal
 
 from pyarrow.fs import FileType
 
@@ -12,32 +11,33 @@ from triptych.jobs import storage
 from triptych.media.fetch import Fetcher
 from triptych.settings import Limits
 
-Task = Literal["caption", "parse"]
-
-IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"}
-IMAGES |= {".jp2", ".j2k", ".j2c", ".jpf", ".jpx", ".pbm", ".pgm", ".ppm", ".pnm"}
-VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".flv", ".wmv", ".ogv", ".3gp"}
-SUFFIXES: dict[Task, set[str]] = {"caption": IMAGES | VIDEOS, "parse": IMAGES | {".pdf"}}
+IMAGE_SUFFIXES = {
+    ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif",
+    ".jp2", ".j2k", ".j2c", ".jpf", ".jpx", ".pbm", ".pgm", ".ppm", ".pnm",
+}  # fmt: skip
+VIDEO_SUFFIXES = {
+    ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".flv", ".wmv", ".ogv", ".3gp",
+}  # fmt: skip
+DOCUMENT_SUFFIXES = IMAGE_SUFFIXES | {".pdf"}
 
 
 @dataclass(slots=True)
 class Item:
-    """`version` is that of its bytes, and after a + that of its own prompt. Its output files follow `name`.
-
-    `origin` is the manifest or the shard that has it. If that also holds its bytes, it is `inside`, and gets its `data`
-    from there. One with a `fault` fails for that reason. Of a document's `pages`, those in `done` have results.
-    """
-
     source: str
+    # It changes with the item's bytes. After a "+" comes a digest of the item's own prompt, if it has one.
     version: str = ""
+    # The item's output files are named after this.
     name: str = ""
     prompt: str | None = None
+    # The manifest or the shard that lists the item. If that file also holds the item's bytes, the item is embedded.
     origin: str = ""
-    inside: bool = False
+    is_embedded: bool = False
     data: bytes | None = None
+    # The item's row fails with this message, and nothing is read.
     fault: str | None = None
+    # For a document that an earlier run began: its page count, and the pages that have rows.
     pages: int | None = None
-    done: frozenset[int] = frozenset()
+    done_pages: frozenset[int] = frozenset()
 
 
 def suffix(path: str) -> str:
@@ -45,7 +45,7 @@ def suffix(path: str) -> str:
 
 
 def is_hidden(path: str) -> bool:
-    """Such as the ._ twin that macOS gives each file in an archive."""
+    """Hidden files include the `._` companion that macOS adds for each file in an archive."""
     return any(part.startswith(".") and part not in (".", "..") for part in path.split("/"))
 
 
@@ -63,12 +63,12 @@ async def read_item(item: Item, limits: Limits) -> bytes:
     return await asyncio.to_thread(_read_file, item.source, limits.max_body_bytes)
 
 
-def _read_file(uri: str, most: int) -> bytes:
+def _read_file(uri: str, max_bytes: int) -> bytes:
     try:
         if (info := storage.stat(uri)).type != FileType.File:
             raise BadRequest("there is no such file.")
-        if info.size > most:
-            raise BadRequest(f"the file is over the limit of {most:,} bytes.")
+        if info.size > max_bytes:
+            raise BadRequest(f"the file is over the limit of {max_bytes:,} bytes.")
         return storage.read(uri)
     except (OSError, ValueError) as error:
         raise BadRequest(f"the file cannot be read: {error}") from None

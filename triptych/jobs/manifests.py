@@ -40,7 +40,7 @@ def _item(uri: str, number: int, row: tables.Row) -> Item:
             raise BadRequest(row)
         item.prompt = str(row.get(tables.PROMPT) or "").replace("\r\n", "\n").strip() or None
         if isinstance(value := _media(row), bytes):
-            item.data, item.inside, item.version = value, True, hashlib.sha256(value).hexdigest()[:16]
+            item.data, item.is_embedded, item.version = value, True, hashlib.sha256(value).hexdigest()[:16]
         elif is_url(value):
             item.source, item.name = value, unquote(posixpath.basename(urlsplit(value).path)) or item.name
         else:
@@ -77,7 +77,7 @@ def _joined(folder: str, path: str) -> str:
 
 def _finished(item: Item) -> Item:
     item.data = None
-    if item.inside or item.fault or is_url(item.source):
+    if item.is_embedded or item.fault or is_url(item.source):
         return item
     # Windows writes its own separator, and macOS its own form of accents.
     slashed = item.source.replace("\\", "/")

@@ -11,14 +11,14 @@ from triptych.jobs.items import Item
 _MOST_BYTES, _MOST_DEPTH = 200, 12
 
 
-class Names:
+class UniqueNames:
     def __init__(self) -> None:
         self._taken: set[str] = set()
 
     def reserve(self, name: str) -> None:
         self._taken.add(_folded(name))
 
-    def give(self, item: Item) -> str:
+    def assign(self, item: Item) -> str:
         """Its own name if that is free, and otherwise with a mark before the suffix."""
         parts = [_safe(part) for part in item.name.split("/") if part.strip(". ")][-_MOST_DEPTH:]
         # A folder must not take the name of another item's file.

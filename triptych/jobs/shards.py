@@ -15,13 +15,13 @@ SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _DAMAGE = tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error
 
 
-def shard_items(uri: str, version: str, wanted: Collection[str], most_bytes: int) -> Iterator[Item]:
+def shard_items(uri: str, version: str, wanted: Collection[str], max_bytes: int) -> Iterator[Item]:
     """Its members with one of the `wanted` suffixes. A damaged shard is one more item, which fails."""
     try:
         for source, member, _ in _members(uri):
             if suffix(member.name) in wanted and not is_hidden(member.name):
-                fault = f"the file is over the limit of {most_bytes:,} bytes." if member.size > most_bytes else None
-                yield Item(source, version, member.name, origin=uri, inside=not fault, fault=fault)
+                fault = f"the file is over the limit of {max_bytes:,} bytes." if member.size > max_bytes else None
+                yield Item(source, version, member.name, origin=uri, is_embedded=not fault, fault=fault)
     except _DAMAGE as error:
         yield Item(uri, version, "shard", origin=uri, fault=f"the shard is damaged or cut off: {error}")
 

@@ -15,7 +15,7 @@ import pyarrow.parquet
 
 from triptych.errors import JobError
 from triptych.jobs import storage
-from triptych.jobs.items import SUFFIXES, is_url, suffix
+from triptych.jobs.items import DOCUMENT_SUFFIXES, VIDEO_SUFFIXES, is_url, suffix
 
 # Beside one of these, `source` says where the file came from, and not where it is.
 TYPED_COLUMNS = (
@@ -52,7 +52,7 @@ def is_manifest(uri: str) -> bool:
             head = text.read(2**16).replace("\0", "").lstrip("\xef\xbb\xbf\xff\xfe")
     except _GZIP_DAMAGE as error:
         raise JobError(f"cannot read {uri}: {error}") from None
-    media = SUFFIXES["caption"] | SUFFIXES["parse"]
+    media = DOCUMENT_SUFFIXES | VIDEO_SUFFIXES
     lines = list(islice(_entries(io.StringIO(head, newline="")), _HEAD_LINES))
     return not lines or any(is_url(line) or line.startswith(storage.S3) or suffix(line) in media for line in lines)
 

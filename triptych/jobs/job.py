@@ -1,0 +1,93 @@
+"""What a job declares. The Ray Data pipeline and the output folder are built from this alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Set
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from triptych.graph.kind import ModelKind, TaskContext
+from triptych.jobs.names import with_suffix
+from triptych.jobs.work import Work
+from triptych.settings import Limits
+
+Step = Callable[[TaskContext, Work], Awaitable[Work]]
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    """Where the text in a result's `column` is written, as one file for each input."""
+
+    column: str
+    folder: str
+    suffix: str
+
+    def path(self, name: str) -> str:
+        return f"{self.folder}/{with_suffix(name, self.suffix)}"
+
+
+@dataclass(frozen=True)
+class Job(ABC):
+    """A subclass is a kind of job, and an instance is one run of it, with its model and its options.
+
+    A row goes through `preprocess` on a CPU worker, and then through one step for each of the model's stages. A step's
+    context reaches only the stages of the actor that runs it. Each step replaces the row's payload, which is copied to
+    the next actor, so it should keep only what later steps need.
+    """
+
+    # A verb. It is stored in job.json, and messages use it, as in "has nothing to caption".
+    name: ClassVar[str]
+    # The files that the job takes from a folder or a shard.
+    suffixes: ClassVar[Set[str]]
+    # The result's columns, after `status` and `error`, and the values that a failed row has in them.
+    columns: ClassVar[Mapping[str, pa.DataType]]
+    failed_values: ClassVar[Mapping[str, Any]] = {}
+    text_files: ClassVar[TextFiles] = TextFiles("text", "txt", ".txt")
+    # A manifest's `prompt` column is stored with the row, and a row whose prompt has changed is redone.
+    takes_prompts: ClassVar[bool] = False
+    # Each input is a document, and becomes a row for each page. `columns` must then have `page` and `pages`.
+    has_pages: ClassVar[bool] = False
+    # The last step calls the `media` stage too, so its actor also loads the processor.
+    ends_in_media: ClassVar[bool] = False
+
+    kind: ModelKind
+    limits: Limits
+    adapter: str | None
+
+    async def check(self, context: TaskContext) -> None:  # noqa: B027 (a job need not have a check)
+        """Raises `BadRequest` for options that would fail every row. Each CPU worker calls it as it starts."""
+
+    async def preprocess(self, context: TaskContext, work: Work, data: bytes) -> Work:
+        """The step of the `media` stage. `work.payload` is the input's `Item`, and `data` is its content."""
+        return replace(work, payload=data)
+
+    @property
+    @abstractmethod
+    def steps(self) -> Mapping[str, Step]:
+        """A step for each of the model's stages, by the stage's name. The last one returns `work.finished(...)`."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Everything that the results depend on. An output folder that holds rows refuses other settings."""
+        model = self.kind.model
+        return {
+            "model": model.checkpoint.source,
+            "revision": model.checkpoint.revision,
+            "adapter": model.adapters[self.adapter].checkpoint.revision if self.adapter else None,
+            "weights": model.settings.weights,
+            "dtype": [model.settings.dtype_of(stage) for group in self.kind.groups for stage in group.stages],
+            "quantization": model.settings.decoder.quantization,
+        }
+
+    @classmethod
+    def input_schema(cls) -> pa.Schema:
+        """The stored columns that are copied from the fields of a row's `Item`."""
+        names = ["source", "version", "name", "origin"]
+        if cls.takes_prompts:
+            names.append("prompt")
+        return pa.schema(dict.fromkeys(names, pa.string()))
+
+    @classmethod
+    def result_schema(cls) -> pa.Schema:
+        return pa.schema({"status": pa.string(), "error": pa.string(), **cls.columns})
