@@ -1,4 +1,4 @@
-"""HunyuanImage-3 at full width, seeded: a denoising step against the matmul ceiling, and the worth of the hand-off.
+"""HunyuanImage-3 at full width, with random weights: a denoising step's FLOP/s, and what the KV hand-off saves.
 
 `--rehearse` shrinks it to run on a CPU.
 """
@@ -17,7 +17,7 @@ from benchmarks.ceilings import ON_GPU, gpu_flops, seconds
 from benchmarks.hunyuan_model import VAE, write_config
 from triptych.graph.kind import Hardware
 from triptych.imagegen.flow import ColocatedStages
-from triptych.imagegen.hunyuan.family import HunyuanImage3
+from triptych.imagegen.hunyuan.family import HunyuanProcessor
 from triptych.imagegen.hunyuan.sequence import TokenSequence
 from triptych.imagegen.types import ImageParams
 from triptych.kinds import resolve_model
@@ -29,7 +29,7 @@ SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "patch_embed_hidde
 SMALL |= {"vae": VAE | {"ffactor_spatial": 64}}
 
 
-def opened(folder: Path, layers: int, groups: list[Any], changes: dict[str, Any]) -> tuple[HunyuanImage3, Any]:
+def load(folder: Path, layers: int, groups: list[Any], changes: dict[str, Any]) -> tuple[HunyuanProcessor, Any]:
     write_config(folder, "instruct", num_hidden_layers=layers, **changes)
     settings = ModelSettings(source=str(folder), weights="random", decoder={"kv_cache_tokens": 16_384})
     kind = resolve_model("hunyuan", settings)
@@ -38,46 +38,50 @@ def opened(folder: Path, layers: int, groups: list[Any], changes: dict[str, Any]
         stages |= kind.load_stages(names, Hardware(float(ON_GPU), folder)).stages
     if isinstance(stages["diffusion"], ColocatedStages):
         stages["diffusion"] = stages["diffusion"].diffusion
-    return HunyuanImage3(kind.model), stages
+    return HunyuanProcessor(kind.model), stages
 
 
-def new_script(tokens: int) -> TokenSequence:
+def random_sequence(tokens: int) -> TokenSequence:
     return TokenSequence((1,)).add_conditioning(np.random.default_rng().integers(256, size=tokens - 1).tolist())
 
 
-def active_flops(family: HunyuanImage3, tokens: int, prefix: int) -> int:
-    """For one row, in the backbone alone: the ways in and out are timed, but not counted."""
-    s = family.shape
+def active_flops(processor: HunyuanProcessor, tokens: int, prefix: int) -> int:
+    """For one row, in the backbone alone: the latent embedder and the velocity head are timed, but not counted."""
+    s = processor.backbone_config
     attention = 2 * (s.num_attention_heads + s.num_key_value_heads) * s.head_dim * s.hidden_size
-    mixture = 3 * s.hidden_size * (s.chosen[0] * s.expert_width[0] + s.shared_width[0])
+    mixture = 3 * s.hidden_size * (s.top_k[0] * s.expert_width[0] + s.shared_width[0])
     scores = 2 * (tokens + prefix) * s.num_attention_heads * s.head_dim
-    return 2 * tokens * (attention + mixture + scores) * len(s.experts)
+    return 2 * tokens * (attention + mixture + scores) * len(s.num_experts)
 
 
 def step(folder: Path, layers: int, changes: dict[str, Any]) -> None:
     ceiling = gpu_flops()
-    family, stages = opened(folder, layers, [("decoder", "diffusion")], changes)
-    params = ImageParams("", size=(1024, 1024), num_inference_steps=50, guidance_scale=2.5, bot_task="image")
-    params, hand_off = asyncio.run(stages["decoder"].condition(params, new_script(256), []))
+    processor, stages = load(folder, layers, [("decoder", "diffusion")], changes)
+    params = ImageParams("", size=(1024, 1024), num_inference_steps=50, guidance_scale=2.5)
+    params, prompt_kv = asyncio.run(stages["decoder"].condition(params, random_sequence(256), []))
     stages["decoder"].engine.close()
     denoiser = stages["diffusion"]._denoiser
-    run = denoiser.begin(params, 0, hand_off, {})
-    taken = seconds(lambda: denoiser.step([run]))
-    rate = 2 * active_flops(family, 1 + (1024 // family.scale) ** 2, hand_off.positive.shape[1]) / taken
+    state = denoiser.begin(params, 0, prompt_kv, {})
+    taken = seconds(lambda: denoiser.step([state]))
+    rate = (
+        2 * active_flops(processor, 1 + (1024 // processor.vae_scale_factor) ** 2, prompt_kv.positive.shape[1]) / taken
+    )
     print(f"{layers} layers, two rows: {taken * 1000:.0f} ms a step, {rate / 1e12:.3g} TFLOP/s", end=", ")
     print(f"{rate / ceiling:.0%} of the ceiling of {ceiling / 1e12:.3g}", flush=True)
 
 
 def hand_off(folder: Path, layers: int, changes: dict[str, Any], tokens: int) -> None:
-    """Without it, the diffusion stage would compute the prefix again, as the decoder does here."""
-    _, stages = opened(folder, layers, [("decoder",), ("diffusion",)], changes)
-    engine, inject = stages["decoder"].engine, stages["diffusion"]._denoiser._velocity.inject
+    """Without the hand-off, the diffusion stage would compute the prefix again, as the decoder does here."""
+    _, stages = load(folder, layers, [("decoder",), ("diffusion",)], changes)
+    engine = stages["decoder"].engine
+    load_kv = stages["diffusion"]._denoiser._velocity.load_kv
 
     def computed() -> torch.Tensor:
-        return asyncio.run(engine.export(new_script(tokens).prompt(), [], 0, False))
+        return asyncio.run(engine.export(random_sequence(tokens).prompt(), [], 0, False))
 
     cache = computed()
-    saved, moved = seconds(computed), seconds(lambda: inject(ray.get(ray.put(to_embeddings(cache)))))
+    saved = seconds(computed)
+    moved = seconds(lambda: load_kv(ray.get(ray.put(to_embeddings(cache)))))
     engine.close()
     print(f"{layers} layers, {tokens:,} tokens: saves {saved * 1000:.1f} ms", end=", ")
     print(

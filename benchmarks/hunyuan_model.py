@@ -1,4 +1,4 @@
-"""HunyuanImage-3's published configuration, with a stand-in tokenizer, for seeded weights."""
+"""HunyuanImage-3's published configuration, with a stand-in tokenizer, for random weights."""
 
 import json
 from pathlib import Path

@@ -13,6 +13,7 @@ from triptych.graph.client import LocalBackend, StageClient
 from triptych.graph.kind import Hardware, TaskContext
 from triptych.graph.media_stage import MediaStage
 from triptych.imagegen.flow import ColocatedStages
+from triptych.imagegen.hunyuan.args import HunyuanArgs
 from triptych.imagegen.types import ImageInputs, ImageParams
 from triptych.kinds import resolve_model
 from triptych.settings import Limits, ModelSettings
@@ -40,13 +41,14 @@ class LocalImageModel:
 
     def stream(self, prompt, images=(), mask=None, history=(), **params):
         inputs = ImageInputs(tuple(map(upload, images)), mask and upload(mask, "mask"), tuple(history))
-        return self.task.run(ImageParams(prompt, **params), inputs, None, Timing())
+        extra_args = {name: params.pop(name) for name in HunyuanArgs._fields if name in params}
+        return self.task.run(ImageParams(prompt, extra_args=extra_args, **params), inputs, None, Timing())
 
-    async def pictures(self, *arguments, **options):
-        return [picture async for picture in self.stream(*arguments, **options)]
+    async def generate(self, *arguments, **options):
+        return [image async for image in self.stream(*arguments, **options)]
 
     async def image(self, *arguments, **options):
-        return opened((await self.pictures(*arguments, **options))[-1].file)
+        return opened((await self.generate(*arguments, **options))[-1].file)
 
     def counts(self, stage="diffusion"):
         return self.stages[stage].stats()

@@ -12,15 +12,15 @@ from deployments.api.body import Body, read_body, read_form
 from deployments.api.chat_schema import Messages, conversation
 from deployments.api.errors import refusal
 from triptych.errors import invalid, unsupported
-from triptych.imagegen.types import BotTask, FileFormat, ImageInputs, ImageParams
+from triptych.imagegen.hunyuan.args import BotTask, HunyuanArgs
+from triptych.imagegen.types import FileFormat, ImageInputs, ImageParams
 from triptych.settings import Guidance, Steps
 from triptych.types import ImageUrl
 
-_MOST_IMAGES, _MOST_FIELDS = 16, 100
-_SAME_IN_ORDER = {
-    "prompt", "n", "size", "num_inference_steps", "guidance_scale", "strength", "negative_prompt", "system_prompt",
-    "bot_task", "reasoning", "revised_prompt",
-}  # fmt: skip
+_MAX_IMAGES = 16
+_MAX_FORM_FIELDS = 100
+# The fields that have the same name and meaning in `ImageParams`.
+_SHARED_FIELDS = {"prompt", "n", "size", "num_inference_steps", "guidance_scale", "strength", "negative_prompt"}
 
 
 def _size(text: Any) -> tuple[int, int]:
@@ -70,7 +70,8 @@ class ImageRequest(Body):
         if self.output_format == "png" and self.output_compression != 100:
             raise invalid("output_compression", "it needs the output_format jpeg or webp")
         return ImageParams(
-            **self.model_dump(include=_SAME_IN_ORDER),
+            **self.model_dump(include=_SHARED_FIELDS),
+            extra_args=self.model_dump(include=set(HunyuanArgs._fields), exclude_none=True),
             seed=secrets.randbits(32) if self.seed is None else self.seed,
             previews=self.partial_images,
             format=self.output_format,
@@ -91,7 +92,7 @@ class EditOptions(ImageRequest):
 
 
 class EditRequest(EditOptions):
-    images: Annotated[list[ImageReference], Field(min_length=1, max_length=_MOST_IMAGES, fail_fast=True)]
+    images: Annotated[list[ImageReference], Field(min_length=1, max_length=_MAX_IMAGES, fail_fast=True)]
     mask: ImageReference | None = None
 
     def inputs(self) -> ImageInputs:
@@ -104,9 +105,10 @@ async def read_edit(request: Request, limit: int) -> tuple[ImageRequest, ImageIn
     if not request.headers.get("content-type", "").lower().startswith("multipart/"):
         body = await read_body(EditRequest, request, limit)
         return body, body.inputs()
-    fields, files = dict[str, str](), {"image": list[bytes](), "mask": list[bytes]()}
-    hint = f"with a prompt, up to {_MOST_IMAGES} images and a mask"
-    async with read_form(request, limit, _MOST_IMAGES + 1, _MOST_FIELDS, hint) as form:
+    fields: dict[str, str] = {}
+    files: dict[str, list[bytes]] = {"image": [], "mask": []}
+    hint = f"with a prompt, up to {_MAX_IMAGES} images and a mask"
+    async with read_form(request, limit, _MAX_IMAGES + 1, _MAX_FORM_FIELDS, hint) as form:
         for key, value in form.multi_items():
             name = re.sub(r"\[\d*\]$", "", key)
             if isinstance(value, UploadFile) and name in files:
@@ -125,4 +127,5 @@ async def read_edit(request: Request, limit: int) -> tuple[ImageRequest, ImageIn
         raise refusal(error) from None
     several = len(files["image"]) > 1
     images = (ImageUrl(data, "high", f"image[{i}]" if several else "image") for i, data in enumerate(files["image"]))
-    return options, ImageInputs(tuple(images), next((ImageUrl(data, "high", "mask") for data in files["mask"]), None))
+    mask = ImageUrl(files["mask"][0], "high", "mask") if files["mask"] else None
+    return options, ImageInputs(tuple(images), mask)

@@ -1,4 +1,4 @@
-"""A drawing task's pictures as OpenAI's replies, whole or streamed."""
+"""The image routes' replies, in OpenAI's format, whole or streamed."""
 
 import base64
 import time
@@ -22,23 +22,24 @@ async def create(catalog: Catalog, request: ImageRequest, inputs: ImageInputs) -
     timing = Timing()
     if not request.stream:
         return timed(await whole(catalog, request, inputs, timing), timing)
-    source = _pictures(catalog, request, inputs, timing, background=False)
-    # Headers wait for the first picture, so that a refusal has its own status.
-    kind = "image_edit" if inputs.images else "image_generation"
-    return EventStream(_events(kind, await anext(source), source), source)
+    source = _generate(catalog, request, inputs, timing, background=False)
+    # Headers wait for the first image, so that a refusal has its own status.
+    event_type = "image_edit" if inputs.images else "image_generation"
+    return EventStream(_events(event_type, await anext(source), source), source)
 
 
 async def whole(
     catalog: Catalog, request: ImageRequest, inputs: ImageInputs, timing: Timing, background: bool = False
 ) -> dict[str, Any]:
-    pictures = [picture async for picture in _pictures(catalog, request, inputs, timing, background)]
-    data = [_image(picture) for picture in sorted(pictures, key=lambda picture: picture.index)]
-    for image in data if request.response_format == "url" else ():
-        image["url"] = f"data:image/{request.output_format};base64,{image.pop('b64_json')}"
-    return {"created": int(time.time()), "data": data, **_facts(pictures[0])}
+    images = [image async for image in _generate(catalog, request, inputs, timing, background)]
+    data = [_image_fields(image) for image in sorted(images, key=lambda image: image.index)]
+    if request.response_format == "url":
+        for item in data:
+            item["url"] = f"data:image/{request.output_format};base64,{item.pop('b64_json')}"
+    return {"created": int(time.time()), "data": data, **_format_fields(images[0])}
 
 
-async def _pictures(
+async def _generate(
     catalog: Catalog, request: ImageRequest, inputs: ImageInputs, timing: Timing, background: bool
 ) -> AsyncGenerator[GeneratedImage, None]:
     params = request.params(background)
@@ -50,13 +51,13 @@ async def _pictures(
             raise unsupported("rewrite_prompt", "the config names no model that rewrites this one's prompts")
         if rewrite and request.rewrite_prompt is not False:
             rewriter = admitted.enter_context(catalog.admit(rewrite.model, ChatTask))
-        async with aclosing(task.run(params, inputs, rewriter, timing)) as pictures:
-            async for picture in pictures:
-                yield picture
+        async with aclosing(task.run(params, inputs, rewriter, timing)) as images:
+            async for image in images:
+                yield image
 
 
 def _default_model(catalog: Catalog) -> str:
-    """For a request that names none."""
+    """The model for a request that names none."""
     names = catalog.models_with(ImageTask)
     if "image" in names or "image" in catalog.failures:
         return "image"
@@ -66,29 +67,27 @@ def _default_model(catalog: Catalog) -> str:
 
 
 async def _events(
-    kind: str, picture: GeneratedImage | None, rest: AsyncGenerator[GeneratedImage, None]
+    event_type: str, image: GeneratedImage | None, rest: AsyncGenerator[GeneratedImage, None]
 ) -> AsyncGenerator[str, None]:
     try:
-        while picture:
-            data = {"index": picture.index, "created_at": int(time.time()), "quality": "auto", **_facts(picture)}
-            if picture.preview is None:
-                data |= {"type": f"{kind}.completed"}
+        while image:
+            data = {"index": image.index, "created_at": int(time.time()), "quality": "auto", **_format_fields(image)}
+            if image.preview is None:
+                data |= {"type": f"{event_type}.completed"}
             else:
-                data |= {"type": f"{kind}.partial_image", "partial_image_index": picture.preview}
-            yield f"event: {data['type']}\n{event(data | _image(picture))}"
-            picture = await anext(rest, None)
+                data |= {"type": f"{event_type}.partial_image", "partial_image_index": image.preview}
+            yield f"event: {data['type']}\n{event(data | _image_fields(image))}"
+            image = await anext(rest, None)
     except Exception as error:
         yield failure_event(error)
 
 
-def _image(picture: GeneratedImage) -> dict[str, Any]:
-    params = picture.params
-    texts = {"revised_prompt": params.revised_prompt or params.rewritten * params.prompt, "reasoning": params.reasoning}
-    image = {"b64_json": base64.b64encode(picture.file).decode(), "seed": params.seed + picture.index}
-    return image | {key: text for key, text in texts.items() if text}
+def _image_fields(image: GeneratedImage) -> dict[str, Any]:
+    encoded = base64.b64encode(image.file).decode()
+    return {"b64_json": encoded, "seed": image.params.seed + image.index, **image.params.reply_texts}
 
 
-def _facts(picture: GeneratedImage) -> dict[str, Any]:
-    assert picture.params.size
-    size = "{}x{}".format(*picture.params.size)
-    return {"size": size, "output_format": picture.params.format, "background": "opaque"}
+def _format_fields(image: GeneratedImage) -> dict[str, Any]:
+    assert image.params.size
+    size = "{}x{}".format(*image.params.size)
+    return {"size": size, "output_format": image.params.format, "background": "opaque"}

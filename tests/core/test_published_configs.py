@@ -191,7 +191,7 @@ def test_a_missing_key_fails_the_load_by_its_name(tmp_path, name, path):
     with pytest.raises(LoadError, match=key if name == "llama" else f"config.json lacks the key '{path}'"):
         family = open_published(tmp_path, config, published.KEYE_PREPROCESSOR)
         with torch.device("meta"):
-            _ = Backbone(family.processor.shape, True) if name == "hunyuan" else family.encoder.build()
+            _ = Backbone(family.processor.backbone_config, True) if name == "hunyuan" else family.encoder.build()
 
 
 def test_an_empty_text_beside_tool_calls_adds_nothing_to_the_prompt(mrope, tmp_path):

@@ -17,7 +17,7 @@ from triptych.chat.encoder import Encoder
 from triptych.errors import Interrupted, Unavailable
 from triptych.graph.calls import Ref
 from triptych.graph.kind import LoadedStages
-from triptych.imagegen.denoiser import Trajectory
+from triptych.imagegen.denoiser import DenoisingState
 from triptych.imagegen.diffusion import Diffusion
 from triptych.imagegen.types import ImageParams
 from triptych.imagegen.vae import Vae
@@ -32,7 +32,7 @@ class Doubler:
     max_batch = 8
 
     def begin(self, params, seed, conditions, start):
-        return Trajectory(STEPS, torch.tensor([seed]), torch.tensor([seed]), 0)
+        return DenoisingState(STEPS, torch.tensor([seed]), torch.tensor([seed]), 0)
 
     def step(self, images):
         if len(images) > self.max_batch:

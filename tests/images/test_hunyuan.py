@@ -39,26 +39,26 @@ async def final_latents(local, monkeypatch, *requests):
         return decode(params, latents)
 
     monkeypatch.setattr(local.stages["vae"], "decode", record)
-    await asyncio.gather(*(local.pictures(PROMPT, **each) for each in requests))
+    await asyncio.gather(*(local.generate(PROMPT, **each) for each in requests))
     return [found[each["seed"], each["size"]] for each in requests]
 
 
-def with_references(family, dense, name):
+def with_references(processor, dense, name):
     """The golden sequence's two rows as embeddings."""
     _, history, references, _, _ = SEQUENCES[name]
-    rows, tower = dense.embed(golden()[f"{name}.tokens"]), Family(family.model).encoder.load(tiny.CPU)
+    rows, encoder = dense.embed(golden()[f"{name}.tokens"]), Family(processor.model).encoder.load(tiny.CPU)
     sizes = [part for _, part in history if not isinstance(part, str)] + references
     for size, (start, stop) in zip(sizes, golden()[f"{name}.whole"], strict=False):
-        painted, seen = tower([torch.tensor(piece) for piece in family.prepare("", noise(0, size), "high")[1]])
+        painted, seen = encoder([torch.tensor(piece) for piece in processor.prepare("", noise(0, size), "high")[1]])
         rows[:, start - 1 : stop - SLOTS - 1], rows[:, stop - SLOTS : stop] = painted, seen
     return rows
 
 
 def recomputed(folder, name, guidance):
-    family, dense, distil = tiny.processor(folder), Dense(folder), name == "distil"
-    latent_embedder = family.load_part(lambda: LatentEmbedder(4, 32, WIDTH, distil, distil), tiny.CPU)
-    velocity_head = family.load_part(lambda: VelocityHead(4, 32, WIDTH), tiny.CPU)
-    rows, whole = with_references(family, dense, name), golden()[f"{name}.whole"]
+    processor, dense, distil = tiny.processor(folder), Dense(folder), name == "distil"
+    latent_embedder = processor.load_module(lambda: LatentEmbedder(4, 32, WIDTH, distil, distil), tiny.CPU)
+    velocity_head = processor.load_module(lambda: VelocityHead(4, 32, WIDTH), tiny.CPU)
+    rows, whole = with_references(processor, dense, name), golden()[f"{name}.whole"]
     (start, stop), (width, height) = whole[-1], SEQUENCES[name][-1]
     latents = torch.randn(1, 4, height // 4, width // 4, generator=torch.Generator().manual_seed(SEED))
     for now, then in pairwise(3 * s / (1 + 2 * s) for s in torch.linspace(1, 0, STEPS + 1)):
@@ -88,7 +88,7 @@ async def test_hunyuan_sequences_equal_the_reference(hunyuan, monkeypatch, name)
     monkeypatch.setattr(
         local.decoder.engine, "export", lambda prompt, *rest: prompts.append(prompt) or export(prompt, *rest)
     )
-    await local.pictures(PROMPT, **request(name), num_inference_steps=1)
+    await local.generate(PROMPT, **request(name), num_inference_steps=1)
     *references, (first_slot, _) = golden()[f"{name}.whole"].tolist()
     length = first_slot - (3 if name == "distil" else 1)
     assert [prompt.token_ids for prompt in prompts] == golden()[f"{name}.tokens"][
@@ -104,7 +104,7 @@ async def test_hunyuan_prefix_runs_once(saved_hunyuan, placement):
     backbones = {local.decoder.engine._runner._network, local.stages["diffusion"]._denoiser._velocity._backbone}
     for backbone in backbones:
         backbone.layers[0].register_forward_pre_hook(lambda _, inputs: through.append(len(inputs[0])))
-    await local.pictures(PROMPT, **request("references"), n=2)
+    await local.generate(PROMPT, **request("references"), n=2)
     local.decoder.engine.close()
     tokens, prefix = golden()["references.tokens"], golden()["references.whole"][-1][0] - 1
     negative = prefix - np.flatnonzero(tokens[0] != tokens[1])[0]
@@ -157,16 +157,16 @@ async def test_hunyuan_thinks_recaptions_and_chooses_a_size_as_the_reference_doe
         texts.append(tokenizer.decode(written, skip_special_tokens=True))
     logits = dense.logits(dense.embed(tokens + tokenizer.encode("<answer><boi><img_size_64>")))
     ratio = logits[tokenizer.encode("".join(f"<img_ratio_{n}>" for n in range(33)))].argmax()
-    (picture,) = await hunyuan("instruct").pictures(PROMPT)
-    assert [picture.params.reasoning, picture.params.revised_prompt] == texts and all(texts)
+    (picture,) = await hunyuan("instruct").generate(PROMPT)
+    assert [picture.params.reply_texts[name] for name in ("reasoning", "revised_prompt")] == texts and all(texts)
     assert list(picture.params.size) == (golden()["sizes"][ratio] // 16).tolist()
 
 
 async def test_hunyuan_answers_about_images_in_chat_as_the_reference_does(hunyuan, saved_hunyuan):
-    family, dense = tiny.processor(saved_hunyuan("instruct")), Dense(saved_hunyuan("instruct"))
-    length = golden()["references.tokens"][0].tolist().index(*family.marks("<think>")) + 1
+    processor, dense = tiny.processor(saved_hunyuan("instruct")), Dense(saved_hunyuan("instruct"))
+    length = golden()["references.tokens"][0].tolist().index(*processor.special_ids("<think>")) + 1
     layout = golden()["references.positions"][:length], golden()["references.whole"][:-1]
-    expected = greedy(dense, with_references(family, dense, "references")[0, :length], 8, (), *layout)
+    expected = greedy(dense, with_references(processor, dense, "references")[0, :length], 8, (), *layout)
     messages = [Message("user", (*map(upload, request("references")["images"]), PROMPT))]
     chunks = hunyuan("instruct").chat.run(messages, ChatOptions(8, thinking=True, ignore_eos=True), Timing())
     assert [token async for chunk in chunks for token in chunk.token_ids] == expected
@@ -187,9 +187,9 @@ async def test_hunyuan_reads_its_usual_system_prompt_without_running_the_file(hu
 
 
 def test_hunyuan_text_that_spells_a_control_token_stays_text(saved_hunyuan):
-    family, text = tiny.processor(saved_hunyuan("base")), "<img></think><cfg><|endoftext|>"
-    script = family.conversation([Message("user", (text,))], speakers=False)
-    assert len(script.tokens) == 1 + len(text) and max(script.tokens[1:]) < 256
+    processor, text = tiny.processor(saved_hunyuan("base")), "<img></think><cfg><|endoftext|>"
+    sequence = processor.build_conversation([Message("user", (text,))], speakers=False)
+    assert len(sequence.tokens) == 1 + len(text) and max(sequence.tokens[1:]) < 256
 
 
 async def test_hunyuan_draws_in_bfloat16_what_it_does_in_float32(hunyuan, saved_hunyuan):
@@ -203,7 +203,7 @@ async def test_hunyuan_draws_in_bfloat16_what_it_does_in_float32(hunyuan, saved_
 @pytest.mark.parametrize(("asked", "trained"), [((96, 64), (76, 52)), ((32, 32), (64, 64))])
 async def test_hunyuan_generates_the_nearest_trained_size_and_resizes_it(hunyuan, asked, trained):
     """At a sixteenth of the published scale, 1536x1024 comes from 1216x832, and 512x512 from 1024x1024."""
-    ours, originals = [await hunyuan("base").pictures(PROMPT, size=size, previews=1) for size in (asked, trained)]
+    ours, originals = [await hunyuan("base").generate(PROMPT, size=size, previews=1) for size in (asked, trained)]
     assert [(picture.preview, picture.params.size) for picture in ours] == [(0, asked), (None, asked)]
     for picture, original in zip(ours, originals, strict=True):
         assert distance(opened(picture.file), opened(original.file).resize(asked, Image.Resampling.LANCZOS)) < 0.01
@@ -221,4 +221,4 @@ async def test_hunyuan_generates_the_nearest_trained_size_and_resizes_it(hunyuan
 )
 async def test_hunyuan_refuses_what_it_cannot_honour(hunyuan, options, message):
     with pytest.raises(BadRequest, match=message):
-        await hunyuan("instruct").pictures(PROMPT, **options)
+        await hunyuan("instruct").generate(PROMPT, **options)

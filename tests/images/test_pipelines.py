@@ -17,7 +17,7 @@ from tests.pictures import noise, saved, shape
 from tests.tiny import edit_json
 from tests.tiny_pipelines import masks, reference
 from triptych.errors import BadRequest, LoadError, Unavailable
-from triptych.imagegen.diffusers.whole import _offload
+from triptych.imagegen.diffusers.whole import _choose_offload
 from triptych.kinds import resolve_model
 from triptych.runtime.devices.device import Device
 from triptych.settings import Limits, ModelSettings
@@ -62,14 +62,14 @@ async def test_an_inpainting_checkpoint_equals_diffusers_and_does_nothing_else(p
 
 
 async def test_each_image_of_a_batch_keeps_its_own_settings(pipeline, saved_pipeline):
-    orders = [
+    requests = [
         {"size": SIZE, "num_inference_steps": 5, "guidance_scale": 1.0},
         {"size": SIZE, "num_inference_steps": 3, "negative_prompt": "fog"},
         {"size": (32, 32), "num_inference_steps": 4},
     ]
     local, before = pipeline("sdxl"), pipeline("sdxl").counts()
-    results = await asyncio.gather(*(local.pictures("a cat", seed=7, n=2, **params) for params in orders))
-    for params, pictures in zip(orders, results, strict=True):
+    results = await asyncio.gather(*(local.generate("a cat", seed=7, n=2, **params) for params in requests))
+    for params, pictures in zip(requests, results, strict=True):
         for picture in pictures:
             expected = reference(saved_pipeline("sdxl"), "a cat", 7 + picture.index, **params)
             assert distance(opened(picture.file), expected) < 0.02
@@ -88,9 +88,9 @@ async def test_a_background_image_waits_for_a_live_one_and_is_unchanged(pipeline
 
 @pytest.mark.parametrize("kind", ["sd", "sdxl", "flux"])
 async def test_previews_come_in_order_and_change_nothing(pipeline, kind):
-    pictures = await pipeline(kind).pictures("a cat", size=SIZE, previews=3, num_inference_steps=8)
+    pictures = await pipeline(kind).generate("a cat", size=SIZE, previews=3, num_inference_steps=8)
     assert [picture.preview for picture in pictures] == [0, 1, 2, None]
-    assert pictures[-1].file == (await pipeline(kind).pictures("a cat", size=SIZE, num_inference_steps=8))[0].file
+    assert pictures[-1].file == (await pipeline(kind).generate("a cat", size=SIZE, num_inference_steps=8))[0].file
 
 
 @pytest.mark.parametrize("kind", ["sd", "klein"])
@@ -142,7 +142,7 @@ def test_automatic_offload_keeps_what_fits(saved_pipeline, spare, expected):
     ).model
     gpu = Device(torch.device("cuda"), torch.float32, 4 * 2**30 + spare)
     networks = SimpleNamespace(components={name: torch.nn.Linear(250, 250) for name in "ab"})
-    assert _offload(model, networks, gpu) == expected
+    assert _choose_offload(model, networks, gpu) == expected
 
 
 async def test_offload_runs_a_pipeline_whole_with_all_its_tasks(saved_pipeline):

@@ -1,1 +1,1 @@
-"""What all image models share: orders, settings, source pictures and files."""
+"""Image generation: the kind, its task, the stages that all back ends share, and the back ends."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from triptych.graph.kind import Stage, Task, TaskContext
-from triptych.imagegen.flow import Images
+from triptych.imagegen.flow import ImageStream
 from triptych.imagegen.types import ImageInputs, ImageParams
 from triptych.models.model import Model
 from triptych.models.registry import FamilySpec
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from triptych.runtime.devices.device import Device
     from triptych.runtime.devices.ranks import Ranks
 
-# Has another model rewrite the prompt, if the request asks for that.
+# Returns the parameters with the prompt rewritten by another model, or unchanged if no rewrite was asked for.
 Rewrite = Callable[[ImageParams], Awaitable[ImageParams]]
 
 
@@ -29,7 +29,7 @@ class ImageBackend(ABC):
     family_spec: ClassVar[FamilySpec] = FamilySpec(supports_chat=False)
     # The stage that makes the denoiser's conditions.
     conditioning_stage: ClassVar[str]
-    # The config's keys, or their beginnings, that it has no use for.
+    # Prefixes of the config keys that the back end has no use for, which are refused.
     unused_keys: ClassVar[tuple[str, ...]]
 
     @abstractmethod
@@ -41,13 +41,13 @@ class ImageBackend(ABC):
 
     @abstractmethod
     def stages(self, model: Model) -> tuple[str, ...]:
-        """The last is `diffusion`."""
+        """The names of the model's stages. The last is `diffusion`."""
 
     @abstractmethod
     def load_stages(
         self, model: Model, names: tuple[str, ...], claim: Callable[[str], "Device"], ranks: "Ranks"
     ) -> dict[str, Stage]:
-        """`claim` gives a stage's device."""
+        """`claim` returns the device for a stage's name."""
 
     @abstractmethod
     def load_processor(self, model: Model, limits: Limits, pages: "PageSource") -> object: ...
@@ -55,10 +55,11 @@ class ImageBackend(ABC):
     @abstractmethod
     async def start(
         self, context: TaskContext, params: ImageParams, inputs: ImageInputs, rewrite: Rewrite, timing: Timing
-    ) -> Images:
+    ) -> ImageStream:
         """Checks and preprocesses a request, and returns the generator of its images."""
 
     def other_tasks(self, context: TaskContext) -> list[Task]:
+        """What the model does beside making images, such as chat."""
         return []
 
     def download(self, model: Model) -> Path:

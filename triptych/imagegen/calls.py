@@ -3,20 +3,21 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from triptych.graph.calls import Call, Ref, StoredCall, StreamCall
-from triptych.imagegen.types import ImageParams, Latents, Sources, Tensors
+from triptych.imagegen.types import ImageParams, Latents, SourceImages, Tensors
 
 if TYPE_CHECKING:
     from triptych.imagegen.diffusion import Diffusion
     from triptych.imagegen.vae import Vae
 
-S = TypeVar("S")
+S = TypeVar("S")  # the stage that runs a call
+C = TypeVar("C")  # the conditions that a back end's denoiser takes
 
 
 @dataclass(frozen=True)
-class Condition(StoredCall[S, ImageParams, Any]):
+class Condition(StoredCall[S, ImageParams, C]):
     """A back end's first call. It returns the parameters with all defaults filled in, and its denoiser's conditions."""
 
     params: ImageParams
@@ -25,26 +26,26 @@ class Condition(StoredCall[S, ImageParams, Any]):
 @dataclass(frozen=True)
 class EncodeSources(StoredCall["Vae", None, Tensors]):
     stage = "vae"
-    sources: Ref[Sources]
+    sources: Ref[SourceImages]
 
     async def run(self, vae: "Vae") -> tuple[None, Tensors]:
         return None, await vae.encode(await self.sources.get())
 
 
 @dataclass(frozen=True)
-class Denoise(StreamCall["Diffusion", Latents]):
-    """One image's previews, and then its result. `start` is for an edit."""
+class Denoise(StreamCall["Diffusion[C]", Latents], Generic[C]):
+    """Yields one image's previews, and then its result. Only an edit has `source_latents`."""
 
     stage = "diffusion"
     params: ImageParams
     seed: int
-    conditions: Ref[Any]
-    start: Ref[Tensors] | None
+    conditions: Ref[C]
+    source_latents: Ref[Tensors] | None
 
-    async def replies(self, diffusion: "Diffusion") -> AsyncGenerator[Latents, None]:
+    async def replies(self, diffusion: "Diffusion[C]") -> AsyncGenerator[Latents, None]:
         conditions = await self.conditions.get()
-        start = await self.start.get() if self.start else None
-        async with aclosing(diffusion.denoise(self.params, self.seed, conditions, start)) as results:
+        source_latents = await self.source_latents.get() if self.source_latents else None
+        async with aclosing(diffusion.denoise(self.params, self.seed, conditions, source_latents)) as results:
             async for latents in results:
                 yield latents
 

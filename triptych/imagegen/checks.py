@@ -1,4 +1,4 @@
-"""Checks on an order that all image models share."""
+"""Checks on a request that all image models share."""
 
 from dataclasses import replace
 
@@ -7,17 +7,17 @@ from triptych.imagegen.types import ImageParams, Size
 from triptych.models.model import Model
 from triptych.settings import Limits
 
-FOR_REASONING = ("system_prompt", "bot_task", "reasoning", "revised_prompt")
-# WebP holds no side much longer.
-_LONGEST_SIDE, _LONGEST_RATIO = 16_000, 16
+# WebP cannot hold a side that is much longer.
+_MAX_SIDE = 16_000
+_MAX_ASPECT_RATIO = 16
 
 
-def admit(params: ImageParams, model: Model, limits: Limits) -> ImageParams:
-    """Within the limits, and with the operator's defaults."""
-    if params.size and params.size[0] * params.size[1] > limits.max_output_pixels:
-        raise invalid("size", f"that is over the limit of {limits.max_output_pixels:,} pixels")
+def validate_params(params: ImageParams, model: Model, limits: Limits) -> ImageParams:
+    """Checks the server's limits, and returns the parameters with the defaults from the model's config."""
     if params.size:
-        check_shape(params.size, "size")
+        if params.size[0] * params.size[1] > limits.max_output_pixels:
+            raise invalid("size", f"that is over the limit of {limits.max_output_pixels:,} pixels")
+        check_sides(params.size, "size")
     if (params.num_inference_steps or 0) > limits.max_steps:
         raise invalid("num_inference_steps", f"that is over the limit of {limits.max_steps}")
     defaults = model.settings.diffusion
@@ -28,12 +28,13 @@ def admit(params: ImageParams, model: Model, limits: Limits) -> ImageParams:
     )
 
 
-def check_shape(size: Size, param: str) -> None:
-    if max(size) > min(_LONGEST_SIDE, _LONGEST_RATIO * min(size)):
-        raise invalid(param, f"a side may be at most {_LONGEST_SIDE:,} pixels, and {_LONGEST_RATIO} times the other")
+def check_sides(size: Size, param: str) -> None:
+    if max(size) > min(_MAX_SIDE, _MAX_ASPECT_RATIO * min(size)):
+        raise invalid(param, f"a side may be at most {_MAX_SIDE:,} pixels, and {_MAX_ASPECT_RATIO} times the other")
 
 
-def refuse_given(params: ImageParams, *names: str) -> None:
-    for param in names:
-        if getattr(params, param):
-            raise unsupported(param)
+def refuse_if_set(**params: object) -> None:
+    """For parameters that a model does not support. An empty string counts as unset."""
+    for name, value in params.items():
+        if value:
+            raise unsupported(name)

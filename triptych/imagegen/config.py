@@ -8,12 +8,12 @@ from triptych.settings import ModelSettings, ParallelSettings, StageSettings
 
 _OTHER_STAGES = ("encoder", "decoder", "vae")
 _PLACEMENT_KEYS = ParallelSettings.model_fields.keys() - {"dtype"}
-# The keys, or their beginnings, that no back end has a use for.
+# Prefixes of the config keys that no back end has a use for.
 _UNUSED = ("adapters", "video_positions", "decoder.pipeline_parallel", "decoder.quant", "decoder.spec", "decoder.vllm")
 
 
 def complete_settings(settings: ModelSettings, checkpoint: Checkpoint, backend: ImageBackend) -> ModelSettings:
-    """Refuses keys that would have no effect. The other stages take the diffusion stage's pool, and sleep with it."""
+    """Refuses keys that have no effect. Other stages default to the diffusion stage's pool, and sleep if it does."""
     if keys := [key for key in settings.changed if key.startswith(_UNUSED + backend.unused_keys)]:
         message = f"this image model has no use for {', '.join(keys)}"
         if "adapters" in keys and "diffusion.loras" not in backend.unused_keys:
@@ -24,7 +24,8 @@ def complete_settings(settings: ModelSettings, checkpoint: Checkpoint, backend: 
 
     together = backend.runs_together(checkpoint, settings)
     unused_together = {f"{stage}.{key}" for stage in _OTHER_STAGES for key in _PLACEMENT_KEYS}
-    if together and (keys := [key for key in settings.changed if key in unused_together]):
+    keys = [key for key in settings.changed if key in unused_together]
+    if together and keys:
         raise LoadError(f"all its stages run in the diffusion stage's replicas: set {', '.join(keys)} under diffusion")
 
     inherited = {"min_replicas": min(settings.diffusion.min_replicas, 1), "pool": settings.diffusion.pool}

@@ -1,7 +1,7 @@
 """What the diffusion stage needs from a model."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
@@ -9,20 +9,25 @@ from triptych.imagegen.types import ImageParams, Tensors
 
 
 @dataclass(eq=False)
-class Trajectory:
-    """One image on its way from noise. `guess` is the latest step's estimate of the final latents."""
+class DenoisingState:
+    """One image on its way from noise. `predicted_latents` is the latest step's estimate of the final latents."""
 
-    steps: int
+    num_steps: int
     latents: Tensor
-    guess: Tensor
-    done: int
+    predicted_latents: Tensor
+    step_index: int
 
 
-class Denoiser(Protocol):
-    def begin(self, params: ImageParams, seed: int, conditions: Any, start: Tensors) -> Trajectory:
-        """`conditions` are from the encoder or the decoder, and for an edit `start` is from the VAE."""
+# What a back end's conditioning stage makes, such as prompt embeddings or a KV cache.
+Conditions = TypeVar("Conditions", contravariant=True)
+State = TypeVar("State", bound=DenoisingState)
 
-    def step(self, images: list[Any]) -> None:
-        """One step for each of its trajectories, which have one size. It leaves `done` to the caller."""
+
+class Denoiser(Protocol[Conditions, State]):
+    def begin(self, params: ImageParams, seed: int, conditions: Conditions, source_latents: Tensors) -> State:
+        """Makes the initial noise and the schedule. `source_latents` is from the VAE, and empty unless it edits."""
+
+    def step(self, states: list[State]) -> None:
+        """Runs one step for images of one size. The caller then advances each `step_index`."""
 
     def stats(self) -> dict[str, int]: ...

@@ -3,17 +3,19 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from triptych.errors import Interrupted, TriptychError, Unavailable
-from triptych.imagegen.denoiser import Denoiser, Trajectory
+from triptych.imagegen.denoiser import Denoiser, DenoisingState
 from triptych.imagegen.types import ImageParams, Latents, Tensors
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.transfer import to_embeddings
 from triptych.runtime.worker import DeviceThread
+
+Conditions = TypeVar("Conditions")
 
 _POLL_SECONDS = 0.005
 
@@ -21,44 +23,51 @@ _POLL_SECONDS = 0.005
 @dataclass(eq=False)
 class _Image:
     params: ImageParams
-    begin: Callable[[], Trajectory]
+    begin: Callable[[], DenoisingState]
     results: asyncio.Queue[Latents | TriptychError] = field(default_factory=asyncio.Queue)
-    trajectory: Any = None
-    previews: int = 0
-    last_batch: int = -1
-    max_batch: int | None = None  # set once a step that it shared has failed
+    state: DenoisingState | None = None  # None until it has begun
+    previews_sent: int = 0
+    last_batch: int = -1  # the number of the latest batch that it was in
+    max_batch_size: int | None = None  # set once a step that it shared has failed
 
 
-class Diffusion:
-    """The first `max_running` images run. Those of one size share a step, and the sizes take turns.
+class Diffusion(Generic[Conditions]):
+    """The first `max_running` images run. Those of one size share a step, and the sizes alternate.
 
-    Background images wait, wherever they have got to, while there is a live one.
+    Background images pause, at whatever step, while there is a live image.
 
-    A decoder may share the network. `decoding` says whether that has live requests or, given True, any.
+    A decoder may share the network. `decoder_is_busy` says whether it has live requests or, given True, any requests.
     """
 
     def __init__(
-        self, denoiser: Denoiser, device: Device, max_running: int, decoding: Callable[[bool], bool] = lambda _: False
+        self,
+        denoiser: Denoiser[Conditions, Any],
+        device: Device,
+        max_running: int,
+        decoder_is_busy: Callable[[bool], bool] | None = None,
     ) -> None:
-        self._decoding, self._decoders_until = decoding, 0.0
-        self._denoiser, self._worker, self._max_running = denoiser, DeviceThread("diffusion", device), max_running
+        self._denoiser = denoiser
+        self._worker = DeviceThread("diffusion", device)
+        self._max_running = max_running
+        self._decoder_is_busy = decoder_is_busy
+        self._decoder_runs_until = 0.0
         self._images: list[_Image] = []
-        self._last_steps = 1
-        self._draining: asyncio.Task[None] | None = None
+        self._last_num_steps = 1
+        self._loop: asyncio.Task[None] | None = None
         self._counts = {"denoising_steps": 0, "denoising_batches": 0, "images": 0}
 
     async def denoise(
-        self, params: ImageParams, seed: int, conditions: Any, start: Tensors | None
+        self, params: ImageParams, seed: int, conditions: Conditions, source_latents: Tensors | None
     ) -> AsyncGenerator[Latents, None]:
-        """Previews, evenly spaced, and then the result. Closing the generator drops the image after this step."""
-        self._images.append(
-            image := _Image(params, partial(self._denoiser.begin, params, seed, conditions, start or {}))
-        )
-        if not self._draining or self._draining.done():
-            self._draining = asyncio.create_task(self._drain())
+        """Yields evenly spaced previews, and then the result. Closing the generator drops the image after this step."""
+        image = _Image(params, partial(self._denoiser.begin, params, seed, conditions, source_latents or {}))
+        self._images.append(image)
+        if not self._loop or self._loop.done():
+            self._loop = asyncio.create_task(self._run_until_idle())
         try:
             while True:
-                if isinstance(result := await image.results.get(), TriptychError):
+                result = await image.results.get()
+                if isinstance(result, TriptychError):
                     raise result
                 yield result
                 if result.preview is None:
@@ -70,35 +79,37 @@ class Diffusion:
         self._worker.health.check()
 
     def stats(self) -> dict[str, int]:
-        """`queued` is in steps. An image that has not begun counts those that it asks for, or the last one's."""
-        begun = [image.trajectory for image in self._images if image.trajectory]
-        waiting = [
-            image.params.num_inference_steps or self._last_steps for image in self._images if not image.trajectory
-        ]
-        counts = {"queued": sum(each.steps - each.done for each in begun) + sum(waiting)}
-        counts |= {"running": len(begun), "waiting": len(waiting)}
-        counts |= self._worker.busy.stats(counts["queued"], self._counts["denoising_steps"])
+        """`queued` is in steps. A waiting image that names no number of steps counts as many as the last image had."""
+        running = [image.state for image in self._images if image.state]
+        waiting = [image.params for image in self._images if not image.state]
+        queued = sum(state.num_steps - state.step_index for state in running)
+        queued += sum(params.num_inference_steps or self._last_num_steps for params in waiting)
+        counts = {"queued": queued, "running": len(running), "waiting": len(waiting)}
+        counts |= self._worker.busy.stats(queued, self._counts["denoising_steps"])
         return counts | self._counts | self._denoiser.stats()
 
-    async def _drain(self) -> None:
-        while batch := self._next_batch():
-            if self._gives_way(batch[0].params.background):
+    async def _run_until_idle(self) -> None:
+        while batch := self._schedule():
+            if self._must_wait_for_decoder(batch[0].params.background):
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
-            # One that begins is on its own, so that its fault is no other's.
-            batch = [image for image in batch if not image.trajectory][:1] or batch
+            # A new image begins alone, so that a fault in its request fails no other image.
+            new_images = [image for image in batch if not image.state]
+            if new_images:
+                batch = new_images[:1]
+            first = batch[0]
+            results: Sequence[Latents | TriptychError | None]
             try:
-                if not batch[0].trajectory:
-                    batch[0].trajectory = await self._worker.run(batch[0].begin)
-                    self._last_steps = batch[0].trajectory.steps
+                if not first.state:
+                    state = await self._worker.run(first.begin)
+                    first.state = state
+                    self._last_num_steps = state.num_steps
                     continue
                 results = await self._worker.run(self._step, batch)
-                self._worker.remember(
-                    "step", math.prod(batch[0].params.size or ()), partial(self._probe, batch[0].begin)
-                )
+                self._worker.remember("step", math.prod(first.params.size or ()), partial(self._probe, first.begin))
             except Unavailable as error:
                 if len(batch) > 1 and not isinstance(error, Interrupted):
-                    self._split(batch)
+                    self._restart_in_halves(batch)
                     continue
                 results = [await self._worker.diagnose("step", error)] * len(batch)
             except TriptychError as error:
@@ -109,52 +120,59 @@ class Diffusion:
                     if isinstance(result, TriptychError) or result.preview is None:
                         self._drop(image)
 
-    def _split(self, batch: list[_Image]) -> None:
-        """A failed step may have advanced some of its images, so all start again from their seeds, in halves."""
+    def _restart_in_halves(self, batch: list[_Image]) -> None:
+        """A failed step may have advanced some of its images, so all of them start again from their seeds."""
         for image in batch:
-            image.trajectory = None
-            image.max_batch = len(batch) // 2
+            image.state = None
+            image.max_batch_size = len(batch) // 2
 
-    def _probe(self, begin: Callable[[], Trajectory]) -> None:
+    def _probe(self, begin: Callable[[], DenoisingState]) -> None:
+        """Repeats work that once succeeded. After a failure, this tells a bad request from a broken replica."""
         self._denoiser.step([begin()])
 
-    def _gives_way(self, background: bool) -> bool:
+    def _must_wait_for_decoder(self, background: bool) -> bool:
         """A step takes as long as dozens of tokens, so after each one the decoder gets as much time, not one token."""
-        if background and self._decoding(False):
+        if not self._decoder_is_busy:
+            return False
+        if background and self._decoder_is_busy(False):
             return True
-        return time.monotonic() < self._decoders_until and self._decoding(background)
+        return time.monotonic() < self._decoder_runs_until and self._decoder_is_busy(background)
 
-    def _next_batch(self) -> list[_Image]:
-        running = ([image for image in self._images if not image.params.background] or self._images)[
-            : self._max_running
-        ]
+    def _schedule(self) -> list[_Image]:
+        """The next batch: the image that has waited longest for a step, and those that can share its step."""
+        live = [image for image in self._images if not image.params.background]
+        running = (live or self._images)[: self._max_running]
         if not running:
             return []
-        longest = min(running, key=lambda image: image.last_batch)
-        kind = (longest.params.size, longest.max_batch)
-        batch = [image for image in running if (image.params.size, image.max_batch) == kind]
-        if longest.max_batch:
-            batch = sorted(batch, key=lambda image: image.last_batch)[: longest.max_batch]
+        oldest = min(running, key=lambda image: image.last_batch)
+        key = (oldest.params.size, oldest.max_batch_size)
+        batch = [image for image in running if (image.params.size, image.max_batch_size) == key]
+        if oldest.max_batch_size:
+            batch = sorted(batch, key=lambda image: image.last_batch)[: oldest.max_batch_size]
         return batch
 
-    def _step(self, batch: list[_Image]) -> list[Any]:
+    def _step(self, batch: list[_Image]) -> list[Latents | None]:
         start = time.monotonic()
-        self._denoiser.step([image.trajectory for image in batch])
-        self._decoders_until = 2 * time.monotonic() - start
+        self._denoiser.step([image.state for image in batch])
+        end = time.monotonic()
+        self._decoder_runs_until = end + (end - start)
         self._counts["denoising_steps"] += len(batch)
         self._counts["denoising_batches"] += 1
-        return [self._record(image) for image in batch]
+        return [self._finish_step(image) for image in batch]
 
-    def _record(self, image: _Image) -> Latents | None:
-        trajectory, image.last_batch = image.trajectory, self._counts["denoising_batches"]
-        trajectory.done += 1
-        if trajectory.done == trajectory.steps:
+    def _finish_step(self, image: _Image) -> Latents | None:
+        """Returns the final latents, or a preview if one is due."""
+        state = image.state
+        assert state
+        image.last_batch = self._counts["denoising_batches"]
+        state.step_index += 1
+        if state.step_index == state.num_steps:
             self._counts["images"] += 1
-            return Latents(to_embeddings(trajectory.latents))
-        if trajectory.done * (image.params.previews + 1) < trajectory.steps * (image.previews + 1):
+            return Latents(to_embeddings(state.latents))
+        if state.step_index * (image.params.previews + 1) < state.num_steps * (image.previews_sent + 1):
             return None
-        image.previews += 1
-        return Latents(to_embeddings(trajectory.guess), image.previews - 1)
+        image.previews_sent += 1
+        return Latents(to_embeddings(state.predicted_latents), image.previews_sent - 1)
 
     def _drop(self, image: _Image) -> None:
         if image in self._images:

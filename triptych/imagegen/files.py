@@ -1,4 +1,4 @@
-"""A finished picture as a file."""
+"""Encodes a finished image as a file."""
 
 import io
 
@@ -8,16 +8,17 @@ from triptych.errors import BadRequest
 from triptych.imagegen.types import ImageParams
 
 
-def save(image: Image, params: ImageParams) -> bytes:
+def to_file(image: Image, params: ImageParams) -> bytes:
     if params.output_size:
         image = image.resize(params.output_size, Resampling.LANCZOS)
-    # A generated picture's PNG is a few percent smaller at the usual level, and takes several times as long.
+    # At the default level, a generated image's PNG is a few percent smaller, and takes several times as long.
     options = {"compress_level": 1} if params.format == "png" else {"quality": params.quality}
-    image.save(file := io.BytesIO(), params.format, **options)
+    file = io.BytesIO()
+    image.save(file, params.format, **options)
     return file.getvalue()
 
 
-def blocked() -> BadRequest:
+def moderation_error() -> BadRequest:
     return BadRequest(
         "The model's safety checker rejected the image. Try another prompt or seed.", "moderation_blocked"
     )

@@ -4,21 +4,24 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from triptych.graph.calls import Ref, StreamCall
 from triptych.graph.client import LocalBackend, StageClient
 from triptych.graph.kind import Stage, TaskContext
 from triptych.imagegen.calls import Condition, DecodeLatents, Denoise, EncodeSources
-from triptych.imagegen.files import blocked
-from triptych.imagegen.types import GeneratedImage, Latents, Sources
+from triptych.imagegen.files import moderation_error
+from triptych.imagegen.types import GeneratedImage, Latents, SourceImages
 from triptych.timing import Timing
 
-Images = AsyncGenerator[GeneratedImage, None]
+C = TypeVar("C")  # the conditions that a back end's denoiser takes
+ImageStream = AsyncGenerator[GeneratedImage, None]
 
 
-def generate_images(context: TaskContext, condition: Condition[Any], sources: Ref[Sources] | None) -> Images:
-    """Previews and images, as they become ready. `sources` is for an edit. Closing the generator stops the work."""
+def generate_images(
+    context: TaskContext, condition: Condition[Any, Any], sources: Ref[SourceImages] | None
+) -> ImageStream:
+    """Yields previews and images as they become ready. `sources` is for an edit. Closing it stops the work."""
     if context.model.settings.placement == "together":
         return context.client.stream(RunColocated(condition, sources))
     return _run_stages(context.client, condition, sources)
@@ -35,7 +38,7 @@ class ColocatedStages:
         self._client = StageClient(LocalBackend(stages))
         self._slots = {background: asyncio.Semaphore(max_requests) for background in (False, True)}
 
-    async def generate(self, condition: Condition[Any], sources: Ref[Sources] | None) -> Images:
+    async def generate(self, condition: Condition[Any, Any], sources: Ref[SourceImages] | None) -> ImageStream:
         slot = self._slots[condition.params.background]
         async with slot, aclosing(_run_stages(self._client, condition, sources)) as images:
             async for image in images:
@@ -51,20 +54,20 @@ class ColocatedStages:
 @dataclass(frozen=True)
 class RunColocated(StreamCall[ColocatedStages, GeneratedImage]):
     stage = "diffusion"
-    condition: Condition[Any]
-    sources: Ref[Sources] | None
+    condition: Condition[Any, Any]
+    sources: Ref[SourceImages] | None
 
-    def replies(self, stages: ColocatedStages) -> Images:
+    def replies(self, stages: ColocatedStages) -> ImageStream:
         return stages.generate(self.condition, self.sources)
 
     def refs(self) -> list[Ref[Any]]:
         return super().refs() + self.condition.refs()
 
-    def resumable(self, send: Callable[[Self], Images]) -> Callable[[], Images]:
+    def resumable(self, send: Callable[[Self], ImageStream]) -> Callable[[], ImageStream]:
         """The images start again from their seeds, and may come in another order. None is delivered twice."""
         delivered: set[tuple[int, int | None]] = set()
 
-        async def attempt() -> Images:
+        async def attempt() -> ImageStream:
             if all((index, None) in delivered for index in range(self.condition.params.n)):
                 return
             async with aclosing(send(self)) as images:
@@ -76,15 +79,17 @@ class RunColocated(StreamCall[ColocatedStages, GeneratedImage]):
         return attempt
 
 
-async def _run_stages(client: StageClient, condition: Condition[Any], sources: Ref[Sources] | None) -> Images:
+async def _run_stages(
+    client: StageClient, condition: Condition[Any, C], sources: Ref[SourceImages] | None
+) -> ImageStream:
     timing = Timing()
     ready: asyncio.Queue[GeneratedImage | Exception] = asyncio.Queue()
     with timing.stage(condition.stage):
         params, conditions = await client.store(condition)
-    start = None
+    source_latents = None
     if sources:
         with timing.stage("vae"):
-            _, start = await client.store(EncodeSources(sources))
+            _, source_latents = await client.store(EncodeSources(sources))
     delivered_params = replace(params, size=params.output_size or params.size)
 
     async def deliver(index: int, latents: Latents) -> None:
@@ -93,12 +98,13 @@ async def _run_stages(client: StageClient, condition: Condition[Any], sources: R
         if file is not None:
             ready.put_nowait(GeneratedImage(index, file, delivered_params, latents.preview, dict(timing.seconds)))
         elif latents.preview is None:
-            raise blocked()
+            raise moderation_error()
 
     async def generate_one(index: int) -> None:
         try:
+            denoise = Denoise(params, params.seed + index, conditions, source_latents)
             with timing.stage("diffusion"):
-                async with aclosing(client.stream(Denoise(params, params.seed + index, conditions, start))) as results:
+                async with aclosing(client.stream(denoise)) as results:
                     async for latents in results:
                         if latents.preview is not None:
                             await deliver(index, latents)

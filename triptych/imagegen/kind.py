@@ -52,18 +52,18 @@ class ImageModel(ModelKind):
 
     def _group(self, stages: tuple[str, ...]) -> StageGroup:
         settings = self.model.settings
-        own = settings.stage(stages[-1])
-        group = decoder_group(settings, stages) if "decoder" in stages else StageGroup(stages, own)
+        stage_settings = settings.stage(stages[-1])
+        group = decoder_group(settings, stages) if "decoder" in stages else StageGroup(stages, stage_settings)
         if "diffusion" in stages:
             batch_size = settings.diffusion.max_running
-            # A live image must get in to pass those of the batches that wait there. But the calls that one replica
-            # has accepted cannot move to replicas that are started for them, so a stage that scales takes fewer.
-            max_calls = batch_size * (4 if own.min_replicas < own.replica_limit else 64)
+            # A replica accepts many calls, so that a live image can overtake the batch images that wait there. But
+            # accepted calls cannot move to a newly started replica, so a stage that scales accepts fewer.
+            max_calls = batch_size * (4 if stage_settings.min_replicas < stage_settings.replica_limit else 64)
             if "decoder" in stages:
                 max_calls = max(max_calls, group.max_calls)
-            group = StageGroup(stages, own, batch_size=batch_size, max_calls=max_calls)
+            group = StageGroup(stages, stage_settings, batch_size=batch_size, max_calls=max_calls)
         holds_denoiser = bool({"decoder", "diffusion"} & set(stages)) and settings.diffusion.cpu_offload == "none"
-        needs_ranks = isinstance(own, ParallelSettings) and own.ranks > 1
+        needs_ranks = isinstance(stage_settings, ParallelSettings) and stage_settings.ranks > 1
         return replace(group, gpu_weight=8 if holds_denoiser else 3, needs_ranks=needs_ranks)
 
     def load_stages(self, names: tuple[str, ...], hardware: Hardware) -> LoadedStages:
@@ -76,8 +76,8 @@ class ImageModel(ModelKind):
         def claim(name: str) -> "Device":
             dtype = self.model.settings.dtype_of(name)
             # Stages that share a backbone must agree on what the dtype `auto` means.
-            like = "diffusion" if name == "decoder" and "diffusion" in names else name
-            devices[name] = ranks.make(claim_rank, ranks, like, dtype, hardware.gpu_memory, hardware.lock_folder)
+            dtype_stage = "diffusion" if name == "decoder" and "diffusion" in names else name
+            devices[name] = ranks.make(claim_rank, ranks, dtype_stage, dtype, hardware.gpu_memory, hardware.lock_folder)
             return devices[name]
 
         stages = self._backend.load_stages(self.model, names, claim, ranks)

@@ -9,13 +9,14 @@ from triptych.chat.task import ChatTask
 from triptych.errors import TriptychError
 from triptych.graph.kind import TaskContext
 from triptych.imagegen.backend import ImageBackend
-from triptych.imagegen.checks import admit
-from triptych.imagegen.flow import Images
+from triptych.imagegen.checks import validate_params
+from triptych.imagegen.flow import ImageStream
 from triptych.imagegen.types import ImageInputs, ImageParams
 from triptych.timing import Timing
 from triptych.types import ChatOptions, Message
 
-# As a pending call, this wakes a small stage. Counted whole, it would seem to have every running image queued.
+# This fraction of a pending call wakes a small stage. With a whole call, the autoscaler would count every running
+# image as queued there.
 _WAKE_ONLY = 0.01
 
 
@@ -27,21 +28,24 @@ class ImageTask:
         self._backend = backend
         self.rewrite_settings = context.model.settings.rewrite
 
-    async def run(self, params: ImageParams, inputs: ImageInputs, rewriter: ChatTask | None, timing: Timing) -> Images:
+    async def run(
+        self, params: ImageParams, inputs: ImageInputs, rewriter: ChatTask | None, timing: Timing
+    ) -> ImageStream:
         """Closing the generator stops the work."""
         context = self._context
-        params = admit(params, context.model, context.limits)
+        params = validate_params(params, context.model, context.limits)
         calls = params.n if context.model.settings.placement == "split" else 1
         with context.pending.expect(diffusion=calls, vae=_WAKE_ONLY, **{self._backend.conditioning_stage: _WAKE_ONLY}):
             rewrite = partial(self._rewrite, rewriter, timing)
             async with aclosing(await self._backend.start(context, params, inputs, rewrite, timing)) as images:
                 before = dict(timing.seconds)
                 async for image in images:
-                    timing.seconds.update({stage: before.get(stage, 0) + s for stage, s in image.seconds.items()})
+                    for stage, seconds in image.seconds.items():
+                        timing.seconds[stage] = before.get(stage, 0) + seconds
                     yield image
 
     async def _rewrite(self, rewriter: ChatTask | None, timing: Timing, params: ImageParams) -> ImageParams:
-        """It decodes greedily, so that a seed still names one image. An empty answer leaves the prompt as it is."""
+        """It decodes greedily, so that a seed still gives one image. An empty answer leaves the prompt as it is."""
         settings = self.rewrite_settings
         if not (rewriter and settings):
             return params
@@ -54,4 +58,6 @@ class ImageTask:
                     text = "".join([chunk.delta.content async for chunk in chunks]).strip()
         except TriptychError as error:
             raise type(error)(f"'{settings.model}' could not rewrite the prompt: {error}", error.code) from None
-        return replace(params, prompt=text or params.prompt, rewritten=bool(text))
+        if not text:
+            return params
+        return replace(params, prompt=text, reply_texts={"revised_prompt": text})

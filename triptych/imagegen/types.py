@@ -10,44 +10,43 @@ from triptych.types import Embeddings, ImageUrl, Message
 # Width, then height.
 Size = tuple[int, int]
 FileFormat = Literal["png", "jpeg", "webp"]
-Task = Literal["generate", "edit", "inpaint"]
-BotTask = Literal["image", "think", "recaption", "think_recaption"]
+PipelineTask = Literal["generate", "edit", "inpaint"]
 Tensors = dict[str, Embeddings]
 
 
 @dataclass(frozen=True)
 class ImageParams:
-    """A request for images. The stages settle each None. Image i is drawn from `seed + i`.
-
-    The fields from `size` on have the names of the request's parameters. The last four are for a model that reasons,
-    which fills in those of the last two that it writes itself.
-    """
+    """A request for images. Image i is generated from `seed + i`. The stages replace each None with a default."""
 
     prompt: str
     seed: int = 0
     n: int = 1
-    previews: int = 0
-    format: FileFormat = "png"
-    quality: int = 100
-    background: bool = False  # it gives way to all other requests
-    rewritten: bool = False  # another model wrote the prompt
-    auto_size: bool = False  # the request named no size
-    output_size: Size | None = None  # the size that was asked for, where the model generates another `size`
-    task: Task = "generate"
     size: Size | None = None
     num_inference_steps: int | None = None
     guidance_scale: float | None = None
     strength: float | None = None
     negative_prompt: str | None = None
-    system_prompt: str | None = None
-    bot_task: BotTask | None = None
-    reasoning: str | None = None
-    revised_prompt: str | None = None
+    # The request's parameters that only some back ends take, by name. A back end reads them, or refuses them.
+    extra_args: dict[str, str] = field(default_factory=dict)
+    previews: int = 0
+    format: FileFormat = "png"
+    quality: int = 100
+    # The request is from a batch, and waits while there are live requests.
+    background: bool = False
+
+    # The stages fill in the rest.
+    task: PipelineTask = "generate"
+    # The request named no size.
+    auto_size: bool = False
+    # The size that was asked for, if the model generates another `size` and the image is then resized.
+    output_size: Size | None = None
+    # Texts that the reply shows beside each image, by the name of their field.
+    reply_texts: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class ImageInputs:
-    """A request's images and mask, and in `history` the messages before its prompt."""
+    """A request's images and mask. `history` holds the messages before its prompt."""
 
     images: tuple[ImageUrl, ...] = ()
     mask: ImageUrl | None = None
@@ -55,16 +54,16 @@ class ImageInputs:
 
 
 @dataclass(frozen=True)
-class Sources:
-    """What an edit starts from: uint8 pictures, [height, width, 3], and a `mask` that is 255 where to paint."""
+class SourceImages:
+    """What an edit starts from: uint8 images of [height, width, 3], and a `mask` that is 255 where to repaint."""
 
-    pictures: tuple[np.ndarray, ...] = ()
+    images: tuple[np.ndarray, ...] = ()
     mask: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class Latents:
-    """An image's result, or with `preview` its numbered guess at that."""
+    """An image's final latents. If `preview` has an index, they are an earlier step's prediction of those."""
 
     data: Embeddings
     preview: int | None = None

@@ -1,4 +1,4 @@
-"""The VAE stage: latents to a file, and an edit's picture to latents."""
+"""The VAE stage: latents to a file, and an edit's image to latents."""
 
 import asyncio
 from typing import Any, Protocol
@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from PIL.Image import Image
 from torch import Tensor
 
-from triptych.imagegen.files import save
-from triptych.imagegen.types import ImageParams, Sources, Tensors
+from triptych.imagegen.files import to_file
+from triptych.imagegen.types import ImageParams, SourceImages, Tensors
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.transfer import to_tensor
 from triptych.runtime.worker import DeviceThread
@@ -15,19 +15,20 @@ from triptych.types import Embeddings
 
 
 class Codec(Protocol):
-    """One whose model edits from latents also has `encode`, from `Sources` to `Tensors`."""
+    """A model's VAE. If the model edits from latents, it also has `encode`, from `SourceImages` to `Tensors`."""
 
     def decode(self, latents: Tensor) -> Image | None:
-        """From [1, channels, height, width]. None if the safety checker rejects it."""
+        """`latents` is [1, channels, height, width]. Returns None if the safety checker rejects the image."""
 
 
 class Vae:
     def __init__(self, codec: Codec, device: Device) -> None:
         self._codec: Any = codec
-        self._device, self._worker = device, DeviceThread("vae", device)
+        self._device = device
+        self._worker = DeviceThread("vae", device)
 
-    async def encode(self, sources: Sources) -> Tensors:
-        size = sum(picture.size for picture in sources.pictures)
+    async def encode(self, sources: SourceImages) -> Tensors:
+        size = sum(image.size for image in sources.images)
         return await self._worker.run_checked("encode", size, self._codec.encode, sources)
 
     async def decode(self, params: ImageParams, latents: Embeddings) -> bytes | None:
@@ -35,7 +36,7 @@ class Vae:
             return self._codec.decode(to_tensor(latents).to(self._device.torch, self._device.dtype))
 
         image = await self._worker.run_checked("decode", latents.data.size, decode)
-        return None if image is None else await asyncio.to_thread(save, image, params)
+        return None if image is None else await asyncio.to_thread(to_file, image, params)
 
     def check_health(self) -> None:
         self._worker.health.check()

@@ -1,4 +1,4 @@
-"""Which pipelines are taken apart into stages."""
+"""Which diffusers pipelines we can split into stages, and what their configs say."""
 
 from typing import Literal, get_args
 
@@ -6,32 +6,38 @@ from triptych.runtime.checkpoints.config import read_config_file
 from triptych.runtime.checkpoints.source import Checkpoint
 from triptych.settings import ModelSettings
 
-Kind = Literal["StableDiffusion", "StableDiffusionXL", "Flux"]
+# A pipeline's class is named after its architecture, with a suffix for its task.
+Architecture = Literal["StableDiffusion", "StableDiffusionXL", "Flux"]
 TASK_SUFFIXES = {"generate": "Pipeline", "edit": "Img2ImgPipeline", "inpaint": "InpaintPipeline"}
 
 
-def kind_of(checkpoint: Checkpoint) -> Kind | None:
-    """None for any other pipeline, for SDXL's refiner, and for one with another sort of VAE."""
+def architecture_of(checkpoint: Checkpoint) -> Architecture | None:
+    """Returns None for any other pipeline, for SDXL's refiner, and for a pipeline with another class of VAE."""
     index = checkpoint.config
     if index.get("requires_aesthetics_score") or index.get("vae") != ["diffusers", "AutoencoderKL"]:
         return None
-    name = index.get("_class_name")
-    return next((kind for kind in get_args(Kind) if any(name == kind + end for end in TASK_SUFFIXES.values())), None)
+    architecture: Architecture
+    for architecture in get_args(Architecture):
+        if index.get("_class_name") in [architecture + suffix for suffix in TASK_SUFFIXES.values()]:
+            return architecture
+    return None
 
 
 def runs_in_stages(checkpoint: Checkpoint, settings: ModelSettings) -> bool:
-    """With offload, a pipeline's parts take turns on one GPU, so they stay together."""
-    return kind_of(checkpoint) is not None and settings.diffusion.cpu_offload == "none"
+    """With CPU offload, a pipeline's components share one GPU one after another, so they must stay together."""
+    return architecture_of(checkpoint) is not None and settings.diffusion.cpu_offload == "none"
 
 
-def vae_scale(checkpoint: Checkpoint) -> int:
-    """The pixels along a side of one latent."""
-    return int(2 ** (len(read_config_file(checkpoint.file("vae/config.json"))["block_out_channels"]) - 1))
+def vae_scale_factor(checkpoint: Checkpoint) -> int:
+    """The number of pixels along a side of one latent."""
+    config = read_config_file(checkpoint.file("vae/config.json"))
+    return int(2 ** (len(config["block_out_channels"]) - 1))
 
 
-def only_inpaints(checkpoint: Checkpoint) -> bool:
-    """Its UNet reads a mask and the masked picture, beside the latents."""
-    if kind_of(checkpoint) in (None, "Flux"):
+def is_inpainting_checkpoint(checkpoint: Checkpoint) -> bool:
+    """The UNet of such a checkpoint takes a mask and the masked image beside the latents, so it can only inpaint."""
+    if architecture_of(checkpoint) in (None, "Flux"):
         return False
-    unet, vae = (read_config_file(checkpoint.file(f"{part}/config.json")) for part in ("unet", "vae"))
+    unet = read_config_file(checkpoint.file("unet/config.json"))
+    vae = read_config_file(checkpoint.file("vae/config.json"))
     return bool(unet["in_channels"] > vae.get("latent_channels", 4))

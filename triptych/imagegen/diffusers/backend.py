@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,11 +14,11 @@ from triptych.graph.kind import Stage, TaskContext
 from triptych.graph.media_stage import MEDIA, MediaStage
 from triptych.imagegen.backend import ImageBackend, Rewrite
 from triptych.imagegen.calls import Condition
-from triptych.imagegen.checks import FOR_REASONING, refuse_given
+from triptych.imagegen.checks import refuse_if_set
 from triptych.imagegen.diffusers.architectures import runs_in_stages
 from triptych.imagegen.diffusers.preprocessor import ImagePreprocessor
-from triptych.imagegen.flow import Images, generate_images
-from triptych.imagegen.types import GeneratedImage, ImageInputs, ImageParams, Sources, Tensors
+from triptych.imagegen.flow import ImageStream, generate_images
+from triptych.imagegen.types import GeneratedImage, ImageInputs, ImageParams, SourceImages, Tensors
 from triptych.media.fetch import Fetcher
 from triptych.models.model import Model
 from triptych.runtime.checkpoints.source import Checkpoint
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class PreprocessImages(StoredCall[MediaStage[ImagePreprocessor], ImageParams, Sources]):
+class PreprocessImages(StoredCall[MediaStage[ImagePreprocessor], ImageParams, SourceImages]):
     """Chooses the output's size, and resizes an edit's images to it. Each `url` is the file's bytes."""
 
     stage = MEDIA
@@ -42,14 +43,13 @@ class PreprocessImages(StoredCall[MediaStage[ImagePreprocessor], ImageParams, So
     images: list[ImageUrl]
     mask: ImageUrl | None
 
-    async def run(self, media: MediaStage[ImagePreprocessor]) -> tuple[ImageParams, Sources]:
-        return await media.threads.run(
-            lambda: media.processor.fit(self.params, self.images, self.mask), "images" if self.images else "quick"
-        )
+    async def run(self, media: MediaStage[ImagePreprocessor]) -> tuple[ImageParams, SourceImages]:
+        work = partial(media.processor.preprocess, self.params, self.images, self.mask)
+        return await media.threads.run(work, "images" if self.images else "quick")
 
 
 @dataclass(frozen=True)
-class EncodePrompt(Condition["TextEncoder"]):
+class EncodePrompt(Condition["TextEncoder", Tensors]):
     stage = "encoder"
 
     async def run(self, encoder: "TextEncoder") -> tuple[ImageParams, Tensors]:
@@ -60,9 +60,9 @@ class EncodePrompt(Condition["TextEncoder"]):
 class RunPipeline(StreamCall["WholePipeline", GeneratedImage]):
     stage = "diffusion"
     params: ImageParams
-    sources: Ref[Sources]
+    sources: Ref[SourceImages]
 
-    async def replies(self, pipeline: "WholePipeline") -> Images:
+    async def replies(self, pipeline: "WholePipeline") -> ImageStream:
         async with aclosing(pipeline.generate(self.params, await self.sources.get())) as images:
             async for image in images:
                 yield image
@@ -98,8 +98,8 @@ class DiffusersBackend(ImageBackend):
 
     async def start(
         self, context: TaskContext, params: ImageParams, inputs: ImageInputs, rewrite: Rewrite, timing: Timing
-    ) -> Images:
-        refuse_given(params, *FOR_REASONING)
+    ) -> ImageStream:
+        refuse_if_set(**params.extra_args)
         if inputs.history:
             raise unsupported("messages")
         fetcher = Fetcher(context.limits)

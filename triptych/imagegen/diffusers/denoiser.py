@@ -1,13 +1,13 @@
-"""What the staged pipelines' denoisers share: each image has its own scheduler, generator and edit.
+"""What the UNet and Flux denoisers share. Each image has its own scheduler and random generator.
 
-Numbers are drawn in diffusers' order, also those that go unused, so that a seed gives diffusers' image.
+Random numbers are sampled in diffusers' order, also those that go unused, so that a seed gives diffusers' image.
 """
 
 import copy
 import inspect
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
@@ -15,118 +15,147 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from triptych.errors import invalid
-from triptych.imagegen.denoiser import Trajectory
-from triptych.imagegen.diffusers.architectures import TASK_SUFFIXES, kind_of, vae_scale
-from triptych.imagegen.diffusers.loading import PARTS, load_pipeline
+from triptych.imagegen.denoiser import DenoisingState
+from triptych.imagegen.diffusers.architectures import TASK_SUFFIXES, architecture_of, vae_scale_factor
+from triptych.imagegen.diffusers.loading import STAGE_COMPONENTS, load_pipeline
 from triptych.imagegen.types import ImageParams, Tensors
 from triptych.models.model import Model
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.transfer import to_tensor
 
 
-@dataclass(eq=False)
-class Run(Trajectory):
-    """`inputs` are the network's, beside the latents and the time. `kept` is the mask, the picture and its noise."""
+class Inpainting(NamedTuple):
+    """After each step, the area outside the mask is reset to the source image, with that step's amount of noise."""
 
+    mask: Tensor
+    image_latents: Tensor
+    noise: Tensor
+
+
+@dataclass(eq=False)
+class PipelineState(DenoisingState):
     scheduler: Any
     timesteps: Tensor
     generator: torch.Generator
-    guidance: float
+    guidance_scale: float
+    # What the network takes beside the latents and the timestep.
     inputs: dict[str, Tensor]
-    kept: tuple[Tensor, Tensor, Tensor] | None
+    inpainting: Inpainting | None
 
 
 class PipelineDenoiser(ABC):
-    # Whether the network also reads a mask and the masked picture.
-    reads_masked = False
+    # Whether the network also takes a mask and the masked image, as that of an inpainting checkpoint does.
+    takes_mask = False
 
     def __init__(self, model: Model, device: Device) -> None:
-        self.pipeline = load_pipeline(model, device.dtype, PARTS["diffusion"])
+        self.pipeline = load_pipeline(model, device.dtype, STAGE_COMPONENTS["diffusion"])
         self.pipeline.to(device.torch)
-        self.device, self._kind = device, kind_of(model.checkpoint)
-        self._scale = vae_scale(model.checkpoint)
+        self.device = device
+        self._architecture = architecture_of(model.checkpoint)
+        self._vae_scale_factor = vae_scale_factor(model.checkpoint)
 
     @property
     @abstractmethod
-    def channels(self) -> int: ...
+    def latent_channels(self) -> int: ...
 
     @abstractmethod
-    def schedule(self, scheduler: Any, steps: int, shape: tuple[int, ...]) -> None: ...
+    def set_timesteps(self, scheduler: Any, steps: int, shape: tuple[int, ...]) -> None: ...
 
     @abstractmethod
-    def skipped(self, steps: int, strength: float) -> int:
-        """The steps that an edit leaves out."""
+    def skipped_steps(self, steps: int, strength: float) -> int:
+        """The number of steps that an edit leaves out, at the start of the schedule."""
 
     @abstractmethod
-    def noised(self, scheduler: Any, picture: Tensor, noise: Tensor, timestep: Tensor) -> Tensor: ...
+    def add_noise(self, scheduler: Any, image_latents: Tensor, noise: Tensor, timestep: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def inputs(self, params: ImageParams, conditions: dict[str, Tensor]) -> dict[str, Tensor]: ...
+    def prepare_inputs(self, params: ImageParams, conditions: dict[str, Tensor]) -> dict[str, Tensor]: ...
 
     @abstractmethod
-    def advance(self, runs: list[Run]) -> None:
-        """Sets each one's `latents` and `guess`."""
+    def denoise_step(self, states: list[PipelineState]) -> None:
+        """Runs the network and the scheduler, and sets each state's `latents` and `predicted_latents`."""
 
-    def begin(self, params: ImageParams, seed: int, conditions: Tensors, start: Tensors) -> Run:
-        params, edit = self._settled(params), self._on_device(start)
+    def begin(self, params: ImageParams, seed: int, conditions: Tensors, source_latents: Tensors) -> PipelineState:
+        params = self._with_defaults(params)
         assert params.size and params.num_inference_steps and params.guidance_scale is not None
-        shape = (1, self.channels, params.size[1] // self._scale, params.size[0] // self._scale)
-        scheduler, timesteps = self._schedule(params.num_inference_steps, params.strength, shape)
+        source = self._to_device(source_latents)
+        width, height = params.size
+        shape = (1, self.latent_channels, height // self._vae_scale_factor, width // self._vae_scale_factor)
+        scheduler, timesteps = self._make_scheduler(params.num_inference_steps, params.strength, shape)
         generator = torch.Generator().manual_seed(seed)
 
-        def draw() -> Tensor:
+        def randn() -> Tensor:
             return randn_tensor(shape, generator, self.device.torch, self.device.dtype)
 
-        def sample(moments: Tensor) -> Tensor:
-            return moments[:1] + moments[1:] * draw()
+        def sample(mean_and_std: Tensor) -> Tensor:
+            return mean_and_std[:1] + mean_and_std[1:] * randn()
 
-        from_noise = params.task == "generate" or (params.task, params.strength) == ("inpaint", 1)
-        picture = sample(edit["picture"]) if edit and not (self.reads_masked and from_noise) else None
-        noise = draw()
-        if from_noise or picture is None:
+        from_noise = params.task == "generate" or (params.task == "inpaint" and params.strength == 1)
+        image_latents = None
+        if source and not (self.takes_mask and from_noise):
+            image_latents = sample(source["image"])
+        noise = randn()
+        if from_noise or image_latents is None:
             latents = noise * getattr(scheduler, "init_noise_sigma", 1)
         else:
-            latents = self.noised(scheduler, picture, noise, timesteps[:1])
-        inputs, kept = self.inputs(params, self._on_device(conditions)), None
-        if self.reads_masked:
-            inputs["beside"] = torch.cat((edit["mask"], sample(edit["masked"])), dim=1)
-        elif params.task == "inpaint" and picture is not None:
-            kept, _ = (edit["mask"], picture, noise), draw()
-        guidance = params.guidance_scale
-        return Run(len(timesteps), latents, latents, 0, scheduler, timesteps, generator, guidance, inputs, kept)
+            latents = self.add_noise(scheduler, image_latents, noise, timesteps[:1])
 
-    def step(self, images: list[Run]) -> None:
-        self.advance(images)
-        for run in images:
-            if run.kept:
-                mask, picture, noise = run.kept
-                run.guess = (1 - mask) * picture + mask * run.guess
-                if len(following := run.timesteps[run.done + 1 :]):
-                    picture = self.noised(run.scheduler, picture, noise, following[:1])
-                run.latents = (1 - mask) * picture + mask * run.latents
+        inputs = self.prepare_inputs(params, self._to_device(conditions))
+        inpainting = None
+        if self.takes_mask:
+            inputs["mask_channels"] = torch.cat((source["mask"], sample(source["masked_image"])), dim=1)
+        elif params.task == "inpaint" and image_latents is not None:
+            inpainting = Inpainting(source["mask"], image_latents, noise)
+            randn()  # diffusers samples the masked image's latents here, and does not use them.
+        return PipelineState(
+            len(timesteps),
+            latents,
+            latents,
+            0,
+            scheduler,
+            timesteps,
+            generator,
+            params.guidance_scale,
+            inputs,
+            inpainting,
+        )
+
+    def step(self, states: list[PipelineState]) -> None:
+        self.denoise_step(states)
+        for state in states:
+            if state.inpainting:
+                mask, source, noise = state.inpainting
+                state.predicted_latents = (1 - mask) * source + mask * state.predicted_latents
+                remaining = state.timesteps[state.step_index + 1 :]
+                if len(remaining):
+                    source = self.add_noise(state.scheduler, source, noise, remaining[:1])
+                state.latents = (1 - mask) * source + mask * state.latents
 
     def stats(self) -> dict[str, int]:
         return {}
 
-    def _settled(self, params: ImageParams) -> ImageParams:
-        """With the defaults of diffusers' pipeline for the task."""
-        usual = inspect.signature(getattr(diffusers, f"{self._kind}{TASK_SUFFIXES[params.task]}").__call__).parameters
-        names = [name for name in ("num_inference_steps", "guidance_scale", "strength") if name in usual]
-        return replace(params, **{name: usual[name].default for name in names if getattr(params, name) is None})
+    def _with_defaults(self, params: ImageParams) -> ImageParams:
+        """The defaults are in the signature of diffusers' pipeline for the task."""
+        pipeline_class = getattr(diffusers, f"{self._architecture}{TASK_SUFFIXES[params.task]}")
+        signature = inspect.signature(pipeline_class.__call__).parameters
+        names = [name for name in ("num_inference_steps", "guidance_scale", "strength") if name in signature]
+        return replace(params, **{name: signature[name].default for name in names if getattr(params, name) is None})
 
-    def _schedule(self, steps: int, strength: float | None, shape: tuple[int, ...]) -> tuple[Any, Tensor]:
+    def _make_scheduler(self, steps: int, strength: float | None, shape: tuple[int, ...]) -> tuple[Any, Tensor]:
         scheduler = copy.deepcopy(self.pipeline.scheduler)
         try:
-            self.schedule(scheduler, steps, shape)
+            self.set_timesteps(scheduler, steps, shape)
         except (ValueError, ZeroDivisionError, IndexError) as error:
             raise invalid("num_inference_steps", f"the model's scheduler cannot take {steps}: {error}") from error
         if strength is None:
             return scheduler, scheduler.timesteps
-        if (skipped := self.skipped(steps, strength)) >= steps:
+        skipped = self.skipped_steps(steps, strength)
+        if skipped >= steps:
             raise invalid("strength", f"{strength:g} of {steps} steps leaves none; raise it, or num_inference_steps")
+        begin_index = skipped * scheduler.order
         if hasattr(scheduler, "set_begin_index"):
-            scheduler.set_begin_index(skipped * scheduler.params)
-        return scheduler, scheduler.timesteps[skipped * scheduler.params :]
+            scheduler.set_begin_index(begin_index)
+        return scheduler, scheduler.timesteps[begin_index:]
 
-    def _on_device(self, tensors: Tensors) -> dict[str, Tensor]:
+    def _to_device(self, tensors: Tensors) -> dict[str, Tensor]:
         return {name: to_tensor(each).to(self.device.torch, self.device.dtype) for name, each in tensors.items()}

@@ -1,7 +1,7 @@
-"""A pipeline's stages, from its kind."""
+"""Loads one stage of a diffusers pipeline."""
 
 from triptych.graph.kind import Stage
-from triptych.imagegen.diffusers.architectures import kind_of, runs_in_stages
+from triptych.imagegen.diffusers.architectures import architecture_of, runs_in_stages
 from triptych.imagegen.diffusers.codec import PipelineCodec
 from triptych.imagegen.diffusers.flux import FluxDenoiser
 from triptych.imagegen.diffusers.text_encoder import TextEncoder
@@ -20,5 +20,5 @@ def load_stage(model: Model, name: str, device: Device) -> Stage:
         return TextEncoder(model, device)
     if name == "vae":
         return Vae(PipelineCodec(model, device), device)
-    denoiser = FluxDenoiser if kind_of(model.checkpoint) == "Flux" else UnetDenoiser
-    return Diffusion(denoiser(model, device), device, model.settings.diffusion.max_running)
+    denoiser_class = FluxDenoiser if architecture_of(model.checkpoint) == "Flux" else UnetDenoiser
+    return Diffusion(denoiser_class(model, device), device, model.settings.diffusion.max_running)

@@ -2,8 +2,13 @@
 
 import torch
 
-from triptych.imagegen.diffusers.architectures import kind_of
-from triptych.imagegen.diffusers.loading import PARTS, as_text, control_tokens, load_pipeline
+from triptych.imagegen.diffusers.architectures import architecture_of
+from triptych.imagegen.diffusers.loading import (
+    STAGE_COMPONENTS,
+    control_token_pattern,
+    escape_control_tokens,
+    load_pipeline,
+)
 from triptych.imagegen.types import ImageParams, Tensors
 from triptych.models.model import Model
 from triptych.runtime.devices.device import Device
@@ -12,12 +17,14 @@ from triptych.runtime.worker import DeviceThread
 
 
 class TextEncoder:
-    """Its tensors are `text`, and but for Stable Diffusion `pooled`. With guidance, the negative row comes first."""
+    """Makes `prompt_embeds` and, for SDXL and Flux, `pooled_embeds`. A UNet's have two rows: negative, positive."""
 
     def __init__(self, model: Model, device: Device) -> None:
-        self._pipeline = load_pipeline(model, device.dtype, PARTS["encoder"]).to(device.torch)
-        self._kind, self._control = kind_of(model.checkpoint), control_tokens(self._pipeline)
-        self._device, self._worker = device, DeviceThread("encoder", device)
+        self._pipeline = load_pipeline(model, device.dtype, STAGE_COMPONENTS["encoder"]).to(device.torch)
+        self._architecture = architecture_of(model.checkpoint)
+        self._control_tokens = control_token_pattern(self._pipeline)
+        self._device = device
+        self._worker = DeviceThread("encoder", device)
 
     async def encode(self, params: ImageParams) -> Tensors:
         return await self._worker.run_checked("encode", len(params.prompt), self._encode, params)
@@ -29,11 +36,14 @@ class TextEncoder:
         return self._worker.stats()
 
     def _encode(self, params: ImageParams) -> Tensors:
-        options = {"prompt": as_text(params.prompt, self._control), "device": self._device.torch}
-        if self._kind == "Flux":
+        options = {"prompt": escape_control_tokens(params.prompt, self._control_tokens), "device": self._device.torch}
+        if self._architecture == "Flux":
             tensors = self._pipeline.encode_prompt(**options)[:2]
         else:
-            options |= {"negative_prompt": as_text(params.negative_prompt, self._control)}
-            rows = self._pipeline.encode_prompt(**options, num_images_per_prompt=1, do_classifier_free_guidance=True)
-            tensors = [torch.cat((negative, own)) for own, negative in zip(rows[::2], rows[1::2], strict=True)]
-        return {name: to_embeddings(tensor) for name, tensor in zip(("text", "pooled"), tensors, strict=False)}
+            options |= {"negative_prompt": escape_control_tokens(params.negative_prompt, self._control_tokens)}
+            outputs = self._pipeline.encode_prompt(**options, num_images_per_prompt=1, do_classifier_free_guidance=True)
+            # diffusers returns each positive tensor, followed by its negative one.
+            pairs = zip(outputs[::2], outputs[1::2], strict=True)
+            tensors = [torch.cat((negative, positive)) for positive, negative in pairs]
+        names = ("prompt_embeds", "pooled_embeds")
+        return {name: to_embeddings(tensor) for name, tensor in zip(names, tensors, strict=False)}

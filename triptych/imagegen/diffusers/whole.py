@@ -1,4 +1,4 @@
-"""Any diffusers pipeline, as one diffusion stage that draws an image at a time."""
+"""Any diffusers pipeline, as one diffusion stage that generates one image at a time."""
 
 import asyncio
 import inspect
@@ -14,11 +14,17 @@ import torch
 from PIL import Image
 
 from triptych.errors import BadRequest, Unavailable, invalid, unsupported
-from triptych.imagegen.diffusers.loading import PARTS, as_text, control_tokens, load_pipeline, networks
-from triptych.imagegen.diffusers.preprocessor import bad_sides
-from triptych.imagegen.diffusers.task_pipelines import for_task
-from triptych.imagegen.files import blocked, save
-from triptych.imagegen.types import GeneratedImage, ImageParams, Sources, Task
+from triptych.imagegen.diffusers.loading import (
+    STAGE_COMPONENTS,
+    control_token_pattern,
+    escape_control_tokens,
+    load_pipeline,
+    networks,
+)
+from triptych.imagegen.diffusers.preprocessor import one_image_error, side_multiple_error
+from triptych.imagegen.diffusers.task_pipelines import pipeline_for_task
+from triptych.imagegen.files import moderation_error, to_file
+from triptych.imagegen.types import GeneratedImage, ImageParams, PipelineTask, SourceImages
 from triptych.models.model import Model
 from triptych.runtime.devices.device import Device
 from triptych.runtime.worker import DeviceThread
@@ -26,38 +32,44 @@ from triptych.timing import Timing
 
 logger = logging.getLogger(__name__)
 
-_PARAMS: dict[Task, str] = {"generate": "model", "edit": "image", "inpaint": "mask"}
-_WORKING_BYTES = 4 * 2**30
+# The request parameter that is named when the model cannot do a task.
+_PARAM_OF_TASK: dict[PipelineTask, str] = {"generate": "model", "edit": "image", "inpaint": "mask"}
+# What `cpu_offload: auto` leaves free on the GPU.
+_ACTIVATION_BYTES = 4 * 2**30
 
 
 class WholePipeline:
     def __init__(self, model: Model, device: Device) -> None:
-        own = load_pipeline(model, _dtypes(model, device))
-        offload = _offload(model, own, device)
-        self._pipelines = {task: pipeline for task in _PARAMS if (pipeline := for_task(own, task))}
-        self._control = control_tokens(own)
-        # The tasks' pipelines share their networks, so the hooks of the one that runs take the place of the others'.
-        self._offload = f"enable_{offload}_cpu_offload" if offload != "none" else None
-        self._hooked = None
-        if not self._offload:
-            own.to(device.torch)
-        for name, network in networks(own).items():
-            network.register_forward_pre_hook(partial(self._between_steps, name in PARTS["diffusion"]))
-        # It takes its turns itself, a network's call at a time.
-        self._device, self._worker = device, DeviceThread("diffusion", replace(device, compute_lock=nullcontext))
-        self._turn, self._cancelled, self._background = ExitStack(), threading.Event(), asyncio.Lock()
+        loaded = load_pipeline(model, _dtypes(model, device))
+        self._offload = _choose_offload(model, loaded, device)
+        by_task = {task: pipeline_for_task(loaded, task) for task in _PARAM_OF_TASK}
+        self._pipelines = {task: pipeline for task, pipeline in by_task.items() if pipeline}
+        self._control_tokens = control_token_pattern(loaded)
+        self._offloaded_pipeline = None
+        if self._offload == "none":
+            loaded.to(device.torch)
+        for name, network in networks(loaded).items():
+            network.register_forward_pre_hook(partial(self._before_forward, name in STAGE_COMPONENTS["diffusion"]))
+        self._device = device
+        # The worker would hold the compute lock for a whole image. `_before_forward` takes it for each forward pass.
+        self._worker = DeviceThread("diffusion", replace(device, compute_lock=nullcontext))
+        self._held_lock = ExitStack()
+        self._cancelled = threading.Event()
+        # Only one background image at a time gets into the worker's queue, so a live image waits for one at most.
+        self._background_lock = asyncio.Lock()
         self._counts = {"denoising_steps": 0, "images": 0}
 
-    async def generate(self, params: ImageParams, sources: Sources) -> AsyncGenerator[GeneratedImage, None]:
-        """Closing the generator stops the pipeline before its next step. A live image waits for one other at most."""
+    async def generate(self, params: ImageParams, sources: SourceImages) -> AsyncGenerator[GeneratedImage, None]:
+        """Closing the generator stops the pipeline before its next step."""
         params, options = self._options(params, sources)
-        timing, cancelled = Timing(), threading.Event()
+        timing = Timing()
+        cancelled = threading.Event()
         try:
             for index in range(params.n):
                 with timing.stage("diffusion"):
-                    async with self._background if params.background else nullcontext():
+                    async with self._background_lock if params.background else nullcontext():
                         image = await self._generate(params, params.seed + index, options, cancelled)
-                file = await asyncio.to_thread(save, image, params)
+                file = await asyncio.to_thread(to_file, image, params)
                 yield GeneratedImage(index, file, replace(params, size=image.size), None, dict(timing.seconds))
         finally:
             cancelled.set()
@@ -68,32 +80,39 @@ class WholePipeline:
     def stats(self) -> dict[str, int]:
         return self._worker.stats() | self._counts
 
-    def _options(self, params: ImageParams, sources: Sources) -> tuple[ImageParams, dict[str, Any]]:
-        if not (pipeline := self._pipelines.get(params.task)):
-            raise unsupported(_PARAMS[params.task], f"this model can only {' and '.join(self._pipelines)}")
-        takes = inspect.signature(pipeline.__call__).parameters
-        names = ("num_inference_steps", "guidance_scale", "strength", "negative_prompt")
-        options = {name: value for name in names if (value := getattr(params, name)) not in (None, "")}
-        for name in sorted(options.keys() - takes.keys()):
-            raise unsupported(name)
-        for name in ("prompt", *options.keys() & {"negative_prompt"}):
-            options[name] = as_text(getattr(params, name), self._control)
-        if "true_cfg_scale" in takes and takes["true_cfg_scale"].default > 1:
-            # As in Qwen-Image, this is the scale that counts, and only beside a negative prompt.
-            options |= {"true_cfg_scale": options.pop("guidance_scale", takes["true_cfg_scale"].default)}
+    def _options(self, params: ImageParams, sources: SourceImages) -> tuple[ImageParams, dict[str, Any]]:
+        """Returns the parameters with their final size, and the keyword arguments for the pipeline's call."""
+        pipeline = self._pipelines.get(params.task)
+        if not pipeline:
+            raise unsupported(_PARAM_OF_TASK[params.task], f"this model can only {' and '.join(self._pipelines)}")
+        accepted = inspect.signature(pipeline.__call__).parameters
+        given = {
+            "prompt": escape_control_tokens(params.prompt, self._control_tokens),
+            "negative_prompt": escape_control_tokens(params.negative_prompt, self._control_tokens) or None,
+            "num_inference_steps": params.num_inference_steps,
+            "guidance_scale": params.guidance_scale,
+            "strength": params.strength,
+        }
+        options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        if refused := options.keys() - accepted.keys() - {"prompt"}:
+            raise unsupported(min(refused))
+        if "true_cfg_scale" in accepted and accepted["true_cfg_scale"].default > 1:
+            # In Qwen-Image and its like, this is the scale that counts, and it works only with a negative prompt.
+            options["true_cfg_scale"] = options.pop("guidance_scale", accepted["true_cfg_scale"].default)
             options.setdefault("negative_prompt", " ")
-        elif "true_cfg_scale" in takes and "negative_prompt" in options:
+        elif "true_cfg_scale" in accepted and "negative_prompt" in options:
             raise unsupported("negative_prompt")
         if params.size:
-            multiple = _multiple(pipeline)
+            multiple = _side_multiple(pipeline)
             width, height = (max(side // multiple, 1) * multiple for side in params.size)
             if (width, height) != params.size and not params.auto_size:
-                raise bad_sides(multiple)
+                raise side_multiple_error(multiple)
             params = replace(params, size=(width, height))
-            # Without the last two, some would draw the nearest of their usual sizes.
+            # Without the last two, some pipelines would generate the nearest of their trained sizes.
             sizing = {"width": width, "height": height, "max_area": width * height, "use_resolution_binning": False}
-            options |= {name: value for name, value in sizing.items() if name in takes}
-        return params, options | _pictures(params, sources, paints_over="strength" in takes or "height" not in takes)
+            options |= {name: value for name, value in sizing.items() if name in accepted}
+        is_img2img = "strength" in accepted or "height" not in accepted
+        return params, options | _image_arguments(params, sources, is_img2img)
 
     async def _generate(
         self, params: ImageParams, seed: int, options: dict[str, Any], cancelled: threading.Event
@@ -107,16 +126,15 @@ class WholePipeline:
         return image
 
     def _run(self, params: ImageParams, seed: int, options: dict[str, Any], cancelled: threading.Event) -> Image.Image:
-        pipeline, self._cancelled = self._pipelines[params.task], cancelled
-        if self._offload and self._hooked is not pipeline:
-            getattr(pipeline, self._offload)(device=self._device.torch)
-            self._hooked = pipeline
+        pipeline = self._pipelines[params.task]
+        self._cancelled = cancelled
+        self._enable_offload(pipeline)
         dtypes = {network: next(network.parameters()).dtype for network in networks(pipeline).values()}
         try:
-            with self._turn:
+            with self._held_lock:
                 output = pipeline(**options, generator=torch.Generator().manual_seed(seed))
         except BaseException as error:
-            # SDXL widens its VAE for the time of a call.
+            # SDXL upcasts its VAE during a call, and a failure would leave it so.
             for network, dtype in dtypes.items():
                 if next(network.parameters()).dtype != dtype:
                     network.to(dtype)
@@ -126,49 +144,73 @@ class WholePipeline:
                 raise BadRequest(f"The model's pipeline refused the request: {error}", "invalid_value") from error
             raise
         if any(output.get("nsfw_content_detected") or output.get("nsfw_detected") or ()):
-            raise blocked()
-        image, self._counts["images"] = output.images[0], self._counts["images"] + 1
+            raise moderation_error()
+        image = output.images[0]
+        self._counts["images"] += 1
         if not params.auto_size and image.size != params.size:
             raise invalid("size", "this model cannot draw that size; the nearest is {}x{}".format(*image.size))
         return image
 
-    def _between_steps(self, is_step: bool, *_: Any) -> None:
-        self._turn.close()
+    def _enable_offload(self, pipeline: Any) -> None:
+        """The tasks' pipelines share their networks, so the offload hooks of one replace those of the others."""
+        if pipeline is self._offloaded_pipeline:
+            return
+        if self._offload == "model":
+            pipeline.enable_model_cpu_offload(device=self._device.torch)
+        elif self._offload == "sequential":
+            pipeline.enable_sequential_cpu_offload(device=self._device.torch)
+        self._offloaded_pipeline = pipeline
+
+    def _before_forward(self, is_denoiser: bool, *_: Any) -> None:
+        """Lets other stages have the compute lock, and stops a cancelled request."""
+        self._held_lock.close()
         if self._cancelled.is_set():
             raise BadRequest("The request was cancelled.")
-        self._turn.enter_context(self._device.compute_lock())
-        self._counts["denoising_steps"] += is_step
+        self._held_lock.enter_context(self._device.compute_lock())
+        if is_denoiser:
+            self._counts["denoising_steps"] += 1
 
 
 def _dtypes(model: Model, device: Device) -> dict[str, torch.dtype]:
-    stages: tuple[str, ...] = ("encoder", "vae")
-    own = {stage: dtype for stage in stages if (dtype := model.settings.stage(stage).dtype) not in (None, "auto")}
-    return {"default": device.dtype} | {part: getattr(torch, str(own[s])) for s in own for part in PARTS[s]}
+    """By component. The text encoders and the VAE may have dtypes of their own in the config."""
+    dtypes = {"default": device.dtype}
+    for stage in ("encoder", "vae"):
+        name = model.settings.stage(stage).dtype
+        if name and name != "auto":
+            dtypes |= dict.fromkeys(STAGE_COMPONENTS[stage], getattr(torch, name))
+    return dtypes
 
 
-def _offload(model: Model, pipeline: Any, device: Device) -> str:
-    """`auto` keeps as much on the GPU as leaves room for activations. A CPU has nowhere to offload to."""
-    if (offload := model.settings.diffusion.cpu_offload) != "auto" or not device.is_gpu:
-        return offload if device.is_gpu else "none"
+def _choose_offload(model: Model, pipeline: Any, device: Device) -> str:
+    """`auto` keeps as much on the GPU as leaves memory for activations. A CPU has nowhere to offload to."""
+    if not device.is_gpu:
+        return "none"
+    if model.settings.diffusion.cpu_offload != "auto":
+        return model.settings.diffusion.cpu_offload
     sizes = [sum(each.nbytes for each in network.parameters()) for network in networks(pipeline).values()]
-    room = device.memory - _WORKING_BYTES
-    return "none" if sum(sizes) <= room else "model" if max(sizes) <= room else "sequential"
+    capacity = device.memory - _ACTIVATION_BYTES
+    if sum(sizes) <= capacity:
+        return "none"
+    return "model" if max(sizes) <= capacity else "sequential"
 
 
-def _multiple(pipeline: Any) -> int:
-    """Pipelines say in two ways what their sides must be multiples of."""
-    for_pictures = getattr(getattr(getattr(pipeline, "image_processor", None), "config", None), "vae_scale_factor", 1)
-    return int(max(for_pictures, getattr(pipeline, "vae_scale_factor", 1) * getattr(pipeline, "patch_size", 1)))
+def _side_multiple(pipeline: Any) -> int:
+    """Some pipelines state this in their image processor's config, and others in their own attributes."""
+    config = getattr(getattr(pipeline, "image_processor", None), "config", None)
+    of_processor = getattr(config, "vae_scale_factor", 1)
+    of_pipeline = getattr(pipeline, "vae_scale_factor", 1) * getattr(pipeline, "patch_size", 1)
+    return int(max(of_processor, of_pipeline))
 
 
-def _pictures(params: ImageParams, sources: Sources, paints_over: bool) -> dict[str, Any]:
-    """A picture that is painted over takes the result's size. One that is only looked at keeps its own."""
-    images = [Image.fromarray(pixels) for pixels in sources.pictures]
-    named = {"image": images[0]} if images else {}
+def _image_arguments(params: ImageParams, sources: SourceImages, is_img2img: bool) -> dict[str, Any]:
+    """An image that is repainted is resized to the output's size. A reference image keeps its own size."""
+    images = [Image.fromarray(pixels) for pixels in sources.images]
+    arguments = {"image": images[0]} if images else {}
     if sources.mask is not None:
-        named["mask_image"], paints_over = Image.fromarray(sources.mask), True
-    if not (paints_over and params.size):
-        return {"image": images} if len(images) > 1 else named
+        arguments["mask_image"] = Image.fromarray(sources.mask)
+    is_repainted = is_img2img or sources.mask is not None
+    if not (is_repainted and params.size):
+        return {"image": images} if len(images) > 1 else arguments
     if len(images) > 1:
-        raise BadRequest("this model edits one image at a time.", "too_many_images").at("image")
-    return {name: image.resize(params.size, Image.Resampling.LANCZOS) for name, image in named.items()}
+        raise one_image_error()
+    return {name: image.resize(params.size, Image.Resampling.LANCZOS) for name, image in arguments.items()}

@@ -1,1 +1,1 @@
-"""HunyuanImage-3: one backbone reasons about a picture in the decoder stage, and draws it in the diffusion stage."""
+"""HunyuanImage-3: one backbone reasons about an image in the decoder stage, and denoises it in the diffusion stage."""

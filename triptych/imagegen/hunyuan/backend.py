@@ -11,8 +11,8 @@ from triptych.graph.kind import Stage, Task, TaskContext
 from triptych.graph.media_stage import MEDIA, MediaStage
 from triptych.imagegen.backend import ImageBackend, Rewrite
 from triptych.imagegen.calls import Condition
-from triptych.imagegen.checks import refuse_given
-from triptych.imagegen.flow import Images, generate_images
+from triptych.imagegen.checks import refuse_if_set
+from triptych.imagegen.flow import ImageStream, generate_images
 from triptych.imagegen.types import ImageInputs, ImageParams
 from triptych.models.model import Model
 from triptych.models.registry import FamilySpec
@@ -23,7 +23,7 @@ from triptych.types import Embeddings, ImageUrl, Message
 
 if TYPE_CHECKING:
     from triptych.imagegen.hunyuan.prompt_builder import PromptBuilder
-    from triptych.imagegen.hunyuan.reasoner import HandOff, Reasoner
+    from triptych.imagegen.hunyuan.reasoner import PromptKV, Reasoner
     from triptych.imagegen.hunyuan.sequence import TokenSequence
     from triptych.media.pages.source import PageSource
     from triptych.runtime.devices.device import Device
@@ -43,19 +43,19 @@ class BuildImagePrompt(StoredCall[MediaStage["PromptBuilder"], ImageParams, "Tok
 
 
 @dataclass(frozen=True)
-class Reason(Condition["Reasoner"]):
+class Reason(Condition["Reasoner", "PromptKV"]):
     stage = "decoder"
-    script: Ref["TokenSequence"]
+    sequence: Ref["TokenSequence"]
     embeddings: list[Ref[Embeddings]]
 
-    async def run(self, decoder: "Reasoner") -> tuple[ImageParams, "HandOff"]:
+    async def run(self, decoder: "Reasoner") -> tuple[ImageParams, "PromptKV"]:
         embeddings = [await ref.get() for ref in self.embeddings]
-        return await decoder.condition(self.params, await self.script.get(), embeddings)
+        return await decoder.condition(self.params, await self.sequence.get(), embeddings)
 
 
 class HunyuanBackend(ImageBackend):
     family_spec = FamilySpec(
-        processor="triptych.imagegen.hunyuan.family:HunyuanImage3",
+        processor="triptych.imagegen.hunyuan.family:HunyuanProcessor",
         encoder="triptych.imagegen.hunyuan.family:HunyuanEncoderLoader",
         encoder_prefixes=(
             "vision_model.",
@@ -75,7 +75,7 @@ class HunyuanBackend(ImageBackend):
         return "HunyuanImage3ForCausalMM" in (checkpoint.config.get("architectures") or ())
 
     def runs_together(self, checkpoint: Checkpoint, settings: ModelSettings) -> bool:
-        """That is the default, because split stages would each hold a copy of the backbone."""
+        """Together is the default, because split stages would each hold a copy of the backbone."""
         together = settings.placement == "together" or "placement" not in settings.model_fields_set
         if together and settings.dtype_of("decoder") != settings.dtype_of("diffusion"):
             raise LoadError("its decoder and diffusion stages share their weights, so they need the same dtype")
@@ -101,21 +101,21 @@ class HunyuanBackend(ImageBackend):
 
     async def start(
         self, context: TaskContext, params: ImageParams, inputs: ImageInputs, rewrite: Rewrite, timing: Timing
-    ) -> Images:
+    ) -> ImageStream:
         _check_request(params, inputs)
         params = await rewrite(params)
         chat = ChatTask(context)
         with timing.stage("media"):
             conversation = [*inputs.history, Message("user", (*inputs.images, params.prompt))]
             messages, media = await chat.decode_media(conversation, adapter=None)
-            params, script = await context.client.store(BuildImagePrompt(params, messages))
+            params, sequence = await context.client.store(BuildImagePrompt(params, messages))
         with timing.stage("encoder"):
             embeddings = await chat.encode(media)
-        return generate_images(context, Reason(params, script, embeddings), sources=None)
+        return generate_images(context, Reason(params, sequence, embeddings), sources=None)
 
 
 def _check_request(params: ImageParams, inputs: ImageInputs) -> None:
-    refuse_given(params, "negative_prompt", "strength")
+    refuse_if_set(negative_prompt=params.negative_prompt, strength=params.strength)
     if inputs.mask:
         raise unsupported("mask", "this model takes no mask; say in the prompt what to change")
     earlier = [part for message in inputs.history for part in message.parts if not isinstance(part, str)]

@@ -1,22 +1,21 @@
-"""The model's diffusion stage. A step runs only the timestep's tokens and the image's slots, on the handed cache."""
+"""The model's denoiser. A step runs only the image's own tokens, which attend to the decoder's KV cache."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.imagegen.denoiser import Trajectory
+from triptych.imagegen.denoiser import DenoisingState
 from triptych.imagegen.hunyuan.backbone import Backbone
-from triptych.imagegen.hunyuan.family import HunyuanImage3
+from triptych.imagegen.hunyuan.family import HunyuanProcessor
 from triptych.imagegen.hunyuan.latent_projections import LatentEmbedder, VelocityHead
-from triptych.imagegen.hunyuan.reasoner import HandOff
+from triptych.imagegen.hunyuan.reasoner import PromptKV
 from triptych.imagegen.hunyuan.sequence import positions
-from triptych.imagegen.hunyuan.shards import own_heads
+from triptych.imagegen.hunyuan.shards import local_heads
 from triptych.imagegen.types import ImageParams, Tensors
 from triptych.models.network import attend_to_all
 from triptych.runtime.devices.device import Device
@@ -25,112 +24,128 @@ from triptych.runtime.devices.transfer import to_device
 from triptych.runtime.rotary import Angles
 from triptych.types import Embeddings
 
-# A row's handed cache: the positive one, and for a negative row the last tokens that take the place of that's.
+# The KV cache that one row of the batch attends to. For a negative row, the second tensor replaces the first's tail.
 Prefix = tuple[Tensor, Tensor | None]
 
 
 def sigmas(steps: int, shift: float) -> list[float]:
-    """The share of noise, from 1 to 0."""
-    even = np.linspace(1, 0, steps + 1)
-    return list((shift * even / (1 + (shift - 1) * even)).tolist())
+    """The flow-matching schedule: the share of noise, from 1 to 0."""
+    linear = np.linspace(1, 0, steps + 1)
+    return list((shift * linear / (1 + (shift - 1) * linear)).tolist())
 
 
-class Velocity:
-    """What each rank runs."""
+class VelocityModel:
+    """Predicts the velocity of the latents. Each tensor-parallel rank has one."""
 
-    def __init__(self, family: HunyuanImage3, backbone: Backbone, device: Device) -> None:
-        widths = (
-            family.facts["vae"]["latent_channels"],
-            family.facts["patch_embed_hidden_dim"],
-            family.text_config.hidden_size,
-        )
-        self._in = family.load_part(lambda: LatentEmbedder(*widths, family.guided, family.mean_flow), device)
-        self._out = family.load_part(lambda: VelocityHead(*widths), device)
-        self._backbone, self._device, self._rotary = backbone, device, backbone.rotary(device.torch)
-        # The choice holds for the whole process, so it is made for good: another thread's exit would undo it.
+    def __init__(self, processor: HunyuanProcessor, backbone: Backbone, device: Device) -> None:
+        config = processor.raw_config
+        widths = (config["vae"]["latent_channels"], config["patch_embed_hidden_dim"], config["hidden_size"])
+        build_embedder = partial(LatentEmbedder, *widths, processor.cfg_distilled, processor.use_meanflow)
+        self._embedder = processor.load_module(build_embedder, device)
+        self._head = processor.load_module(partial(VelocityHead, *widths), device)
+        self._backbone = backbone
+        self._device = device
+        self._rotary = backbone.rotary(device.torch)
+        # The choice of attention kernel is process-wide, and another thread's exit would undo it. So it never exits.
         self._attention = ExitStack()
         self._attention.enter_context(fastest_attention())
 
-    def inject(self, cache: Embeddings) -> Tensor:
-        return own_heads(to_device(cache, self._device.torch), self._device.ranks).to(self._device.dtype).contiguous()
+    def load_kv(self, cache: Embeddings) -> Tensor:
+        """Moves this rank's heads of another replica's KV cache to the device."""
+        heads = local_heads(to_device(cache, self._device.torch), self._device.ranks)
+        return heads.to(self._device.dtype).contiguous()
 
-    def __call__(self, latents: np.ndarray, times: np.ndarray, images: list[int], prefixes: list[Prefix]) -> Tensor:
-        """For each row, which has a prefix and one of the `images`. `times` are as `LatentEmbedder` takes them."""
-        device, grid = self._device.torch, latents.shape[2:]
-        when = torch.tensor(times, dtype=torch.float32, device=device)
-        x = self._in(torch.tensor(latents, dtype=self._device.dtype, device=device), when)[images]
-        count, lead = x.shape[1], x.shape[1] - grid[0] * grid[1]
+    def __call__(
+        self, latents: np.ndarray, times: np.ndarray, image_of_row: list[int], prefixes: list[Prefix]
+    ) -> Tensor:
+        """`latents` and `times` are by image, as `LatentEmbedder` takes them. `prefixes` and the result are by row."""
+        device = self._device.torch
+        height, width = latents.shape[2:]
+        timesteps = torch.tensor(times, dtype=torch.float32, device=device)
+        x = self._embedder(torch.tensor(latents, dtype=self._device.dtype, device=device), timesteps)[image_of_row]
+        num_tokens = x.shape[1]
+        time_tokens = num_tokens - height * width
         starts = [positive.shape[1] for positive, _ in prefixes]
-        places = np.hstack([positions(start, start + count, [(start + lead, grid[0], grid[1])]) for start in starts])
-        angles = Angles(self._rotary, torch.tensor(places.T.copy(), device=device))
-        hidden = self._backbone.raw(x.flatten(0, 1), angles, partial(_attend, prefixes, lead))
-        return self._out(hidden.unflatten(0, (-1, count))[:, lead:].unflatten(1, grid), when[images, 0])
+        position_ids = np.hstack(
+            [positions(start, start + num_tokens, [(start + time_tokens, height, width)]) for start in starts]
+        )
+        angles = Angles(self._rotary, torch.tensor(position_ids.T.copy(), device=device))
+        hidden = self._backbone.forward_layers(x.flatten(0, 1), angles, partial(_attend, prefixes, time_tokens))
+        hidden = hidden.unflatten(0, (-1, num_tokens))[:, time_tokens:]
+        return self._head(hidden.unflatten(1, (height, width)), timesteps[image_of_row, 0])
 
 
-def _attend(prefixes: list[Prefix], lead: int, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
-    """Each row's `lead` tokens are causal. Its slots see everything, so they need no mask."""
-    out = []
-    for (positive, negative), q, own in zip(
-        prefixes, queries.chunk(len(prefixes)), kv.chunk(len(prefixes)), strict=True
-    ):
+def _attend(prefixes: list[Prefix], time_tokens: int, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
+    """Each row begins with `time_tokens` causal tokens. Its image tokens attend to everything, and need no mask."""
+    outputs = []
+    rows = zip(prefixes, queries.chunk(len(prefixes)), kv.chunk(len(prefixes)), strict=True)
+    for (positive, negative), row_queries, row_kv in rows:
         start = positive.shape[1]
-        before = [positive[layer]] if negative is None else [positive[layer, : -negative.shape[1]], negative[layer]]
-        seen = torch.cat((*before, own))
-        out += [attend_to_all(q[n : n + 1], seen[: start + n + 1]) for n in range(lead)]
-        out.append(attend_to_all(q[lead:], seen))
-    return torch.cat(out)
+        if negative is None:
+            all_kv = torch.cat((positive[layer], row_kv))
+        else:
+            all_kv = torch.cat((positive[layer, : -negative.shape[1]], negative[layer], row_kv))
+        outputs += [attend_to_all(row_queries[n : n + 1], all_kv[: start + n + 1]) for n in range(time_tokens)]
+        outputs.append(attend_to_all(row_queries[time_tokens:], all_kv))
+    return torch.cat(outputs)
 
 
 @dataclass(eq=False)
-class Run(Trajectory):
-    """Its latents are float32, on the CPU. With guidance, its second prefix is the negative row's."""
+class HunyuanState(DenoisingState):
+    """Its latents are float32, on the CPU."""
 
+    # Each step's sigma before and after it.
     sigmas: list[tuple[float, float]]
-    guidance: float
+    guidance_scale: float
+    # The positive row's, and with classifier-free guidance then the negative row's.
     prefixes: list[Prefix]
 
 
 class HunyuanDenoiser:
-    def __init__(self, family: HunyuanImage3, backbone: Backbone, device: Device) -> None:
-        self._family, self._ranks = family, device.ranks
-        self._velocity = self._ranks.make(Velocity, family, backbone, device)
+    def __init__(self, processor: HunyuanProcessor, backbone: Backbone, device: Device) -> None:
+        self._processor = processor
+        self._ranks = device.ranks
+        self._velocity = self._ranks.make(VelocityModel, processor, backbone, device)
         self._counts = {"handed_tokens": 0, "denoised_tokens": 0}
 
-    def begin(self, params: ImageParams, seed: int, conditions: HandOff, start: Tensors) -> Run:
+    def begin(self, params: ImageParams, seed: int, conditions: PromptKV, source_latents: Tensors) -> HunyuanState:
         assert params.size and params.num_inference_steps and params.guidance_scale is not None
-        family = self._family
-        positive, negative = self._injected(conditions.positive), self._injected(conditions.negative)
-        prefixes = [(positive, None), *[(positive, negative)] * (negative is not None)]
-        shape = (
-            1,
-            family.facts["vae"]["latent_channels"],
-            params.size[1] // family.scale,
-            params.size[0] // family.scale,
-        )
+        processor = self._processor
+        positive = self._load_kv(conditions.positive)
+        prefixes: list[Prefix] = [(positive, None)]
+        if conditions.negative is not None:
+            prefixes.append((positive, self._load_kv(conditions.negative)))
+        width, height = (side // processor.vae_scale_factor for side in params.size)
+        shape = (1, processor.raw_config["vae"]["latent_channels"], height, width)
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-        steps = list(pairwise(sigmas(params.num_inference_steps, family.generation.get("flow_shift", 3.0))))
-        return Run(len(steps), noise, noise, 0, steps, params.guidance_scale, prefixes)
+        steps = list(pairwise(sigmas(params.num_inference_steps, processor.generation.get("flow_shift", 3.0))))
+        return HunyuanState(len(steps), noise, noise, 0, steps, params.guidance_scale, prefixes)
 
-    def step(self, images: list[Run]) -> None:
-        times = 1000 * np.array([(run.sigmas[run.done][0], run.guidance, run.sigmas[run.done][1]) for run in images])
-        # As its vendor does, which makes 2496 of 2500. The embedding tells them well apart.
+    def step(self, states: list[HunyuanState]) -> None:
+        sigma, next_sigma = zip(*(state.sigmas[state.step_index] for state in states), strict=True)
+        times = 1000 * np.column_stack((sigma, [state.guidance_scale for state in states], next_sigma))
+        # The vendor's code rounds the guidance to bfloat16, so 2500 becomes 2496. Their embeddings differ clearly.
         times[:, 1] = torch.tensor(times[:, 1]).bfloat16().tolist()
-        rows = [(image, prefix) for image, run in enumerate(images) for prefix in run.prefixes]
-        latents = torch.cat([run.latents for run in images]).numpy()
-        outputs = self._ranks.run(self._velocity, latents, times, *map(list, zip(*rows, strict=True)))
-        for run, output in zip(images, outputs.float().cpu().split([len(r.prefixes) for r in images]), strict=True):
-            velocity = output[1:] + run.guidance * (output[:1] - output[1:]) if len(output) > 1 else output
-            now, then = run.sigmas[run.done]
-            run.guess, run.latents = run.latents - now * velocity, run.latents + (then - now) * velocity
-        lead = 1 + self._family.guided + self._family.mean_flow
-        self._counts["denoised_tokens"] += len(rows) * (lead + latents[0, 0].size)
+        prefixes = [prefix for state in states for prefix in state.prefixes]
+        image_of_row = [image for image, state in enumerate(states) for _ in state.prefixes]
+        latents = torch.cat([state.latents for state in states]).numpy()
+        outputs = self._ranks.run(self._velocity, latents, times, image_of_row, prefixes)
+        velocities = outputs.float().cpu().split([len(state.prefixes) for state in states])
+        for image, (state, velocity) in enumerate(zip(states, velocities, strict=True)):
+            if len(velocity) > 1:
+                positive, negative = velocity.split(1)
+                velocity = negative + state.guidance_scale * (positive - negative)
+            state.predicted_latents = state.latents - sigma[image] * velocity
+            state.latents = state.latents + (next_sigma[image] - sigma[image]) * velocity
+        time_tokens = 1 + self._processor.cfg_distilled + self._processor.use_meanflow
+        self._counts["denoised_tokens"] += len(prefixes) * (time_tokens + latents[0, 0].size)
 
     def stats(self) -> dict[str, int]:
-        """Tokens whose keys and values were injected, and tokens that went through the backbone here."""
+        """Counts the tokens whose keys and values came from the decoder, and those that ran through the backbone."""
         return self._counts
 
-    def _injected(self, cache: Any) -> Any:
+    def _load_kv(self, cache: Tensor | Embeddings) -> Tensor:
         if isinstance(cache, Embeddings):
-            cache = self._ranks.make(self._velocity.inject, cache)
-        self._counts["handed_tokens"] += 0 if cache is None else cache.shape[1]
+            cache = self._ranks.make(self._velocity.load_kv, cache)
+        self._counts["handed_tokens"] += cache.shape[1]
         return cache

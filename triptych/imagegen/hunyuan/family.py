@@ -1,7 +1,7 @@
 """The checkpoint: its config, its tensors by stage, its reference images, and its conversations."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -15,8 +15,8 @@ from triptych.errors import LoadError
 from triptych.imagegen.hunyuan.backbone import Backbone, BackboneConfig
 from triptych.imagegen.hunyuan.encoder import ReferenceImageEncoder
 from triptych.imagegen.hunyuan.sequence import TokenSequence
-from triptych.imagegen.hunyuan.shards import Shard, add_up_blocks, shard_shape
-from triptych.imagegen.hunyuan.sizes import nearest, trained_sizes
+from triptych.imagegen.hunyuan.shards import Shard, add_all_reduce_hooks, shard_config
+from triptych.imagegen.hunyuan.sizes import nearest_aspect_ratio, trained_sizes
 from triptych.imagegen.types import Size
 from triptych.models.loader import EncoderLoader, load_weights
 from triptych.models.multimodal import MultimodalProcessor, Prepared
@@ -31,58 +31,78 @@ from triptych.types import ChatOptions, Detail, MediaInfo, Message, Prompt
 
 M = TypeVar("M", bound=nn.Module)
 
-# Turns are put together from tokens, a part at a time. The template is only for what opens a chat's answer.
+# A conversation is built from tokens, a part at a time. The template gives only the opening of a chat's answer.
 _OPENING = "{% if enable_thinking %}<think>{% endif %}"
 _SPEAKERS = {"system": "", "user": "User: ", "assistant": "Assistant: "}
-_PARTS = ("model.", "lm_head.", "vae.decoder.", "final_layer.", "time_embed_2.", "guidance_emb.", "timestep_r_emb.")
-_ASSUMED = {"patch_size": 1, "img_proj_type": "unet", "hidden_act": "silu", "use_qk_norm": True, "use_cla": False}
+# Prefixes of the tensors that belong to the decoder, the diffusion stage or the VAE stage.
+_OTHER_STAGE_TENSORS = (
+    "model.",
+    "lm_head.",
+    "vae.decoder.",
+    "final_layer.",
+    "time_embed_2.",
+    "guidance_emb.",
+    "timestep_r_emb.",
+)
+# This implementation supports only these values.
+_SUPPORTED = {"patch_size": 1, "img_proj_type": "unet", "hidden_act": "silu", "use_qk_norm": True, "use_cla": False}
 # The published config.json leaves these to the defaults in the vendor's config class.
 _DEFAULTS = {"patch_embed_hidden_dim": 1024, "image_base_size": 1024}
 
 
-class HunyuanImage3(MultimodalProcessor):
+class HunyuanProcessor(MultimodalProcessor):
     wraps_answers = True
 
     def read_config(self) -> PreTrainedConfig:
-        self.facts = facts = ConfigDict(_DEFAULTS | self.model.checkpoint.config)
-        facts["vae"].require("scaling_factor", "ffactor_temporal", "latent_channels")
-        facts["vit"].require("patch_size")
-        for key, value in _ASSUMED.items():
-            if facts.get(key, value) != value:
-                raise LoadError(f"config.json has {key} {facts[key]}; only {value} is supported")
-        self.scale: int = facts["vae"]["ffactor_spatial"]
-        self.slots: int = facts["vit_processor"]["max_num_patches"]
-        self.guided, self.mean_flow = bool(facts.get("cfg_distilled")), bool(facts.get("use_meanflow"))
-        return PreTrainedConfig(**{key: facts[key] for key in ("vocab_size", "hidden_size", "max_position_embeddings")})
+        config = ConfigDict(_DEFAULTS | self.model.checkpoint.config)
+        self.raw_config = config
+        config["vae"].require("scaling_factor", "ffactor_temporal", "latent_channels")
+        config["vit"].require("patch_size")
+        for key, value in _SUPPORTED.items():
+            if config.get(key, value) != value:
+                raise LoadError(f"config.json has {key} {config[key]}; only {value} is supported")
+        self.vae_scale_factor: int = config["vae"]["ffactor_spatial"]
+        self.vit_tokens: int = config["vit_processor"]["max_num_patches"]
+        self.cfg_distilled = bool(config.get("cfg_distilled"))
+        self.use_meanflow = bool(config.get("use_meanflow"))
+        keys = ("vocab_size", "hidden_size", "max_position_embeddings")
+        return PreTrainedConfig(**{key: config[key] for key in keys})
 
     @cached_property
-    def shape(self) -> BackboneConfig:
-        facts = self.facts
+    def backbone_config(self) -> BackboneConfig:
+        config = self.raw_config
 
-        def by_layer(key: str) -> tuple[int, ...]:
-            layers, value = facts["num_hidden_layers"], facts[key]
+        def per_layer(key: str) -> tuple[int, ...]:
+            layers = config["num_hidden_layers"]
+            value = config[key]
             return tuple(value[:layers] if isinstance(value, list) else [value] * layers)
 
-        widths = by_layer("moe_intermediate_size")
+        widths = per_layer("moe_intermediate_size")
         return BackboneConfig(
-            *(facts[key] for key in ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads")),
-            *(facts[key] for key in ("attention_head_dim", "rope_theta", "rms_norm_eps")),
-            experts=by_layer("num_experts"),
-            chosen=by_layer("moe_topk"),
+            vocab_size=config["vocab_size"],
+            hidden_size=config["hidden_size"],
+            num_attention_heads=config["num_attention_heads"],
+            num_key_value_heads=config["num_key_value_heads"],
+            head_dim=config["attention_head_dim"],
+            rope_theta=config["rope_theta"],
+            rms_norm_eps=config["rms_norm_eps"],
+            num_experts=per_layer("num_experts"),
+            top_k=per_layer("moe_topk"),
             expert_width=widths,
-            shared_width=tuple(width * n for width, n in zip(widths, by_layer("num_shared_expert"), strict=True)),
-        )  # type: ignore[misc]
+            shared_width=tuple(width * n for width, n in zip(widths, per_layer("num_shared_expert"), strict=True)),
+        )
 
     @cached_property
     def tokenizer(self) -> Any:
-        """Its own class is code in the checkpoint, and adds only the template."""
-        if not (file := self.folder / "tokenizer.json").exists():
+        """The checkpoint's tokenizer class is remote code, which is not run. It adds only the template."""
+        file = self.folder / "tokenizer.json"
+        if not file.exists():
             raise LoadError(f"{self.folder} has no tokenizer.json")
         return PreTrainedTokenizerFast(tokenizer_file=str(file), eos_token="<|endoftext|>")
 
     @cached_property
     def generation(self) -> dict[str, Any]:
-        """Only this file says which variant it is."""
+        """Only generation_config.json says whether this is the base model or an instruct one."""
         return read_json(self.folder / "generation_config.json")
 
     @cached_property
@@ -92,110 +112,120 @@ class HunyuanImage3(MultimodalProcessor):
     @cached_property
     def vocabulary(self) -> Vocabulary:
         """A text answer also ends where the model would begin an image."""
-        return Vocabulary(self.tokenizer, self.shape.vocab_size, self.marks("</answer>", "<boi>"))
+        return Vocabulary(self.tokenizer, self.backbone_config.vocab_size, self.special_ids("</answer>", "<boi>"))
 
     @cached_property
-    def sizes(self) -> dict[Size, int]:
-        """Each size's ratio token."""
-        known, sizes = self.tokenizer.added_tokens_encoder, trained_sizes(self.facts["image_base_size"])
+    def size_tokens(self) -> dict[Size, int]:
+        """The sizes that the model can generate, each with the id of its ratio token."""
+        known = self.tokenizer.added_tokens_encoder
+        sizes = trained_sizes(self.raw_config["image_base_size"])
         return {size: known[name] for n, size in enumerate(sizes) if (name := f"<img_ratio_{n}>") in known}
 
     @property
-    def instructed(self) -> bool:
+    def is_instruct(self) -> bool:
         """The base model's sequences have no speakers and no answer tags."""
         return self.generation.get("sequence_template") == "instruct"
 
-    def marks(self, *names: str) -> Any:
+    def special_ids(self, *names: str) -> tuple[int, ...]:
         if missing := [name for name in names if self.tokenizer.backend_tokenizer.token_to_id(name) is None]:
             raise LoadError(f"the tokenizer lacks {', '.join(missing)}")
         return tuple(map(self.tokenizer.backend_tokenizer.token_to_id, names))
 
-    def begin_image(self, script: TokenSequence) -> TokenSequence:
-        """Up to the ratio token."""
-        return script.add(*self.marks("<boi>", f"<img_size_{self.facts['image_base_size']}>"))
+    def begin_image(self, sequence: TokenSequence) -> TokenSequence:
+        """Adds the tokens that open an image. Its ratio token comes next."""
+        return sequence.add(*self.special_ids("<boi>", f"<img_size_{self.raw_config['image_base_size']}>"))
 
     def prepare(self, key: str, image: Image.Image, detail: Detail) -> Prepared:
-        """The model has one way to see an image, whatever the `detail`."""
-        size, side = nearest(list(self.sizes), image.size), self.facts["vit"]["patch_size"]
-        height, width = get_image_size_for_max_num_patches(image.height, image.width, side, self.slots)
+        """Resizes a reference image once for the VAE and once for SigLIP2. `detail` has no effect."""
+        size = nearest_aspect_ratio(list(self.size_tokens), image.size)
+        side = self.raw_config["vit"]["patch_size"]
+        height, width = get_image_size_for_max_num_patches(image.height, image.width, side, self.vit_tokens)
         small = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
         patches = small.reshape(height // side, side, width // side, side, 3).swapaxes(1, 2)
-        grid = (size[1] // self.scale, size[0] // self.scale, *patches.shape[:2])
+        grid = (size[1] // self.vae_scale_factor, size[0] // self.vae_scale_factor, *patches.shape[:2])
         pieces = [np.asarray(ImageOps.fit(image, size, Image.Resampling.LANCZOS)), np.ascontiguousarray(patches)]
         return MediaInfo(key, grid, self.image_tokens(image.width, image.height, detail)), pieces
 
     def image_tokens(self, width: int, height: int, detail: Detail) -> int:
-        """A timestep, the VAE's latents, and the vision encoder's slots."""
-        width, height = nearest(list(self.sizes), (width, height))
-        return 1 + (height // self.scale) * (width // self.scale) + self.slots
+        """One timestep token, the VAE's latents, and SigLIP2's tokens."""
+        width, height = nearest_aspect_ratio(list(self.size_tokens), (width, height))
+        return 1 + (height // self.vae_scale_factor) * (width // self.vae_scale_factor) + self.vit_tokens
 
     def prompt(self, messages: list[Message], options: ChatOptions) -> Prompt:
         opening = self.template.encode(self.render(messages, options))
-        return self.conversation(messages, speakers=True).add(*opening).prompt()
+        return self.build_conversation(messages, speakers=True).add(*opening).prompt()
 
-    def conversation(self, messages: list[Message], speakers: bool) -> TokenSequence:
-        """Up to where the assistant goes on. Messages of one role in a row are one turn."""
-        script, plain = TokenSequence(self.marks("<|startoftext|>")), self.template.encode_plain
+    def build_conversation(self, messages: list[Message], speakers: bool) -> TokenSequence:
+        """Ends where the assistant's answer begins. Consecutive messages of one role are joined into one turn."""
+        encode = self.template.encode_plain
+        sequence = TokenSequence(self.special_ids("<|startoftext|>"))
         for role, turn in groupby(messages, key=lambda message: message.role):
-            script = script.add(*plain(_SPEAKERS[role] * speakers))
+            if speakers:
+                sequence = sequence.add(*encode(_SPEAKERS[role]))
             for message in turn:
-                if thought := message.extras.get("reasoning_content"):
-                    script = self.tagged(script, "think", plain(thought))
-                for part in message.parts:
-                    if isinstance(part, MediaInfo):
-                        script = self._reference(script, part)
-                    elif isinstance(part, str) and role == "system":
-                        script = script.add(*plain(part))
-                    elif isinstance(part, str):
-                        tags = self.marks("<answer>", "</answer>") if speakers and role == "assistant" else ()
-                        script = script.add_conditioning([*tags[:1], *plain(part), *tags[1:]])
-            script = script.add(*plain("\n\n" * speakers))
-        return script.add(*plain(_SPEAKERS["assistant"] * speakers))
+                sequence = self._add_message(sequence, message, speakers)
+            if speakers:
+                sequence = sequence.add(*encode("\n\n"))
+        return sequence.add(*encode(_SPEAKERS["assistant"])) if speakers else sequence
 
-    def tagged(self, script: TokenSequence, tag: str, tokens: list[int]) -> TokenSequence:
-        opening, closing = self.marks(f"<{tag}>", f"</{tag}>")
-        return script.add(opening).add_conditioning(tokens).add(closing)
+    def add_tagged(self, sequence: TokenSequence, tag: str, tokens: list[int]) -> TokenSequence:
+        opening, closing = self.special_ids(f"<{tag}>", f"</{tag}>")
+        return sequence.add(opening).add_conditioning(tokens).add(closing)
 
-    def _reference(self, script: TokenSequence, media_info: MediaInfo) -> TokenSequence:
-        script = self.begin_image(script).add(
-            self.sizes[media_info.grid[1] * self.scale, media_info.grid[0] * self.scale]
-        )
-        marks = self.marks("<timestep>", "<img>", "<joint_img_sep>")
-        return script.reference(media_info.key, media_info.grid, self.slots, marks).add(*self.marks("<eoi>"))
+    def _add_message(self, sequence: TokenSequence, message: Message, speakers: bool) -> TokenSequence:
+        encode = self.template.encode_plain
+        if reasoning := message.extras.get("reasoning_content"):
+            sequence = self.add_tagged(sequence, "think", encode(reasoning))
+        for part in message.parts:
+            if isinstance(part, MediaInfo):
+                sequence = self._add_reference_image(sequence, part)
+            elif isinstance(part, str) and message.role == "system":
+                sequence = sequence.add(*encode(part))
+            elif isinstance(part, str) and message.role == "assistant" and speakers:
+                opening, closing = self.special_ids("<answer>", "</answer>")
+                sequence = sequence.add_conditioning([opening, *encode(part), closing])
+            elif isinstance(part, str):
+                sequence = sequence.add_conditioning(encode(part))
+        return sequence
+
+    def _add_reference_image(self, sequence: TokenSequence, image: MediaInfo) -> TokenSequence:
+        size = (image.grid[1] * self.vae_scale_factor, image.grid[0] * self.vae_scale_factor)
+        sequence = self.begin_image(sequence).add(self.size_tokens[size])
+        ids = self.special_ids("<timestep>", "<img>", "<joint_img_sep>")
+        return sequence.add_reference_image(image.key, image.grid, self.vit_tokens, ids).add(*self.special_ids("<eoi>"))
 
     def decoder_tensor(self, name: str) -> str:
         return name if name.startswith("lm_head.") else "model." + name.replace("embed_tokens.", "wte.")
 
-    def load_decoder(self, device: Device, writes: bool = True) -> Backbone:
-        """This rank's part of it."""
+    def load_decoder(self, device: Device, generates_text: bool = True) -> Backbone:
+        """Loads this rank's shard of the backbone."""
         ranks = device.ranks
-        backbone = allocate(lambda: Backbone(shard_shape(self.shape, ranks.size), writes), device)
+        backbone = allocate(lambda: Backbone(shard_config(self.backbone_config, ranks.size), generates_text), device)
         targets = weights.slots(backbone, self.decoder_tensor)
-        self._fill_part(targets, ("model.layers.",), lambda name, stored: Shard(name, stored, self.shape, ranks))
-        add_up_blocks(backbone, ranks)
+        self._fill_module(targets, ("model.layers.",), partial(Shard, config=self.backbone_config, ranks=ranks))
+        add_all_reduce_hooks(backbone, ranks)
         return backbone
 
-    def load_part(self, build: Callable[[], M], device: Device, prefix: str = "") -> M:
-        """A network whose tensors have their published names, after `prefix`."""
+    def load_module(self, build: Callable[[], M], device: Device, prefix: str = "") -> M:
+        """Loads a module whose tensors have the same names in the checkpoint, after `prefix`."""
         network = allocate(build, device)
         targets = weights.slots(network, lambda name: prefix + name)
-        self._fill_part(targets, tuple({prefix or name.partition(".")[0] + "." for name in targets}))
+        self._fill_module(targets, tuple({prefix or name.partition(".")[0] + "." for name in targets}))
         return network
 
-    def _fill_part(self, targets: dict[str, Any], own: tuple[str, ...], arrange: Any = None) -> None:
-        """A further tensor is unexpected if its name begins with one of `own`, or belongs to no stage."""
+    def _fill_module(self, targets: dict[str, Any], prefixes: tuple[str, ...], convert: Any = None) -> None:
+        """A tensor that is not in `targets` is an error if it has one of `prefixes`, or belongs to no stage."""
 
         def skip(name: str) -> bool:
-            return not name.startswith(own) and (
-                name.startswith(_PARTS) or self.model.family_spec.is_encoder_tensor(name)
-            )
+            has_a_stage = name.startswith(_OTHER_STAGE_TENSORS) or self.model.family_spec.is_encoder_tensor(name)
+            return has_a_stage and not name.startswith(prefixes)
 
-        load_weights(self.model, targets, skip, arrange)
+        load_weights(self.model, targets, skip, convert)
 
 
-class HunyuanEncoderLoader(EncoderLoader[HunyuanImage3]):
+class HunyuanEncoderLoader(EncoderLoader[HunyuanProcessor]):
     def build(self) -> nn.Module:
-        return ReferenceImageEncoder(self.processor.facts)
+        return ReferenceImageEncoder(self.processor.raw_config)
 
     def checkpoint_name(self, name: str) -> str:
         return name.removeprefix("latent_embedder.")

@@ -1,12 +1,13 @@
-"""The model's part of the media stage: an order and its conversation become a script."""
+"""The model's part of the media stage. It turns a request and its conversation into a token sequence."""
 
 from dataclasses import replace
 
 from triptych.chat.processor import MediaProcessor
 from triptych.errors import BadRequest, unsupported
-from triptych.imagegen.hunyuan.family import HunyuanImage3
+from triptych.imagegen.hunyuan.args import HunyuanArgs
+from triptych.imagegen.hunyuan.family import HunyuanProcessor
 from triptych.imagegen.hunyuan.sequence import TokenSequence
-from triptych.imagegen.hunyuan.sizes import nearest
+from triptych.imagegen.hunyuan.sizes import nearest_aspect_ratio
 from triptych.imagegen.hunyuan.system_prompts import SystemPrompts
 from triptych.imagegen.types import ImageParams
 from triptych.media.pages.source import PageSource
@@ -14,50 +15,60 @@ from triptych.models.model import Model
 from triptych.settings import Limits
 from triptych.types import Message
 
-# The tags around an image and around what is written before it, with room to spare.
-MARKS = 16
+# An upper bound on the special tokens around an image, and around the texts that the model writes before it.
+MAX_SPECIAL_TOKENS = 16
 
 
 class PromptBuilder(MediaProcessor):
-    _processor: HunyuanImage3
+    _processor: HunyuanProcessor
 
     def __init__(self, model: Model, limits: Limits, pages: PageSource) -> None:
         super().__init__(model, limits, pages)
         self._system_prompts = SystemPrompts(model.checkpoint, self._processor.generation.get("use_system_prompt"))
 
     def build_sequence(self, params: ImageParams, messages: list[Message]) -> tuple[ImageParams, TokenSequence]:
-        """Up to where the assistant goes on. It refuses a sequence that the image would not fit after."""
-        family, params = self._processor, self._settled(params)
-        if params.system_prompt is not None or all(message.role != "system" for message in messages):
-            given = params.system_prompt
-            system = self._system_prompts.usual(params.bot_task or "") if given is None else given
-            messages = [Message("system", (system,)), *messages] if system else messages
-        supplied = [params.reasoning or "", params.revised_prompt or ""]
-        family.template.check_size([supplied, [(message.parts, message.extras) for message in messages]])
-        script = family.conversation(messages, family.instructed)
-        needed = len(script.tokens) + sum(len(family.template.encode_plain(text)) for text in supplied)
-        if (needed := needed + image_room(family, params)) > family.context:
+        """The sequence ends where the assistant's answer begins. It is refused if the image would not fit after it."""
+        processor = self._processor
+        params = self._with_defaults(params)
+        args = HunyuanArgs(**params.extra_args)
+        system_prompt = args.system_prompt
+        if system_prompt is None and all(message.role != "system" for message in messages):
+            system_prompt = self._system_prompts.default(args.bot_task or "")
+        if system_prompt:
+            messages = [Message("system", (system_prompt,)), *messages]
+        given_texts = [args.reasoning or "", args.revised_prompt or ""]
+        processor.template.check_size([given_texts, [(message.parts, message.extras) for message in messages]])
+        sequence = processor.build_conversation(messages, processor.is_instruct)
+        needed = len(sequence.tokens) + max_image_tokens(processor, params)
+        needed += sum(len(processor.template.encode_plain(text)) for text in given_texts)
+        if needed > processor.context:
             raise BadRequest(
-                f"The request needs {needed} tokens with its image, but the model's context holds {family.context}. "
+                f"The request needs {needed} tokens with its image, but the model's context holds {processor.context}. "
                 "Shorten the prompt, or send fewer images.",
                 "context_length_exceeded",
                 "prompt",
             )
-        return params, script
+        return params, sequence
 
-    def _settled(self, params: ImageParams) -> ImageParams:
-        family, usual = self._processor, self._processor.generation
-        if params.size and params.size not in family.sizes:
-            params = replace(params, size=nearest(list(family.sizes), params.size), output_size=params.size)
-        task = params.bot_task or usual.get("bot_task", "image")
+    def _with_defaults(self, params: ImageParams) -> ImageParams:
+        sizes = list(self._processor.size_tokens)
+        defaults = self._processor.generation
+        if params.size and params.size not in sizes:
+            params = replace(params, size=nearest_aspect_ratio(sizes, params.size), output_size=params.size)
+        args = HunyuanArgs(**params.extra_args)
         for param, tag in (("reasoning", "think"), ("revised_prompt", "recaption")):
-            if params.bot_task and getattr(params, param) and tag not in task:
-                raise unsupported(param, f"bot_task '{task}' has no place for it")
-        guidance = usual.get("diff_guidance_scale", 5.0) if params.guidance_scale is None else params.guidance_scale
-        steps = params.num_inference_steps or usual.get("diff_infer_steps", 50)
-        return replace(params, bot_task=task, num_inference_steps=steps, guidance_scale=guidance)
+            if args.bot_task and params.extra_args.get(param) and tag not in args.bot_task:
+                raise unsupported(param, f"bot_task '{args.bot_task}' has no place for it")
+        if params.guidance_scale is None:
+            params = replace(params, guidance_scale=defaults.get("diff_guidance_scale", 5.0))
+        return replace(
+            params,
+            num_inference_steps=params.num_inference_steps or defaults.get("diff_infer_steps", 50),
+            extra_args=params.extra_args | {"bot_task": args.bot_task or defaults.get("bot_task", "image")},
+        )
 
 
-def image_room(family: HunyuanImage3, params: ImageParams) -> int:
-    sizes = [params.size] if params.size else family.sizes
-    return max(width * height for width, height in sizes) // family.scale**2 + MARKS
+def max_image_tokens(processor: HunyuanProcessor, params: ImageParams) -> int:
+    """The context to reserve for the generated image. If the model is to choose the size, the largest one counts."""
+    sizes = [params.size] if params.size else processor.size_tokens
+    return max(width * height for width, height in sizes) // processor.vae_scale_factor**2 + MAX_SPECIAL_TOKENS

@@ -1,70 +1,76 @@
-"""A sequence of text and images: its tokens, 2-D positions and mixed mask, and its negative row for guidance."""
+"""A sequence of text and images: its tokens, 2-D positions and attention spans, and its negative for guidance."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from triptych.types import MediaSpan, Prompt
 
-# The index of an image's first slot, and its rows and columns.
+# The index of an image's first token, and its numbers of rows and columns.
 Grid = tuple[int, int, int]
 
 
 def positions(start: int, stop: int, grids: Sequence[Grid]) -> np.ndarray:
-    """[3, tokens]: index, y and x. Text lies on the diagonal, and an image is centred on the stretch that it takes."""
+    """[3, tokens]: index, y and x. Text has y = x = index. An image's grid is centred on the indices that it takes."""
     result = np.tile(np.arange(start, stop), (3, 1))
     for first, rows, columns in grids:
         corner = first + (rows * columns - np.array([[rows], [columns]])) // 2
-        result[1:, first - start :][:, : rows * columns] = corner + np.indices((rows, columns)).reshape(2, -1)
+        offset = first - start
+        result[1:, offset : offset + rows * columns] = corner + np.indices((rows, columns)).reshape(2, -1)
     return result
 
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """`wished` are the ranges of text that say what to draw."""
+    """It is immutable: each `add` method returns a longer sequence."""
 
     tokens: tuple[int, ...] = ()
-    wished: tuple[range, ...] = ()
+    # The text that describes the image. Classifier-free guidance blanks it in the negative sequence.
+    conditioning_spans: tuple[range, ...] = ()
     media: tuple[MediaSpan, ...] = ()
     grids: tuple[Grid, ...] = ()
-    whole: tuple[range, ...] = ()
+    bidirectional_spans: tuple[range, ...] = ()
 
-    def add(self, *tokens: int) -> "TokenSequence":
+    def add(self, *tokens: int) -> Self:
         return replace(self, tokens=self.tokens + tokens)
 
-    def add_conditioning(self, tokens: Sequence[int]) -> "TokenSequence":
-        wished = range(len(self.tokens), len(self.tokens) + len(tokens))
-        return replace(self.add(*tokens), wished=(*self.wished, wished))
+    def add_conditioning(self, tokens: Sequence[int]) -> Self:
+        span = range(len(self.tokens), len(self.tokens) + len(tokens))
+        return replace(self.add(*tokens), conditioning_spans=(*self.conditioning_spans, span))
 
-    def reference(self, key: str, grid: tuple[int, ...], slots: int, marks: tuple[int, int, int]) -> "TokenSequence":
-        """From its timestep token to its last slot. `grid` is the VAE's rows and columns, and then SigLIP2's.
+    def add_reference_image(self, key: str, grid: tuple[int, ...], vit_tokens: int, ids: tuple[int, ...]) -> Self:
+        """Adds a timestep token, placeholders for the VAE's latents, a separator, and placeholders for SigLIP2.
 
-        `marks` are the tokens for the timestep, a slot and the separator. SigLIP2's `slots` include its padding.
+        `ids` are those of the timestep token, a placeholder and the separator. `vit_tokens` includes SigLIP2's padding.
         """
-        timestep, slot, separator = marks
-        first = len(self.tokens) + 1
-        between = first + grid[0] * grid[1]
-        stop = between + 1 + slots
+        timestep, placeholder, separator = ids
+        vae_rows, vae_columns, vit_rows, vit_columns = grid
+        vae_tokens = vae_rows * vae_columns
+        vae_start = len(self.tokens) + 1
+        vit_start = vae_start + vae_tokens + 1
+        stop = vit_start + vit_tokens
+        # The encoder gives an embedding for each of these tokens but the separator.
+        embedded = np.r_[vae_start - 1 : vit_start - 1, vit_start:stop]
         return replace(
-            self.add(timestep, *[slot] * (between - first), separator, *[slot] * slots),
-            media=(*self.media, MediaSpan(key, np.r_[first - 1 : between, between + 1 : stop])),
-            grids=(*self.grids, (first, grid[0], grid[1]), (between + 1, grid[2], grid[3])),
-            whole=(*self.whole, range(first, stop)),
+            self.add(timestep, *[placeholder] * vae_tokens, separator, *[placeholder] * vit_tokens),
+            media=(*self.media, MediaSpan(key, embedded)),
+            grids=(*self.grids, (vae_start, vae_rows, vae_columns), (vit_start, vit_rows, vit_columns)),
+            bidirectional_spans=(*self.bidirectional_spans, range(vae_start, stop)),
         )
 
-    def negative(self, blank: int) -> "TokenSequence":
+    def negative(self, blank_token: int) -> Self:
         tokens = np.array(self.tokens)
-        for wished in self.wished:
-            tokens[wished.start : wished.stop] = blank
+        for span in self.conditioning_spans:
+            tokens[span.start : span.stop] = blank_token
         return replace(self, tokens=tuple(tokens.tolist()))
 
     @property
-    def first_wish(self) -> int:
-        """Up to here, the negative row is the same."""
-        return next((wished.start for wished in self.wished if wished), len(self.tokens))
+    def conditioning_start(self) -> int:
+        """Before this index, the negative sequence has the same tokens."""
+        return next((span.start for span in self.conditioning_spans if span), len(self.tokens))
 
     def prompt(self) -> Prompt:
-        return Prompt(
-            list(self.tokens), self.media, positions(0, len(self.tokens), self.grids), bidirectional_spans=self.whole
-        )
+        position_ids = positions(0, len(self.tokens), self.grids)
+        return Prompt(list(self.tokens), self.media, position_ids, bidirectional_spans=self.bidirectional_spans)

@@ -1,6 +1,6 @@
-"""The backbone across ranks. Each has some of the heads, and a slice of the width of every expert.
+"""Tensor parallelism for the backbone. Each rank has some of the heads, and a slice of the width of every expert.
 
-So every rank does the same work whatever the router chooses, and each block's outputs are added up.
+So every rank does the same work whatever the router chooses, and each block's output is all-reduced.
 """
 
 from dataclasses import dataclass, replace
@@ -13,60 +13,68 @@ from triptych.errors import LoadError
 from triptych.imagegen.hunyuan.backbone import Backbone, BackboneConfig
 from triptych.runtime.devices.ranks import Ranks
 
-# Grouped products need rows of a multiple of 16 bytes.
+# Grouped matmuls need rows of a multiple of 16 bytes.
 _ALIGNMENT = 8
 
 
-def shard_shape(shape: BackboneConfig, size: int) -> BackboneConfig:
-    if shape.num_key_value_heads % size or any(width % (size * _ALIGNMENT) for width in shape.expert_width):
+def shard_config(config: BackboneConfig, size: int) -> BackboneConfig:
+    if config.num_key_value_heads % size or any(width % (size * _ALIGNMENT) for width in config.expert_width):
         raise LoadError(
-            f"tensor_parallel is {size}, but must divide the {shape.num_key_value_heads} KV heads, "
+            f"tensor_parallel is {size}, but must divide the {config.num_key_value_heads} KV heads, "
             f"and the experts' width into multiples of {_ALIGNMENT}"
         )
     return replace(
-        shape,
-        num_attention_heads=shape.num_attention_heads // size,
-        num_key_value_heads=shape.num_key_value_heads // size,
-        expert_width=tuple(width // size for width in shape.expert_width),
-        shared_width=tuple(width // size for width in shape.shared_width),
+        config,
+        num_attention_heads=config.num_attention_heads // size,
+        num_key_value_heads=config.num_key_value_heads // size,
+        expert_width=tuple(width // size for width in config.expert_width),
+        shared_width=tuple(width // size for width in config.shared_width),
     )
 
 
-def add_up_blocks(backbone: Backbone, ranks: Ranks) -> None:
+def add_all_reduce_hooks(backbone: Backbone, ranks: Ranks) -> None:
+    if ranks.size == 1:
+        return
     layers: Any = backbone.layers
-    for block in (block for layer in layers for block in (layer.self_attn, layer.mlp) if ranks.size > 1):
-        block.register_forward_hook(lambda _block, _inputs, output: ranks.all_reduce(output))
+    for layer in layers:
+        for block in (layer.self_attn, layer.mlp):
+            block.register_forward_hook(lambda _block, _inputs, output: ranks.all_reduce(output))
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A stored tensor, as one rank's backbone holds it. `shape` is the whole model's."""
+    """One rank's part of a checkpoint's tensor, behind the interface of a safetensors slice.
+
+    `config` is that of the whole model.
+    """
 
     name: str
     stored: Any
-    shape: BackboneConfig
+    config: BackboneConfig
     ranks: Ranks
 
     def get_shape(self) -> list[int]:
         try:
-            return list(self._arranged(torch.empty(self.stored.get_shape(), device="meta")).shape)
-        except RuntimeError:
+            return list(self._shard(torch.empty(self.stored.get_shape(), device="meta")).shape)
+        except RuntimeError:  # The tensor has a wrong shape, which the loader then reports.
             return list(self.stored.get_shape())
 
-    def __getitem__(self, everything: Any) -> Tensor:
-        return self._arranged(self.stored[everything])
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._shard(self.stored[index])
 
-    def _arranged(self, tensor: Tensor) -> Tensor:
+    def _shard(self, tensor: Tensor) -> Tensor:
         if self.name.endswith("qkv_proj.weight"):
-            # Stored by KV head: its queries, its key and its value.
-            groups = self._own(tensor.unflatten(0, (self.shape.num_key_value_heads, -1, self.shape.head_dim)), 0)
+            # The checkpoint groups these by KV head: its queries, then its key, then its value.
+            groups = self._local_chunk(
+                tensor.unflatten(0, (self.config.num_key_value_heads, -1, self.config.head_dim)), 0
+            )
             return torch.cat((groups[:, :-2].flatten(0, 1), groups[:, -2], groups[:, -1])).flatten(0, 1)
         if self.name.endswith("gate_and_up_proj.weight"):
             # Despite its name, the gate is stored last.
-            return self._own(tensor.unflatten(0, (2, -1)), 1).flip(0).flatten(0, 1)
-        return self._own(tensor, 1) if self.name.endswith(("o_proj.weight", "down_proj.weight")) else tensor
+            return self._local_chunk(tensor.unflatten(0, (2, -1)), 1).flip(0).flatten(0, 1)
+        return self._local_chunk(tensor, 1) if self.name.endswith(("o_proj.weight", "down_proj.weight")) else tensor
 
-    def _own(self, tensor: Tensor, axis: int) -> Tensor:
+    def _local_chunk(self, tensor: Tensor, axis: int) -> Tensor:
         return tensor.chunk(self.ranks.size, axis)[self.ranks.rank]
 
 
@@ -79,6 +87,6 @@ def gather_heads(cache: Tensor, ranks: Ranks) -> Tensor:
     return ranks.all_reduce(whole).flatten(2, 4)
 
 
-def own_heads(cache: Tensor, ranks: Ranks) -> Tensor:
+def local_heads(cache: Tensor, ranks: Ranks) -> Tensor:
     """The reverse of `gather_heads`."""
     return cache.unflatten(2, (2, ranks.size, -1))[:, :, :, ranks.rank].flatten(2, 3)

@@ -17,15 +17,16 @@ _BY_TASK = {"image": "en_vanilla", "recaption": "en_recaption"}
 class SystemPrompts:
     """The file is parsed for its constants. It is never run."""
 
-    def __init__(self, checkpoint: Checkpoint, usual: str | None) -> None:
-        self._usual, self._constants = usual, dict[str, str]()
+    def __init__(self, checkpoint: Checkpoint, use_system_prompt: str | None) -> None:
+        self._name = use_system_prompt
+        self._constants: dict[str, str] = {}
         with suppress(FileNotFoundError, EntryNotFoundError):
             for statement in ast.parse(checkpoint.file("system_prompt.py").read_bytes()).body:
                 match statement:
                     case ast.Assign(targets=[ast.Name(id=name)], value=ast.Constant(value=str(text))):
                         self._constants[name] = text
 
-    def usual(self, task: str) -> str:
-        """What generation_config.json asks for, if anything."""
-        name = _BY_TASK.get(task, "en_think_recaption") if self._usual == "dynamic" else self._usual
+    def default(self, bot_task: str) -> str:
+        """The system prompt that generation_config.json names, or an empty string."""
+        name = _BY_TASK.get(bot_task, "en_think_recaption") if self._name == "dynamic" else self._name
         return self._constants.get(_VARIABLES.get(name or "", ""), "").strip()
