@@ -1,4 +1,4 @@
-"""The decoder stage: a prompt and its embeddings in, answers out. What is here means the same on every engine."""
+"""The decoder stage, which turns an engine's tokens into answers. It behaves the same on every engine."""
 
 import asyncio
 import math
@@ -21,8 +21,9 @@ from triptych.types import ChatOptions, Embeddings, Logprob, Prompt, SamplingPar
 class Decoder:
     def __init__(self, processor: Processor, engine: Engine) -> None:
         self.engine = engine
-        self._vocabulary, self._defaults, self._model = processor.vocabulary, processor.generation, processor.model
         self.processor = processor
+        self._vocabulary = processor.vocabulary
+        self._defaults = processor.generation
 
     async def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], options: ChatOptions
@@ -30,13 +31,13 @@ class Decoder:
         """The chunks of `options.n` answers, interleaved."""
         sampling = self._sampling_params(options, len(prompt.token_ids))
         if options.logprobs is not None:
+            # The first use of the trie is slow, and must not block the event loop.
             await asyncio.to_thread(lambda: self._vocabulary.trie)
-        answers = {
-            n: self._answer(
-                n, prompt, embeddings, replace(sampling, seed=sampling.seed + n), options.stop, resume_tokens
-            )
-            for n, resume_tokens in (options.resume_tokens or {n: [] for n in range(options.n)}).items()
-        }
+        resume_tokens = options.resume_tokens or {choice: [] for choice in range(options.n)}
+        answers = {}
+        for choice, delivered in resume_tokens.items():
+            choice_sampling = replace(sampling, seed=sampling.seed + choice)
+            answers[choice] = self._answer(choice, prompt, embeddings, choice_sampling, options.stop, delivered)
         async with aclosing(_interleaved(answers) if options.n > 1 else answers[0]) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -54,86 +55,115 @@ class Decoder:
         embeddings: Sequence[Embeddings],
         sampling: SamplingParams,
         stops: tuple[str, ...],
-        resume_tokens: list[list[int]],
+        delivered: list[list[int]],
     ) -> AsyncGenerator[TextChunk, None]:
-        sampling = replace(sampling, resume_tokens=tuple(chain(*resume_tokens)))
-        form, vocabulary, count = prompt.form, self._vocabulary, len(sampling.resume_tokens)
-        markers = [THINK, END_THINK] * (form.reasoning != "never") + [CALL] * bool(form.calls)
-        markers += [ANALYSIS, END_ANALYSIS] * form.wrapped
-        hidden = (vocabulary.special - {vocabulary.added.get(marker) for marker in markers}) | sampling.stop_token_ids
-        text, parser = Detokenizer(vocabulary.backend, stops, hidden), AnswerParser(form)
-        # In the same chunks, so that both hold back just what they held back before.
-        for tokens in resume_tokens:
-            parser.add("".join(map(text.add, tokens)), last=False)
+        """One answer. `delivered` has the tokens of each chunk that an interrupted attempt had already sent."""
+        sampling = replace(sampling, resume_tokens=tuple(chain(*delivered)))
+        completion_tokens = len(sampling.resume_tokens)
+        hidden_tokens = self._hidden_tokens(prompt) | sampling.stop_token_ids
+        detokenizer = Detokenizer(self._vocabulary.backend, stops, hidden_tokens)
+        parser = AnswerParser(prompt.form)
+        # The same chunks are replayed, so that the detokenizer and the parser hold back just what they did before.
+        for tokens in delivered:
+            parser.add("".join(map(detokenizer.add, tokens)), last=False)
         async with aclosing(self.engine.generate(prompt, embeddings, sampling)) as chunks:
             async for chunk in chunks:
-                pieces = []
+                texts = []
                 for token in chunk.token_ids:
-                    pieces.append(text.add(token))
-                    if text.stopped:
+                    texts.append(detokenizer.add(token))
+                    if detokenizer.stopped:
                         break
-                tokens, count = chunk.token_ids[: len(pieces)], count + len(pieces)
-                finish = "stop" if text.stopped else chunk.finish_reason
-                delta = parser.add("".join(pieces) + (text.flush() if finish else ""), last=bool(finish))
-                if finish == "stop" and parser.ended_in_call:
-                    finish = "tool_calls"
-                scored = zip(tokens, chunk.scores, strict=False)
-                logprobs = [self._logprob(t, scores) for t, scores in scored if t not in sampling.stop_token_ids]
-                usage = Usage(len(prompt.token_ids), count, chunk.cached_tokens)
-                yield TextChunk(choice, delta, tokens, logprobs, finish, usage)
-                if finish:
+                tokens = chunk.token_ids[: len(texts)]
+                completion_tokens += len(tokens)
+                finish_reason = "stop" if detokenizer.stopped else chunk.finish_reason
+                if finish_reason:
+                    texts.append(detokenizer.flush())
+                delta = parser.add("".join(texts), last=bool(finish_reason))
+                if finish_reason == "stop" and parser.ended_in_call:
+                    finish_reason = "tool_calls"
+                logprobs = [
+                    self._logprob(token, scores)
+                    for token, scores in zip(tokens, chunk.scores, strict=False)
+                    if token not in sampling.stop_token_ids
+                ]
+                usage = Usage(len(prompt.token_ids), completion_tokens, chunk.cached_tokens)
+                yield TextChunk(choice, delta, tokens, logprobs, finish_reason, usage)
+                if finish_reason:
                     return
 
+    def _hidden_tokens(self, prompt: Prompt) -> frozenset[int]:
+        """Special tokens are left out of the text, except for the markers that the answer's parser looks for."""
+        markers = []
+        if prompt.form.reasoning != "never":
+            markers += [THINK, END_THINK]
+        if prompt.form.calls:
+            markers.append(CALL)
+        if prompt.form.wrapped:
+            markers += [ANALYSIS, END_ANALYSIS]
+        return frozenset(self._vocabulary.special - {self._vocabulary.added.get(marker) for marker in markers})
+
     def _logprob(self, token: int, scores: TokenLogprobs) -> Logprob:
-        """Tokens that the grammar forbids are no alternatives."""
-        spell = self._vocabulary.token_bytes
-        best = tuple(Logprob(spell(other), value) for other, value in scores.best if math.isfinite(value))
-        return Logprob(spell(token), scores.chosen, best)
+        """Tokens that the grammar forbids have a logprob of minus infinity, and are not listed as alternatives."""
+        token_bytes = self._vocabulary.token_bytes
+        best = tuple(Logprob(token_bytes(other), value) for other, value in scores.best if math.isfinite(value))
+        return Logprob(token_bytes(token), scores.chosen, best)
 
     def _sampling_params(self, options: ChatOptions, prompt_tokens: int) -> SamplingParams:
-        """The checkpoint's generation config fills in what the request leaves out. It is greedy unless that samples."""
-        size = self._vocabulary.size
+        """The checkpoint's generation config fills in what the request leaves out.
+
+        Decoding is greedy, unless the request or that config asks for sampling.
+        """
+        vocab_size = self._vocabulary.size
         for token in options.logit_bias or ():
-            if not 0 <= token < size:
-                raise invalid("logit_bias", f"{token} is not among the {size} token ids")
+            if not 0 <= token < vocab_size:
+                raise invalid("logit_bias", f"{token} is not among the {vocab_size} token ids")
 
-        def settled(name: str, neutral: float) -> Any:
-            return next(v for v in (getattr(options, name), self._defaults.get(name), neutral) if v is not None)
+        def with_default(name: str, neutral: float) -> Any:
+            candidates = (getattr(options, name), self._defaults.get(name), neutral)
+            return next(value for value in candidates if value is not None)
 
-        samples = self._defaults.get("do_sample") or any(
+        do_sample = self._defaults.get("do_sample") or any(
             value is not None for value in (options.temperature, options.top_p, options.top_k)
         )
         return SamplingParams(
             max_tokens=options.max_tokens or max(self.engine.context - prompt_tokens, 1),
-            temperature=settled("temperature", 1.0) if samples else 0.0,
-            top_p=settled("top_p", 1.0),
-            top_k=min(max(settled("top_k", 0), 0), size),
+            temperature=with_default("temperature", 1.0) if do_sample else 0.0,
+            top_p=with_default("top_p", 1.0),
+            top_k=min(max(with_default("top_k", 0), 0), vocab_size),
             seed=secrets.randbits(63) if options.seed is None else options.seed,
             presence_penalty=options.presence_penalty or 0.0,
             frequency_penalty=options.frequency_penalty or 0.0,
-            repetition_penalty=settled("repetition_penalty", 1.0),
+            repetition_penalty=with_default("repetition_penalty", 1.0),
             logit_bias=options.logit_bias or {},
             stop_token_ids=frozenset() if options.ignore_eos else self._vocabulary.stop_token_ids,
             logprobs=options.logprobs,
-            adapter=self._model.decoder_adapter(options.adapter),
+            adapter=self.processor.model.decoder_adapter(options.adapter),
             background=options.background,
         )
 
 
 async def _interleaved(answers: dict[int, AsyncGenerator[TextChunk, None]]) -> AsyncGenerator[TextChunk, None]:
-    """The others start once the first has a token, so that they find its prompt in the prefix cache."""
-    counts, usage, (first, *others) = dict.fromkeys(answers, 0), None, answers.values()
+    """Merges the answers' chunks, and counts all their tokens in each chunk's usage.
+
+    The other answers start once the first has a token, so that they find its prompt in the prefix cache.
+    """
+    completion_tokens = dict.fromkeys(answers, 0)
+    first_usage: Usage | None = None
+    first, *others = answers.values()
     pending = {asyncio.ensure_future(anext(first))}
     try:
         while pending:
-            done = next(iter((await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED))[0]))
-            pending.remove(done)
-            chunk = done.result()
-            following = [answers[chunk.choice]] * (not chunk.finish_reason) + ([] if usage else others)
-            pending |= {asyncio.ensure_future(anext(answer)) for answer in following}
-            counts[chunk.choice] = chunk.usage.completion_tokens
-            usage = replace(usage or chunk.usage, completion_tokens=sum(counts.values()))
-            yield replace(chunk, usage=usage)
+            done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            finished = done.pop()
+            pending.remove(finished)
+            chunk = finished.result()
+            if not chunk.finish_reason:
+                pending.add(asyncio.ensure_future(anext(answers[chunk.choice])))
+            if first_usage is None:
+                first_usage = chunk.usage
+                pending |= {asyncio.ensure_future(anext(answer)) for answer in others}
+            completion_tokens[chunk.choice] = chunk.usage.completion_tokens
+            yield replace(chunk, usage=replace(first_usage, completion_tokens=sum(completion_tokens.values())))
     finally:
         for task in pending:
             task.cancel()

@@ -1,4 +1,4 @@
-"""The encoder stage: pieces in, embeddings out, batched across requests."""
+"""The encoder stage, which turns pieces of images and clips into embeddings. It batches them across requests."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +23,8 @@ from triptych.timing import Stopwatch
 from triptych.types import Embeddings
 
 _TILE_BYTES = 3 * 512 * 512
-# A larger piece, such as a video whose frames attend to each other, takes seconds. Batches run between its layers.
+# A larger piece, such as a video whose frames attend to each other, takes seconds.
+# Other batches run between its layers.
 _MAX_BATCH_BYTES = 32 * _TILE_BYTES
 _PROBE_SIZE = (64, 64)
 _PROBE_AUDIO_FRAMES = 20
@@ -43,7 +44,7 @@ class Encoder:
             if isinstance(layers, nn.ModuleList):
                 for layer in layers:
                     layer.register_forward_pre_hook(self._between_layers)
-        # One tile keeps a CPU busy, and a longer turn would stall the decoder's streams for longer.
+        # One tile keeps a CPU busy, and a larger batch would stall the decoder's streams for longer.
         tiles = max(device.memory // (256 * MIB), 1)
         self._queue = EncoderQueue(min(tiles * _TILE_BYTES, _MAX_BATCH_BYTES))
         self._thread = ThreadPoolExecutor(1, "encoder")
@@ -75,8 +76,8 @@ class Encoder:
         finally:
             self._queue.requests.remove(request)
         self._counts["encoded"] += 1
-        # A long video's rows take hundreds of megabytes.
-        data = await asyncio.to_thread(np.concatenate, [rows.data for rows in request.outputs])
+        # A long video's embeddings take hundreds of megabytes.
+        data = await asyncio.to_thread(np.concatenate, [output.data for output in request.outputs])
         return Embeddings(data, request.outputs[0].dtype)
 
     def check_health(self) -> None:
@@ -123,7 +124,7 @@ class Encoder:
         )
 
     def _run(self, batch: Batch) -> Failure | None:
-        """Gives the requests their rows. After a failure, they are as they were."""
+        """Gives each request its embeddings. A failure leaves the requests as they were."""
         pieces = [piece for _, piece in batch]
         self._interleaving = pieces[0].nbytes > _MAX_BATCH_BYTES
         outputs = self._try_forward(pieces, batch[0][0].adapter)
@@ -132,10 +133,10 @@ class Encoder:
             return outputs
         self._counts["batches"] += 1
         self._counts["pieces"] += len(pieces)
-        for (request, piece), rows in zip(batch, outputs, strict=True):
+        for (request, piece), embeddings in zip(batch, outputs, strict=True):
             self._done_bytes += piece.nbytes
             self._largest_done_bytes = max(self._largest_done_bytes, piece.nbytes)
-            request.add_output(rows)
+            request.add_output(embeddings)
         return None
 
     def _try_forward(self, pieces: list[np.ndarray], adapter: str | None) -> list[Embeddings] | Failure:
@@ -150,8 +151,10 @@ class Encoder:
     def _forward(self, pieces: list[np.ndarray], adapter: str | None) -> list[Embeddings]:
         with self._on_device:
             self._take_device(adapter)
-            rows = self._network([torch.tensor(piece, device=self._device.torch) for piece in pieces])
-            return [to_embeddings(part) for part in torch.cat(rows).cpu().split([len(part) for part in rows])]
+            embeddings = self._network([torch.tensor(piece, device=self._device.torch) for piece in pieces])
+            return [
+                to_embeddings(part) for part in torch.cat(embeddings).cpu().split([len(part) for part in embeddings])
+            ]
 
     def _take_device(self, adapter: str | None) -> None:
         self._adapters.active = adapter
@@ -169,7 +172,8 @@ class Encoder:
         self._on_device.close()
         batch = self._queue.next_batch(_MAX_BATCH_BYTES)
         # A batch that fails here may only lack the memory that the paused piece holds, so it waits for that to end.
-        self._interleaving = not (batch and self._run(batch))
+        failure = self._run(batch) if batch else None
+        self._interleaving = failure is None
         self._take_device(adapter)
 
     def _probe(self) -> None:

@@ -1,4 +1,4 @@
-"""Which pieces run in the encoder's next batch. No tensors here."""
+"""The encoder's scheduler, which chooses the pieces of the next batch. It touches no tensors."""
 
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -10,7 +10,7 @@ from triptych.types import Embeddings
 
 
 class EncoderRequest:
-    """The pieces of one image or clip. They are encoded in order, and `outputs` has the rows of those that are done."""
+    """The pieces of one image or clip. They are encoded in order, and `outputs` has the embeddings so far."""
 
     def __init__(self, pieces: list[np.ndarray], adapter: str | None) -> None:
         self.pieces = pieces
@@ -23,9 +23,9 @@ class EncoderRequest:
     def remaining(self) -> list[np.ndarray]:
         return self.pieces[len(self.outputs) :]
 
-    def add_output(self, rows: Embeddings) -> None:
+    def add_output(self, embeddings: Embeddings) -> None:
         self.remaining_bytes -= self.pieces[len(self.outputs)].nbytes
-        self.outputs.append(rows)
+        self.outputs.append(embeddings)
         if len(self.outputs) == len(self.pieces):
             with suppress(InvalidStateError):  # It was cancelled.
                 self.finished.set_result(None)
@@ -39,8 +39,9 @@ Batch = list[tuple[EncoderRequest, np.ndarray]]
 
 
 class EncoderQueue:
-    """The smallest requests go first, but the oldest leads any batch after one of which it got less than half.
+    """The smallest requests go first.
 
+    So that the oldest request cannot starve, it leads the next batch whenever it got less than half of the last one.
     The event loop adds and removes `requests`, while the encoder's thread takes batches.
     """
 
@@ -63,14 +64,15 @@ class EncoderQueue:
         if not self._oldest_first:
             requests.sort(key=lambda request: request.remaining_bytes)
         batch: Batch = []
-        used = 0
+        used_bytes = 0
         for request in requests:
             if request.adapter != requests[0].adapter:
                 continue
             for piece in request.remaining:
-                if batch and used + piece.nbytes > self._batch_bytes:
+                if batch and used_bytes + piece.nbytes > self._batch_bytes:
                     break
                 batch.append((request, piece))
-                used += piece.nbytes
-        self._oldest_first = 2 * sum(piece.nbytes for request, piece in batch if request is oldest) < used
+                used_bytes += piece.nbytes
+        oldest_bytes = sum(piece.nbytes for request, piece in batch if request is oldest)
+        self._oldest_first = oldest_bytes < used_bytes / 2
         return batch

@@ -100,7 +100,7 @@ class ChatModel(ModelKind):
 
 
 def decoder_group(settings: ModelSettings, stages: tuple[str, ...]) -> StageGroup:
-    """Its weight leaves room for the KV cache."""
+    """The decoder gets a larger share of a GPU than other stages, because it holds the KV cache."""
     batch_size = settings.decoder.max_running
     return StageGroup(
         stages, settings.decoder, gpu_weight=3, batch_size=batch_size, max_calls=2 * batch_size, has_affinity=True

@@ -1,6 +1,6 @@
-"""A chat model's processor, in the `media` stage: files become pixels, and messages become token ids.
+"""What the `media` stage does for a chat model: files become pixels, and messages become token ids.
 
-Its methods are safe in threads.
+It decodes the files, and leaves all that depends on the model to the family's `Processor`. Its methods are thread-safe.
 """
 
 import hashlib
@@ -31,16 +31,18 @@ from triptych.types import (
     Prompt,
 )
 
-# For a model that has no wish of its own.
-_DPI = 144
+# Pages are rendered at this resolution for a model that is not a document parser.
+_DEFAULT_DPI = 144
 
 
 class MediaProcessor:
     def __init__(self, model: Model, limits: Limits, pages: PageSource) -> None:
-        self._processor, self._limits, self._pages = Family(model).processor, limits, pages
+        self._processor = Family(model).processor
+        self._limits = limits
+        self._pages = pages
         self._processor.load_preprocessing()
         self.dialect = self._processor.dialect
-        self._dpi = self.dialect.dpi if self.dialect else _DPI
+        self._dpi = self.dialect.dpi if self.dialect else _DEFAULT_DPI
 
     def count_pages(self, document: Document, to_parse: bool) -> int:
         if to_parse:
@@ -52,7 +54,7 @@ class MediaProcessor:
             raise BadRequest(f"'{self._processor.model.name}' does not parse pages.", "unsupported_model").at("model")
 
     def check(self, source: MediaSource) -> None:
-        """Refuses what the file's header gives away, without decoding it."""
+        """Refuses a file whose header is damaged or exceeds a limit, without decoding the file."""
         if isinstance(source.data, bytes):
             open_image(source.data, self._limits.max_pixels)
         elif isinstance(source.data, ClipRef):
@@ -66,18 +68,18 @@ class MediaProcessor:
             # A damaged image is refused as it is decoded, with its place in the request.
             with suppress(BadRequest):
                 if isinstance(source.data, bytes):
-                    tokens += self._processor.image_tokens(
-                        *upright_size(source.data, self._limits.max_pixels), source.detail
-                    )
+                    width, height = upright_size(source.data, self._limits.max_pixels)
+                    tokens += self._processor.image_tokens(width, height, source.detail)
         if tokens > self._processor.context:
             raise context_exceeded(f"over {tokens}", self._processor.context)
         return self._processor.context
 
     def prepare(self, source: MediaSource) -> Prepared:
-        """A blank page that is to be parsed has no pieces."""
+        """Decodes an image, a page or a clip into pieces. A blank page that is to be parsed has none."""
         assert isinstance(self._processor, MultimodalProcessor)
         if isinstance(source.data, ClipRef):
-            recording, options = self._recording(source.data), source.data.options
+            recording = self._recording(source.data)
+            options = source.data.options
             if options.kind == "audio":
                 assert isinstance(self._processor, SupportsAudio)
                 media_info, pieces = self._processor.prepare_audio(source.key, recording)
@@ -102,17 +104,18 @@ class MediaProcessor:
         return image
 
     def prompt(self, messages: list[Message], options: ChatOptions) -> Prompt:
-        """Refuses a prompt that is too long, or a schema that cannot be kept, before any image is encoded for it."""
-        self._forms.check(messages, options)
-        if (rows := sum(media_info.tokens for media_info in media_of(messages))) > self._processor.context:
-            raise context_exceeded(f"over {rows}", self._processor.context)
+        """Refuses a prompt that is too long, or a schema that cannot be enforced, before any image is encoded."""
+        self._output_formats.check(messages, options)
+        media_tokens = sum(media_info.tokens for media_info in media_of(messages))
+        if media_tokens > self._processor.context:
+            raise context_exceeded(f"over {media_tokens}", self._processor.context)
         prompt = self._processor.prompt(messages, options)
         check_fits(len(prompt.token_ids) + (options.max_tokens or 1), self._processor.context)
-        form = self._forms.build(prompt.token_ids, options)
+        form = self._output_formats.build(prompt.token_ids, options)
         return replace(prompt, form=form, affinity_key=_affinity_key(messages, options.adapter))
 
     @cached_property
-    def _forms(self) -> OutputFormatBuilder:
+    def _output_formats(self) -> OutputFormatBuilder:
         processor = self._processor
         return OutputFormatBuilder(
             processor.template, processor.vocabulary, processor.wraps_answers, bool(processor.thinking_suffixes)
@@ -123,7 +126,7 @@ class MediaProcessor:
 
 
 def _affinity_key(messages: list[Message], adapter: str | None) -> str:
-    """A digest of what a conversation's later turns share: all up to its first image, clip or user message."""
+    """A digest of a conversation up to its first image, clip or user message, which its later requests share."""
     digest = hashlib.sha256(repr(adapter).encode())
     for message in messages:
         for part in message.parts:

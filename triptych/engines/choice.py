@@ -10,42 +10,61 @@ from triptych.engines.native.engine import NativeEngine
 from triptych.engines.protocol import Engine
 from triptych.errors import LoadError
 from triptych.models.family import Family
+from triptych.models.model import Model
 from triptych.models.registry import no_native_decoder
 from triptych.runtime.checkpoints.source import is_hub_outage
 from triptych.runtime.devices.device import claim, loading_threads
 
 
 def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Callable[[str], None]) -> Engine:
-    """`auto` is vLLM, except for parsers, which `native` drafts for, and where vLLM is known not to run the model.
+    """Starts the engine that the config names, or that `auto` chooses. The arguments are those of `claim`.
 
-    A vLLM that should run the model and fails to start is an error. The arguments are those of `claim`.
+    If vLLM should run the model and fails to start, that is an error. The native engine does not take its place.
     """
-    model, settings = family.model, family.model.settings
-    reason: str | None
-    if settings.engine == "native":
-        reason = "the config says so"
-    elif settings.engine == "auto" and family.processor.dialect and not model.needs_vllm:
-        reason = "it is a parser"
-    else:
-        reason = _why_not_vllm(family, gpu_memory)
-        if reason and settings.engine == "vllm":
-            raise LoadError(reason)
-        if reason and model.needs_vllm:
-            raise LoadError(f"only vLLM can run {model.needs_vllm}, but {reason}")
-    if not reason:
-        engine = _open_vllm(family, gpu_memory)
+    model = family.model
+    processor = family.processor
+    reason = _why_native(family, gpu_memory)
+    if reason is None:
+        with _starting_vllm(family):
+            from triptych.engines.vllm.engine import VllmEngine
+
+            engine = VllmEngine(processor, gpu_memory)
         log(f"'{model.name}' runs on vLLM")
         return engine
-    if not family.native_decoder:
+
+    if family.native_decoder is None:
         raise no_native_decoder(model.checkpoint.config, reason)
     log(f"'{model.name}' runs on the native engine, because {reason}")
-    device = claim("decoder", settings.dtype_of("decoder"), gpu_memory, lock_folder)
-    # Only pages have anything to draft from.
-    decoder = settings.decoder if family.processor.dialect else settings.decoder.model_copy(update={"drafters": ()})
+    device = claim("decoder", model.settings.dtype_of("decoder"), gpu_memory, lock_folder)
+    settings = model.settings.decoder
+    if not processor.dialect:
+        # Speculative decoding has something to draft from only when a page is parsed.
+        settings = settings.model_copy(update={"drafters": ()})
     with loading_threads():
-        return NativeEngine(
-            family.native_decoder.load(device), family.processor.vocabulary, device, decoder, family.processor.context
-        )
+        network = family.native_decoder.load(device)
+        return NativeEngine(network, processor.vocabulary, device, settings, processor.context)
+
+
+def _why_native(family: Family, gpu_memory: float) -> str | None:
+    """The reason to use the native engine, or None to use vLLM.
+
+    `auto` chooses vLLM where it can run the model, except for document parsers, for which `native` drafts tokens.
+    """
+    model = family.model
+    if model.settings.engine == "native":
+        return "the config says so"
+    if family.processor.dialect and _may_use_native(model):
+        return "it is a parser"
+    reason = _why_not_vllm(family, gpu_memory)
+    if reason and model.settings.engine == "vllm":
+        raise LoadError(reason)
+    if reason and model.needs_vllm:
+        raise LoadError(f"only vLLM can run {model.needs_vllm}, but {reason}")
+    return reason
+
+
+def _may_use_native(model: Model) -> bool:
+    return model.settings.engine == "auto" and model.family_spec.native_decoder is not None and not model.needs_vllm
 
 
 def _why_not_vllm(family: Family, gpu_memory: float) -> str | None:
@@ -65,22 +84,15 @@ def _why_not_vllm(family: Family, gpu_memory: float) -> str | None:
     return None
 
 
-def _open_vllm(family: Family, gpu_memory: float) -> Engine:
-    with _starting_vllm(family):
-        from triptych.engines.vllm.engine import VllmEngine
-
-        return VllmEngine(family.processor, gpu_memory)
-
-
 @contextmanager
 def _starting_vllm(family: Family) -> Iterator[None]:
-    """Where `auto` chose vLLM, its errors say how to do without it. They stay final or transient, as they were."""
+    """Where `auto` chose vLLM, this adds to its errors how to do without it."""
     try:
         yield
     except Exception as error:
-        model = family.model
-        could_be_native = model.family_spec.native_decoder and model.settings.engine == "auto" and not model.needs_vllm
-        if not could_be_native or is_hub_outage(error):
+        if not _may_use_native(family.model) or is_hub_outage(error):
             raise
         message = f"vLLM failed to start ({type(error).__name__}: {error}). To run without it, set engine: native"
-        raise (LoadError if isinstance(error, LoadError) else RuntimeError)(message) from error
+        # A `LoadError` is final, and any other error is retried, so the new error keeps that difference.
+        error_class = LoadError if isinstance(error, LoadError) else RuntimeError
+        raise error_class(message) from error

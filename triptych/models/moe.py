@@ -1,4 +1,4 @@
-"""A group of gated MLPs, of which each token uses a few, as two grouped products."""
+"""A mixture of experts: gated MLPs, of which each token uses a few. They run as two grouped matmuls."""
 
 import torch
 import torch.nn.functional as F
@@ -8,27 +8,34 @@ from triptych.runtime import kernels
 
 
 class Experts(nn.Module):
-    def __init__(self, count: int, width: int, inner: int) -> None:
+    def __init__(self, num_experts: int, width: int, inner: int) -> None:
         super().__init__()
-        self.gate_up = nn.Parameter(torch.empty(count, 2 * inner, width))
-        self.down = nn.Parameter(torch.empty(count, width, inner))
+        self.gate_up = nn.Parameter(torch.empty(num_experts, 2 * inner, width))
+        self.down = nn.Parameter(torch.empty(num_experts, width, inner))
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, member: Tensor | None = None) -> Tensor:
-        """`chosen` and `weights` are [tokens, k]. A token that is no `member`, [tokens, 1], gets zeros for free."""
-        count, k = len(self.down), chosen.shape[1]
-        experts, order = (chosen if member is None else chosen.where(member, count)).flatten().sort()
-        ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True, out_int32=True)
-        # Rows after the last group are left as they were allocated.
-        inner = kernels.on(x).silu_mul(F.grouped_mm(x[order // k], self.gate_up.mT, offs=ends))
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`expert_ids` and `weights` are [tokens, top_k].
+
+        `mask` is [tokens, 1]. A token for which it is False costs no matmul, and its output is zero.
+        """
+        num_experts = len(self.down)
+        top_k = expert_ids.shape[1]
+        if mask is not None:
+            # An id beyond the last expert sorts masked tokens after every group.
+            expert_ids = expert_ids.where(mask, num_experts)
+        sorted_ids, order = expert_ids.flatten().sort()
+        ends = torch.searchsorted(sorted_ids, torch.arange(num_experts, device=x.device), right=True, out_int32=True)
+        # Rows after the last group are left uninitialised.
+        inner = kernels.on(x).silu_mul(F.grouped_mm(x[order // top_k], self.gate_up.mT, offs=ends))
         rows = F.grouped_mm(inner, self.down.mT, offs=ends)
-        places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=x.device))
+        inverse_order = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=x.device))
         if x.is_cuda:
-            # Each token's weighted sum of its rows, in one pass over them.
-            out = F.embedding_bag(places.view(-1, k), rows, mode="sum", per_sample_weights=weights)
+            # This takes each token's weighted sum of its rows in one pass.
+            out = F.embedding_bag(inverse_order.view(-1, top_k), rows, mode="sum", per_sample_weights=weights)
         else:
-            out = (rows[places.view(-1, k)] * weights[..., None]).sum(1)
-        return out if member is None else out.where(member, 0)
+            out = (rows[inverse_order.view(-1, top_k)] * weights[..., None]).sum(1)
+        return out if mask is None else out.where(mask, 0)
 
-    def runs_without_waiting(self) -> bool:
-        """Elsewhere, torch reads the groups' sizes back and loops over them."""
+    def can_capture(self) -> bool:
+        """With other dtypes or GPUs, `grouped_mm` reads the groups' sizes back to the host and loops over them."""
         return self.down.dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.down.device)[0] in (9, 10)

@@ -1,1 +1,1 @@
-"""LoRA adapters in peft's layout. The encoder applies the part for the tower, and vLLM the rest."""
+"""LoRA adapters in peft's layout. The encoder stage applies the encoder's layers, and vLLM the decoder's."""

@@ -1,4 +1,4 @@
-"""Adapters on a tower's linear layers. The base weights stay as they are, so all adapters share them."""
+"""Adapters on an encoder's linear layers. The base weights stay as they are, so all adapters share them."""
 
 from collections.abc import Callable, Iterable
 
@@ -6,31 +6,36 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.models.adapters.source import Adapter
-from triptych.models.adapters.weights import factors, misfit
+from triptych.models.adapters.weights import layer_mismatch, lora_factors
 
 
 class EncoderAdapters:
-    """Set `active` to an adapter's name, or to None for the base model, before running the tower."""
+    """Set `active` to an adapter's name, or to None for the base model, before running the encoder."""
 
-    def __init__(self, tower: nn.Module, adapters: Iterable[Adapter], checkpoint_name: Callable[[str], str]) -> None:
+    def __init__(self, encoder: nn.Module, adapters: Iterable[Adapter], checkpoint_name: Callable[[str], str]) -> None:
         self.active: str | None = None
-        linears = {checkpoint_name(p): (p, m) for p, m in tower.named_modules() if isinstance(m, nn.Linear)}
-        adapted: dict[str, _Adapted] = {}
+        linears = {
+            checkpoint_name(path): (path, module)
+            for path, module in encoder.named_modules()
+            if isinstance(module, nn.Linear)
+        }
+        adapted: dict[str, LoraLinear] = {}
         for adapter in adapters:
-            for layer, down, up in factors(adapter, adapter.encoder_layers):
+            for layer, down, up in lora_factors(adapter, adapter.encoder_layers):
                 if layer not in linears or linears[layer][1].weight.shape != (len(up), down.shape[1]):
-                    raise misfit(adapter, layer)
+                    raise layer_mismatch(adapter, layer)
                 path, linear = linears[layer]
-                wrapper = adapted.setdefault(path, _Adapted(linear, lambda: self.active))
+                wrapper = adapted.setdefault(path, LoraLinear(linear, lambda: self.active))
                 wrapper.factors[adapter.name] = down.to(linear.weight), up.to(linear.weight)
         for path, wrapper in adapted.items():
-            tower.set_submodule(path, wrapper)
+            encoder.set_submodule(path, wrapper)
 
 
-class _Adapted(nn.Module):
+class LoraLinear(nn.Module):
     def __init__(self, base: nn.Linear, active: Callable[[], str | None]) -> None:
         super().__init__()
-        self.base, self.active = base, active
+        self.base = base
+        self.active = active
         self.factors: dict[str | None, tuple[Tensor, Tensor]] = {}
 
     def forward(self, x: Tensor) -> Tensor:

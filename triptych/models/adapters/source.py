@@ -1,4 +1,4 @@
-"""An adapter, pinned, and which layers it changes. No torch here, so that the ingress can hold it."""
+"""A pinned adapter, and the layers that it changes. This module imports no torch, so the ingress can use it."""
 
 import math
 import re
@@ -23,7 +23,7 @@ _CHANGES_BASE = ("pissa", "olora", "corda", "loftq")
 
 @dataclass(frozen=True)
 class Adapter:
-    """The layers are by their names in the adapter, with their ranks. `family_spec` gives their names in the model."""
+    """Layers map their names in the adapter to their ranks. `family_spec.rename` gives their names in the model."""
 
     name: str
     checkpoint: Checkpoint
@@ -50,7 +50,8 @@ class Adapter:
         return max(self.decoder_layers.values())
 
     def scale(self, layer: str) -> float:
-        config, rank = self.checkpoint.config, (self.encoder_layers | self.decoder_layers)[layer]
+        config = self.checkpoint.config
+        rank = (self.encoder_layers | self.decoder_layers)[layer]
         patterns = (config.get("alpha_pattern") or {}).items()
         alpha = next((a for key, a in patterns if re.fullmatch(rf"(.*\.)?({key})", layer)), config["lora_alpha"])
         return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
@@ -71,7 +72,8 @@ def _ranks(checkpoint: Checkpoint) -> dict[str, int]:
         file = safe_open(checkpoint.folder(weights=True) / WEIGHTS, "numpy")
     except (OSError, SafetensorError) as error:
         raise LoadError(f"cannot read {WEIGHTS}; only safetensors are read: {error}") from error
-    names, ranks = set(file.keys()), {}
+    names = set(file.keys())
+    ranks = {}
     for name in sorted(names):
         match = re.fullmatch(rf"{re.escape(PREFIX)}(.+)\.lora_[AB]\.weight", name)
         pair = [f"{PREFIX}{match[1]}.lora_{factor}.weight" for factor in "AB"] if match else []

@@ -1,4 +1,4 @@
-"""An adapter's tensors."""
+"""Reads an adapter's tensors, and writes the decoder's part for vLLM."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ from triptych.models.adapters.source import PREFIX, WEIGHTS, Adapter
 from triptych.runtime.checkpoints.weights import open_tensors
 
 
-def factors(adapter: Adapter, layers: Iterable[str]) -> Iterator[tuple[str, Tensor, Tensor]]:
+def lora_factors(adapter: Adapter, layers: Iterable[str]) -> Iterator[tuple[str, Tensor, Tensor]]:
     """For each layer, `down` [rank, in] and the scaled `up` [out, rank], in float32. Its weight gains up @ down."""
     file = safe_open(adapter.checkpoint.folder(weights=True) / WEIGHTS, "pt")
     for layer in layers:
@@ -21,25 +21,28 @@ def factors(adapter: Adapter, layers: Iterable[str]) -> Iterator[tuple[str, Tens
         yield adapter.family_spec.rename(layer), down, up * adapter.scale(layer)
 
 
-def misfit(adapter: Adapter, layer: str) -> LoadError:
+def layer_mismatch(adapter: Adapter, layer: str) -> LoadError:
     return LoadError(
         f"adapter '{adapter.name}' changes {layer}, but the model has no linear layer of that name and size"
     )
 
 
 def write_decoder_part(adapter: Adapter, base: Path | None, folder: Path) -> Path:
-    """A plain adapter for vLLM, which would refuse the tower's tensors, and skip those for layers that it lacks.
+    """Writes an adapter that has only the decoder's layers, because vLLM would refuse the encoder's.
 
-    `base` has the model's weights to check it against. A quantised layer's size cannot be read there.
+    vLLM silently skips layers that the model lacks, so they are checked against the model's weights in `base`.
+    A quantised layer's size cannot be checked.
     """
-    stored, tensors = open_tensors(base, adapter.family_spec.rename) if base else {}, dict[str, Tensor]()
+    stored = open_tensors(base, adapter.family_spec.rename) if base else {}
+    tensors: dict[str, Tensor] = {}
     layers = {name.rpartition(".")[0] for name in stored}
-    for layer, down, up in factors(adapter, adapter.decoder_layers):
-        plain = stored.get(f"{layer}.weight")
+    for layer, down, up in lora_factors(adapter, adapter.decoder_layers):
+        base_weight = stored.get(f"{layer}.weight")
         if base and layer not in layers:
-            raise misfit(adapter, layer)
-        if plain and plain.get_dtype() in ("F32", "F16", "BF16") and plain.get_shape() != [len(up), down.shape[1]]:
-            raise misfit(adapter, layer)
+            raise layer_mismatch(adapter, layer)
+        is_float = base_weight and base_weight.get_dtype() in ("F32", "F16", "BF16")
+        if base_weight and is_float and base_weight.get_shape() != [len(up), down.shape[1]]:
+            raise layer_mismatch(adapter, layer)
         tensors |= {f"{PREFIX}{layer}.lora_A.weight": down, f"{PREFIX}{layer}.lora_B.weight": up}
     folder.mkdir()
     save_file(tensors, folder / WEIGHTS)

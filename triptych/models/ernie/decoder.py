@@ -16,34 +16,40 @@ from triptych.runtime import kernels
 from triptych.runtime.rotary import Angles
 
 
-class TwoGroups(nn.Module):
-    keeps_float32 = True  # its own parameters, which are the routers'
+class ModalityMoE(nn.Module):
+    """Group 0 has the experts for text tokens, and group 1 those for visual tokens."""
+
+    # The routers' parameters, which this module holds directly, stay in float32.
+    keeps_float32 = True
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        count, width, inner = config.moe_num_experts, config.hidden_size, config.moe_intermediate_size
-        self.k, self.least_sum = config.moe_k, config.moe_norm_min
-        self.routers = nn.Parameter(torch.empty(2, count, width))
-        self.preferences = nn.Parameter(torch.empty(2, count))
-        self.groups = nn.ModuleList(Experts(count, width, each) for each in inner)
-        self.shared_experts = MLP(config, inner[0] * config.moe_num_shared_experts)
+        num_experts = config.moe_num_experts
+        width = config.hidden_size
+        intermediate_sizes = config.moe_intermediate_size
+        self.top_k = config.moe_k
+        self.min_weight_sum = config.moe_norm_min
+        self.routers = nn.Parameter(torch.empty(2, num_experts, width))
+        self.score_bias = nn.Parameter(torch.empty(2, num_experts))
+        self.groups = nn.ModuleList(Experts(num_experts, width, size) for size in intermediate_sizes)
+        self.shared_experts = MLP(config, intermediate_sizes[0] * config.moe_num_shared_experts)
 
     def forward(self, x: Tensor, visual: Tensor) -> Tensor:
-        odds = F.linear(x.float(), self.routers.flatten(0, 1)).unflatten(1, (2, -1)).softmax(-1)
-        # Preferences sway the choice of experts, but not their weights.
-        chosen = (odds + self.preferences).topk(self.k).indices
-        weights = odds.gather(2, chosen)
-        weights = (weights / weights.sum(-1, keepdim=True).clamp(min=self.least_sum)).to(x.dtype)
+        probs = F.linear(x.float(), self.routers.flatten(0, 1)).unflatten(1, (2, -1)).softmax(-1)
+        # The bias affects the choice of experts, but not their weights.
+        expert_ids = (probs + self.score_bias).topk(self.top_k).indices
+        weights = probs.gather(2, expert_ids)
+        weights = (weights / weights.sum(-1, keepdim=True).clamp(min=self.min_weight_sum)).to(x.dtype)
         out = self.shared_experts(x)
-        for index, member in enumerate((~visual, visual)):
-            out = out + self.groups[index](x, chosen[:, index], weights[:, index], member)
+        for index, mask in enumerate((~visual, visual)):
+            out = out + self.groups[index](x, expert_ids[:, index], weights[:, index], mask)
         return out
 
     def stored(self) -> Iterator[tuple[str, Tensor]]:
         """Views of the routers and the groups, as the checkpoint names and shapes them."""
         yield "gate.weight", self.routers.data[0].T
         yield "gate.weight_1", self.routers.data[1].T
-        yield "moe_statics.e_score_correction_bias", self.preferences.data
+        yield "moe_statics.e_score_correction_bias", self.score_bias.data
         groups: Any = self.groups
         experts = [pair for group in groups for pair in zip(group.gate_up.data, group.down.data, strict=True)]
         for number, (gate_up, down) in enumerate(experts):
@@ -59,18 +65,20 @@ class Ernie(Llama):
         self.visual_ids = nn.Buffer(torch.tensor(visual_ids), persistent=False)
         for layer, kind in zip(self.layers, config.mlp_layer_types, strict=True):
             if kind == "sparse":
-                layer.mlp = TwoGroups(config)
+                layer.mlp = ModalityMoE(config)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        """A last column says which tokens go to the visual experts."""
+        """An extra last column says which tokens go to the visual experts."""
         visual = (token_ids[:, None] == self.visual_ids).any(1, keepdim=True)
         return torch.cat((self.embed_tokens(token_ids), visual), dim=1)
 
     def forward(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
-        x, visual = x[:, :-1].contiguous(), x[:, -1:].bool()
+        visual = x[:, -1:].bool()
+        x = x[:, :-1].contiguous()
         residual = torch.zeros_like(x)
         for layer in self.layers:
-            x = layer(x, residual, angles, attend, *[visual] * isinstance(layer.mlp, TwoGroups))
+            mlp_inputs = (visual,) if isinstance(layer.mlp, ModalityMoE) else ()
+            x = layer(x, residual, angles, attend, *mlp_inputs)
         return kernels.on(x).add_rms_norm_(residual, x, self.norm.weight, self.config.rms_norm_eps)
 
 

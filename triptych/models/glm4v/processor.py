@@ -19,7 +19,7 @@ _TOP_LEVEL_KEYS.update(_MEDIA_TOKEN_KEYS)
 class Glm4vProcessor(HfMRopeProcessor):
     bounds_whole_video = True
     wraps_answers = True
-    traits = Traits(qkv_bias=True, output_norms=True, stored_gate_up=True, adjacent_pairs=True, layout="bands")
+    traits = Traits(qkv_bias=True, output_norms=True, fused_gate_up=True, adjacent_pairs=True, layout="bands")
     mrope_section = (8, 12, 12)
     vllm_model_type = "glm4"
     vllm_decoder_class = "Glm4ForCausalLM"

@@ -1,4 +1,4 @@
-"""DocTags, which granite-docling writes. docling-core reads them."""
+"""Reads DocTags, the format that granite-docling writes, with docling-core."""
 
 import re
 from typing import Any
@@ -23,14 +23,16 @@ def read(output: str) -> list[Block]:
     from docling_core.types.doc import ContentLayer, DoclingDocument
     from docling_core.types.doc.document import DocTagsDocument
 
-    # It has no use for the picture, but without one it gives list items no box.
+    # docling-core does not read this image, but without one it gives list items no box.
     pages = DocTagsDocument.from_doctags_and_image_pairs([repaired(output)], [Image.new("1", (GRID, GRID))])
     items = DoclingDocument.load_from_doctags(pages).iterate_items(included_content_layers=set(ContentLayer))
-    return [block for item, _ in items if (block := _block(item)).text or block.cells or block.label == "picture"]
+    blocks = (_block(item) for item, _ in items)
+    return [block for block in blocks if block.text or block.cells or block.label == "picture"]
 
 
 def _block(item: Any) -> Block:
-    label, corners = item.label.value, item.prov[0].bbox
+    label = item.label.value
+    corners = item.prov[0].bbox
     box = corners.l / GRID, corners.t / GRID, min(corners.r / GRID, 1), min(corners.b / GRID, 1)
     if label == "picture":
         return Block("picture", box)
@@ -43,13 +45,15 @@ def _block(item: Any) -> Block:
     if label == "formula":
         return Block("formula", box, _plain(item.text))
     if label == "code":
-        return Block(
-            "code", box, _plain(item.text), re.sub(r"[^\w+#-]|^unknown$", "", item.code_language.value.lower())
-        )
-    level = 1 if label == "title" else item.level + 1 if label == "section_header" else 0
-    block = Block(
-        _LABELS.get(label, "text"), box, _CHECKS.get(label, "") + escape(_plain(item.text)), "#" * min(level, 6)
-    )
+        language = re.sub(r"[^\w+#-]|^unknown$", "", item.code_language.value.lower())
+        return Block("code", box, _plain(item.text), language)
+    heading_level = 0
+    if label == "title":
+        heading_level = 1
+    elif label == "section_header":
+        heading_level = min(item.level + 1, 6)
+    text = _CHECKS.get(label, "") + escape(_plain(item.text))
+    block = Block(_LABELS.get(label, "text"), box, text, "#" * heading_level)
     return list_item(block, item.marker or "-") if label == "list_item" else block
 
 

@@ -1,4 +1,4 @@
-"""DocTags as a model writes them, made flat and well formed.
+"""Makes the DocTags that a model writes flat and well formed.
 
 docling-core drops what is nested, cut off, wrongly closed or unknown to it, and all text that looks like a tag.
 """
@@ -6,8 +6,9 @@ docling-core drops what is nested, cut off, wrongly closed or unknown to it, and
 import re
 from dataclasses import dataclass
 
+# Coordinates run from 0 to this.
 GRID = 500
-# A bracket of the page's own passes through docling-core as this noncharacter.
+# A "<" in the page's own text passes through docling-core as this noncharacter.
 BRACKET = "\ufdd1"
 
 _TEXTS = r"title|text|caption|footnote|formula|code|list_item|page_(?:header|footer)|section_header_level_[1-6]"
@@ -27,72 +28,92 @@ class _Element:
 
 
 def repaired(output: str) -> str:
-    text = "".join(map(_written, _elements(re.sub(r"<[/\w]*$", "", output))))
+    without_cut_tag = re.sub(r"<[/\w]*$", "", output)
+    text = "".join(map(_serialize, _elements(without_cut_tag)))
+    # Each list item was written as a list of its own. This joins neighbours of one kind.
     return re.sub(r"</((?:un)?ordered_list)><\1>", "", text)
 
 
 def _elements(output: str) -> list[_Element]:
     """A tag inside an element is the page's own text, unless it has a box, or ends the element."""
     found: list[_Element] = []
-    inside: list[_Element] = []
+    open_elements: list[_Element] = []
     ordered = False
     for match in re.finditer(r"<(?!loc_)(/?)(\w+)>((?:<loc_\d+>)*)|<?[^<]*", output):
-        closing, name, box = match[1], match[2] or "", _box(match[3] or "")
-        is_element, is_group = re.fullmatch(_ELEMENT, name), re.fullmatch(_GROUP, name)
-        current = inside[-1] if inside else None
+        closing = match[1]
+        name = match[2] or ""
+        box = _box(match[3] or "")
+        is_element = re.fullmatch(_ELEMENT, name)
+        is_group = re.fullmatch(_GROUP, name)
+        current = open_elements[-1] if open_elements else None
         tag_follows = re.compile(r"\s*(<|$)").match(output, match.end())
         if current and current.name in ("inline", "key_value_region") and name != current.name and not is_group:
             current.content += match[0]
         elif not closing and ((box and not is_group) or (is_element and not current)):
             # A caption or a note interrupts a table. Anything else ends it.
-            inside = inside[:1] if name in ("caption", "footnote") and current and current.name == "otsl" else []
-            inside.append(_Element(name, box or _PAGE, ordered=ordered))
-            found.append(inside[-1])
+            open_elements = (
+                open_elements[:1] if name in ("caption", "footnote") and current and current.name == "otsl" else []
+            )
+            open_elements.append(_Element(name, box or _PAGE, ordered=ordered))
+            found.append(open_elements[-1])
         elif closing and current and name == current.name:
-            inside.pop()
+            open_elements.pop()
         elif (is_group or (closing and is_element)) and (not current or (tag_follows and current.name != "code")):
-            inside, ordered = [], name == "ordered_list" and not closing if is_group else ordered
+            open_elements = []
+            if is_group:
+                ordered = name == "ordered_list" and not closing
         elif current:
             current.content += match[0]
         elif match[0].strip() and not name:
             found.append(_Element("text", _PAGE, match[0]))
-            inside = [found[-1]]
+            open_elements = [found[-1]]
     return found
 
 
 def _box(tags: str) -> str:
-    """Four coordinates, on the page, and in order."""
+    """The first four coordinates, clamped to the page and put in order. With fewer, there is no box."""
     numbers = [min(int(number[:4]), GRID) for number in re.findall(r"\d+", tags)[:4]]
     if len(numbers) < 4:
         return ""
-    (left, right), (top, bottom) = sorted(numbers[::2]), sorted(numbers[1::2])
+    left, right = sorted(numbers[::2])
+    top, bottom = sorted(numbers[1::2])
     return "".join(f"<loc_{n}>" for n in (left, top, max(right, left + 1), max(bottom, top + 1)))
 
 
-def _written(element: _Element) -> str:
-    name, box, content = element.name, element.box, re.sub(r"<loc_\d+>", "", element.content)
+def _serialize(element: _Element) -> str:
+    name = element.name
+    box = element.box
+    content = re.sub(r"<loc_\d+>", "", element.content)
     picture = ""
     if name in ("picture", "chart"):
-        picture, content = f"<picture>{box}</picture>", re.sub(rf"(?!{_CELL}|<nl>)</?\w+>", "", content)
+        picture = f"<picture>{box}</picture>"
+        content = re.sub(rf"(?!{_CELL}|<nl>)</?\w+>", "", content)
     if name in ("otsl", "document_index", "picture", "chart") and re.search(_CELL, content):
-        return f"{picture}<otsl>{box}{_squared(content)}</otsl>"
+        return f"{picture}<otsl>{box}{_rectangular(content)}</otsl>"
     if name in ("inline", "key_value_region"):
         content = re.sub(r"(?s)<formula>\s*(.*?)\s*</formula>", r" $\1$ ", content)
         content = " ".join(re.sub(rf"</?(?:{_ELEMENT}|(?:key|value|link)_\d+|_\w+_)>", " ", content).split())
     name = name if re.fullmatch(_TEXTS, name) else "text"
-    # Code begins with its language.
-    content = re.sub(r"<(?!_[^<>\s]+_>)|(?<=.)<" if name == "code" else "<", BRACKET, content.strip(), flags=re.DOTALL)
+    # Code begins with a tag for its language, such as <_Python_>, which must stay a tag.
+    own_bracket = r"<(?!_[^<>\s]+_>)|(?<=.)<" if name == "code" else "<"
+    content = re.sub(own_bracket, BRACKET, content.strip(), flags=re.DOTALL)
     text = f"<{name}>{box}{content}</{name}>"
     kind = "ordered_list" if element.ordered else "unordered_list"
     return picture + (f"<{kind}>{text}</{kind}>" if name == "list_item" else text)
 
 
-def _squared(content: str) -> str:
-    """Rows of one length, each with its end, and with every empty cell marked as such."""
+def _rectangular(content: str) -> str:
+    """Pads a table's rows to one length, and ends each of them."""
     rows = []
     for row in content.split("<nl>"):
         _, *parts = re.split(f"({_CELL})", row)
-        cells = [(tag, text.strip().replace("<", BRACKET)) for tag, text in zip(parts[::2], parts[1::2], strict=True)]
-        rows.append([f"<fcel>{text}" if text else tag if tag[1] in "lux" else "<ecel>" for tag, text in cells])
+        rows.append([_cell(tag, text.strip()) for tag, text in zip(parts[::2], parts[1::2], strict=True)])
     width = max(map(len, rows))
     return "".join("".join(row) + "<ecel>" * (width - len(row)) + "<nl>" for row in rows if row)
+
+
+def _cell(tag: str, text: str) -> str:
+    """A cell with text is a full cell. One without is empty, unless it continues a span."""
+    if text:
+        return "<fcel>" + text.replace("<", BRACKET)
+    return tag if tag in ("<lcel>", "<ucel>", "<xcel>") else "<ecel>"

@@ -1,4 +1,4 @@
-"""Keye-VL's SigLIP tower and projector, over frames of any size, packed end to end."""
+"""Keye-VL's vision encoder: a SigLIP model and a projector. It packs frames of any size into one sequence."""
 
 from collections import OrderedDict
 
@@ -15,14 +15,17 @@ from triptych.runtime.rotary import Angles, Rotary, inverse_frequencies
 class Layer(nn.Module):
     def __init__(self, config: KeyeConfig) -> None:
         super().__init__()
-        width, self.heads = config.width, config.heads
-        self.layer_norm1, self.layer_norm2 = nn.LayerNorm(width, config.eps), nn.LayerNorm(width, config.eps)
+        width = config.width
+        self.heads = config.heads
+        self.layer_norm1 = nn.LayerNorm(width, config.eps)
+        self.layer_norm2 = nn.LayerNorm(width, config.eps)
         self.self_attn = nn.ModuleDict({f"{name}_proj": nn.Linear(width, width) for name in ("q", "k", "v", "out")})
-        first, second = nn.Linear(width, config.mlp_width), nn.Linear(config.mlp_width, width)
-        self.mlp = nn.Sequential(OrderedDict(fc1=first, activation_fn=nn.GELU("tanh"), fc2=second))
+        fc1 = nn.Linear(width, config.mlp_width)
+        fc2 = nn.Linear(config.mlp_width, width)
+        self.mlp = nn.Sequential(OrderedDict(fc1=fc1, activation_fn=nn.GELU("tanh"), fc2=fc2))
 
     def forward(self, x: Tensor, residual: Tensor, angles: Angles, lengths: tuple[int, ...]) -> Tensor:
-        """`x`, [tokens, width], is the last layer's output. It joins `residual` in place, with the next norm."""
+        """`x`, [tokens, width], is the previous layer's output. A fused kernel adds it to `residual` in place."""
         ops = kernels.on(x)
         normed = ops.add_layer_norm_(residual, x, self.layer_norm1)
         q, k, v = (self.self_attn[f"{name}_proj"](normed).unflatten(1, (self.heads, -1)) for name in "qkv")
@@ -32,20 +35,23 @@ class Layer(nn.Module):
         return self.mlp(ops.add_layer_norm_(residual, x, self.layer_norm2))
 
 
-class Patches(nn.Module):
+class PatchEmbedding(nn.Module):
     def __init__(self, config: KeyeConfig) -> None:
         super().__init__()
         self.config = config
         self.patch_embedding = nn.Conv2d(3, config.width, config.patch, config.patch)
         self.position_embedding = nn.Embedding(config.table_side**2, config.width)
-        self.statistics = nn.Buffer(torch.tensor((config.mean, config.std))[:, :, None, None], persistent=False)
+        self.mean_std = nn.Buffer(torch.tensor((config.mean, config.std))[:, :, None, None], persistent=False)
 
     def forward(self, frames: Tensor) -> Tensor:
-        """uint8 [frames, 3, height, width] to [frames, rows, columns, width]."""
-        (mean, std), patch, side = self.statistics, self.config.patch, self.config.table_side
-        weight, bias = self.patch_embedding.weight, self.patch_embedding.bias
+        """Embeds uint8 [frames, 3, height, width] as [frames, rows, columns, width]."""
+        mean, std = self.mean_std
+        patch = self.config.patch
+        side = self.config.table_side
+        weight = self.patch_embedding.weight
         patches = frames.unfold(2, patch, patch).unfold(3, patch, patch).permute(0, 2, 3, 1, 4, 5)
-        x = F.linear(((patches / 255 - mean) / std).to(weight.dtype).flatten(3), weight.flatten(1), bias)
+        normalized = ((patches / 255 - mean) / std).to(weight.dtype)
+        x = F.linear(normalized.flatten(3), weight.flatten(1), self.patch_embedding.bias)
         table = self.position_embedding.weight.view(1, side, side, -1).permute(0, 3, 1, 2)
         return x + F.interpolate(table, x.shape[1:3], mode="bilinear").permute(0, 2, 3, 1)
 
@@ -55,7 +61,8 @@ class Projector(nn.Module):
         super().__init__()
         merged = config.width * MERGE**2
         self.pre_norm = nn.LayerNorm(merged if config.norm_after_merge else config.width)
-        self.linear_1, self.linear_2 = nn.Linear(merged, merged), nn.Linear(merged, config.out_width)
+        self.linear_1 = nn.Linear(merged, merged)
+        self.linear_2 = nn.Linear(merged, config.out_width)
 
     def forward(self, merged: Tensor) -> Tensor:
         x = self.pre_norm(merged.view(-1, *self.pre_norm.normalized_shape)).view_as(merged)
@@ -65,10 +72,11 @@ class Projector(nn.Module):
 class KeyeEncoder(nn.Module):
     def __init__(self, config: KeyeConfig) -> None:
         super().__init__()
-        self.embeddings, self.post_layernorm = Patches(config), nn.LayerNorm(config.width, config.eps)
+        self.embeddings = PatchEmbedding(config)
+        self.post_layernorm = nn.LayerNorm(config.width, config.eps)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.mlp_AR = Projector(config)
-        # Half of a head's pairs turn with a patch's row, and half with its column.
+        # Half of a head's pairs rotate with a patch's row, and half with its column.
         half = inverse_frequencies(10_000, config.width // config.heads // 2)
         self.frequencies = nn.Buffer(half.repeat(2), persistent=False)
         self.axes = nn.Buffer(torch.arange(2).repeat_interleave(len(half)), persistent=False)
@@ -79,12 +87,13 @@ class KeyeEncoder(nn.Module):
         grids = [each.shape[:3] for each in embedded]
         lengths = tuple(grid.numel() for grid in grids)
         x = torch.cat([each.flatten(0, 2) for each in embedded])
-        places = [torch.cartesian_prod(*(torch.arange(n, device=x.device) for n in grid))[:, 1:] for grid in grids]
-        angles = Angles(Rotary(self.frequencies, self.axes), torch.cat(places))
+        positions = [torch.cartesian_prod(*(torch.arange(n, device=x.device) for n in grid))[:, 1:] for grid in grids]
+        angles = Angles(Rotary(self.frequencies, self.axes), torch.cat(positions))
         residual = torch.zeros_like(x)
         for layer in self.layers:
             x = layer(x, residual, angles, lengths)
         x = kernels.on(x).add_layer_norm_(residual, x, self.post_layernorm)
+        # Each square of MERGE x MERGE patches becomes one row.
         merged = [
             each.view(-1, MERGE, grid[2] // MERGE, MERGE * x.shape[1]).transpose(1, 2).flatten(2).flatten(0, 1)
             for each, grid in zip(x.split(lengths), grids, strict=True)

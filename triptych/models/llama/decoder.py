@@ -1,4 +1,4 @@
-"""The Llama decoder and its near relatives, over a flat batch of tokens."""
+"""The Llama decoder and its variants, such as Qwen's and GLM's. It runs on a flat batch of tokens."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,11 +19,16 @@ from triptych.runtime.rotary import Angles, Layout, Rotary
 class Traits:
     """What sets a decoder apart from Llama's, and is not in its config."""
 
-    qkv_bias: bool = False  # on q, k and v but not o_proj, whatever the config's attention_bias says
+    # There is a bias on q, k and v but not on o_proj, whatever the config's attention_bias says.
+    qkv_bias: bool = False
     qk_norm: bool = False
-    output_norms: bool = False  # on each block's output, before it joins the residual
-    stored_gate_up: bool = False  # the checkpoint has the MLP's first two layers as one
+    # The outputs of attention and of the MLP are normalised before they join the residual.
+    output_norms: bool = False
+    # The checkpoint stores gate_proj and up_proj as one tensor.
+    fused_gate_up: bool = False
+    # RoPE rotates adjacent values of a head together, as in GPT-J, and not its two halves.
     adjacent_pairs: bool = False
+    # How M-RoPE assigns its frequencies to time, height and width.
     layout: Layout | None = None
 
 
@@ -33,15 +38,19 @@ _TRAITS = {"llama": Traits(), "qwen2": Traits(qkv_bias=True), "qwen3": Traits(qk
 class Attention(nn.Module):
     def __init__(self, config: Any, traits: Traits, dim: int, index: int) -> None:
         super().__init__()
-        self.index, self.dim, self.eps = index, dim, config.rms_norm_eps
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.index = index
+        self.dim = dim
+        self.eps = config.rms_norm_eps
+        self.heads = config.num_attention_heads
+        self.kv_heads = config.num_key_value_heads
         bias = getattr(config, "attention_bias", False)
         widths = {"q_proj": self.heads * dim, "k_proj": self.kv_heads * dim, "v_proj": self.kv_heads * dim}
         self.qkv = MergedLinear(config.hidden_size, widths, bias or traits.qkv_bias)
         self.o_proj = nn.Linear(self.heads * dim, config.hidden_size, bias and not traits.qkv_bias)
         self.normed = traits.qk_norm
         if self.normed:
-            self.q_norm, self.k_norm = nn.RMSNorm(dim), nn.RMSNorm(dim)
+            self.q_norm = nn.RMSNorm(dim)
+            self.k_norm = nn.RMSNorm(dim)
 
     def forward(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
         qkv = self.qkv(x).view(x.shape[0], -1, self.dim)
@@ -51,10 +60,10 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, config: Any, width: int, stored_as_one: bool = False) -> None:
+    def __init__(self, config: Any, width: int, fused_gate_up: bool = False) -> None:
         super().__init__()
         bias = getattr(config, "mlp_bias", False)
-        parts = {"gate_up_proj": 2 * width} if stored_as_one else {"gate_proj": width, "up_proj": width}
+        parts = {"gate_up_proj": 2 * width} if fused_gate_up else {"gate_proj": width, "up_proj": width}
         self.gate_up = MergedLinear(config.hidden_size, parts, bias)
         self.down_proj = nn.Linear(width, config.hidden_size, bias)
 
@@ -65,21 +74,23 @@ class MLP(nn.Module):
 class Layer(nn.Module):
     def __init__(self, config: Any, traits: Traits, dim: int, index: int) -> None:
         super().__init__()
-        self.eps, self.output_norms = config.rms_norm_eps, traits.output_norms
+        self.eps = config.rms_norm_eps
+        self.output_norms = traits.output_norms
         self.input_layernorm = nn.RMSNorm(config.hidden_size)
         self.self_attn = Attention(config, traits, dim, index)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size)
-        self.mlp: nn.Module = MLP(config, config.intermediate_size, traits.stored_gate_up)
+        self.mlp: nn.Module = MLP(config, config.intermediate_size, traits.fused_gate_up)
         if self.output_norms:
             self.post_self_attn_layernorm = nn.RMSNorm(config.hidden_size, self.eps)
             self.post_mlp_layernorm = nn.RMSNorm(config.hidden_size, self.eps)
 
-    def forward(self, x: Tensor, residual: Tensor, angles: Angles, attend: Attend, *for_mlp: Tensor) -> Tensor:
-        """`x` is the last block's output. It is added to `residual` in place, together with the next norm."""
+    def forward(self, x: Tensor, residual: Tensor, angles: Angles, attend: Attend, *mlp_inputs: Tensor) -> Tensor:
+        """`x` is the previous layer's output. One fused kernel adds it to `residual` in place, and normalises."""
         add_norm = kernels.on(x).add_rms_norm_
         x = self.self_attn(add_norm(residual, x, self.input_layernorm.weight, self.eps), angles, attend)
-        x = self.post_self_attn_layernorm(x) if self.output_norms else x
-        x = self.mlp(add_norm(residual, x, self.post_attention_layernorm.weight, self.eps), *for_mlp)
+        if self.output_norms:
+            x = self.post_self_attn_layernorm(x)
+        x = self.mlp(add_norm(residual, x, self.post_attention_layernorm.weight, self.eps), *mlp_inputs)
         return self.post_mlp_layernorm(x) if self.output_norms else x
 
 
@@ -102,13 +113,14 @@ class Llama(Network):
         return Rotary.of(self.config, self.head_dim, device, self.traits.layout, self.traits.adjacent_pairs)
 
     def forward(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
-        """Media rows may be several times as wide. Each further part is added after one of the first layers."""
-        x, *deeper = x.split(self.config.hidden_size, dim=1)
+        """`x` may carry Qwen3-VL's DeepStack features as further columns, which are added after the first layers."""
+        x, *deepstack = x.split(self.config.hidden_size, dim=1)
         x = x.contiguous()
         residual = torch.zeros_like(x)
         for layer in self.layers:
             x = layer(x, residual, angles, attend)
-            x = x + deeper.pop(0) if deeper else x
+            if deepstack:
+                x = x + deepstack.pop(0)
         return kernels.on(x).add_rms_norm_(residual, x, self.norm.weight, self.config.rms_norm_eps)
 
 

@@ -1,4 +1,4 @@
-"""Nemotron Parse's decoder: mBART's layers, with shared key heads, and with no positions or cross-attention."""
+"""Nemotron Parse's decoder: mBART's layers, with grouped-query attention, and with no positions or cross-attention."""
 
 from typing import Any
 
@@ -15,9 +15,12 @@ from triptych.runtime.linear import MergedLinear
 class Attention(nn.Module):
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
-        width, self.index, self.heads, self.dim = config.hidden_size, index, config.num_attention_heads, config.head_dim
-        shared = config.num_key_value_heads * self.dim
-        self.qkv = MergedLinear(width, {"q_proj": width, "k_proj": shared, "v_proj": shared}, bias=True)
+        width = config.hidden_size
+        self.index = index
+        self.heads = config.num_attention_heads
+        self.dim = config.head_dim
+        kv_width = config.num_key_value_heads * self.dim
+        self.qkv = MergedLinear(width, {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}, bias=True)
         self.out_proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor, attend: Attend) -> Tensor:
@@ -29,9 +32,11 @@ class Layer(nn.Module):
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
         width = config.hidden_size
-        self.self_attn_layer_norm, self.self_attn = nn.LayerNorm(width), Attention(config, index)
+        self.self_attn_layer_norm = nn.LayerNorm(width)
+        self.self_attn = Attention(config, index)
         self.final_layer_norm = nn.LayerNorm(width)
-        self.fc1, self.fc2 = nn.Linear(width, config.intermediate_size), nn.Linear(config.intermediate_size, width)
+        self.fc1 = nn.Linear(width, config.intermediate_size)
+        self.fc2 = nn.Linear(config.intermediate_size, width)
 
     def forward(self, x: Tensor, attend: Attend) -> Tensor:
         x = x + self.self_attn(self.self_attn_layer_norm(x), attend)
@@ -42,28 +47,31 @@ class PrefixMBart(Network):
     def __init__(self, config: Any) -> None:
         super().__init__(config, config.head_dim)
         width = config.hidden_size
-        self.layernorm_embedding, self.layer_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.layernorm_embedding = nn.LayerNorm(width)
+        self.layer_norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.num_hidden_layers))
-        self.extra_proj, self.extra_heads = (
-            nn.ModuleList(nn.Linear(width, width) for _ in range(config.num_extra_heads)) for _ in range(2)
-        )
+        self.extra_proj = nn.ModuleList(nn.Linear(width, width) for _ in range(config.num_extra_heads))
+        self.extra_heads = nn.ModuleList(nn.Linear(width, width) for _ in range(config.num_extra_heads))
         self.has_mtp = config.num_extra_heads > 0
 
     @property
     def eagle3_taps(self) -> tuple[int, ...]:
-        """Where an EAGLE-3 drafter reads, unless its own config says otherwise."""
+        """The layers whose inputs an EAGLE-3 drafter reads, unless its own config says otherwise."""
         return 2, len(self.layers) // 2, len(self.layers) - 3
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        """Only text is scaled. A page's rows go in as they are."""
+        """Only the embeddings of text are scaled, and not those of a page."""
         return self.embed_tokens(token_ids) * self.config.embed_scale
 
     def forward(self, x: Tensor, angles: None, attend: Attend) -> Tensor:
-        x, tapped = self.layernorm_embedding(x), []
+        x = self.layernorm_embedding(x)
+        tapped = []
         for index, layer in enumerate(self.layers):
-            tapped += [x] * (index in self.taps)
+            if index in self.taps:
+                tapped.append(x)
             x = layer(x, attend)
-        return torch.cat((self.layer_norm(x), *tapped), dim=1) if tapped else self.layer_norm(x)
+        x = self.layer_norm(x)
+        return torch.cat((x, *tapped), dim=1) if tapped else x
 
     def predict_next(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
         return self.lm_head(self.extra_heads[0](hidden + self.extra_proj[0](self.embed_tokens(token_ids))))

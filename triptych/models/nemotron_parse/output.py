@@ -1,4 +1,7 @@
-"""What Nemotron Parse writes: a corner, Markdown, the opposite corner and a class, for each block in reading order."""
+"""Reads Nemotron Parse's output.
+
+For each block in reading order, the model writes a corner, Markdown, the opposite corner and a class.
+"""
 
 import re
 
@@ -24,7 +27,8 @@ def read(output: str) -> list[Block]:
     for match in _BLOCK.finditer(output):
         x0, y0, body, x1, y1, name = match.groups()
         # A block that was cut off reaches to the end of the page.
-        (left, right), (top, bottom) = (sorted(min(float(v or 1), 1) for v in pair) for pair in ((x0, x1), (y0, y1)))
+        left, right = sorted(min(float(x or 1), 1) for x in (x0, x1))
+        top, bottom = sorted(min(float(y or 1), 1) for y in (y0, y1))
         blocks += _blocks(_LABELS.get(name, "text"), (left, top, right, bottom), body.replace("<tbc>", "").strip())
     return [block for block in blocks if block.text or block.cells or block.label == "picture"]
 
@@ -44,9 +48,11 @@ def _blocks(label: Label, box: Box, body: str) -> list[Block]:
     body = without_html(body)
     if label in ("title", "heading"):
         hashes = re.match(r"#{1,6}(?=\s)", body)
-        mark = hashes[0] if hashes else "#" if label == "title" else "##"
+        default_mark = "#" if label == "title" else "##"
+        mark = hashes[0] if hashes else default_mark
         return [Block(label, box, body.removeprefix(f"{mark} ").strip(), mark)]
-    return [list_item(Block(label, box, body)) if label == "list_item" else Block(label, box, body)]
+    block = Block(label, box, body)
+    return [list_item(block) if label == "list_item" else block]
 
 
 NEMOTRON = Dialect(

@@ -1,4 +1,4 @@
-"""Nemotron 3.5 Parse: a whole page through C-RADIO, as the prefix of a small decoder."""
+"""Nemotron 3.5 Parse's processor. A whole page is one piece, and its embeddings are the decoder's prefix."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,15 +18,16 @@ from triptych.text.dialect import Dialect
 from triptych.text.template import ChatTemplate
 from triptych.types import Detail, MediaInfo, MediaSpan, Prompt
 
-# The config names its tower as timm does: width, layers, heads, MLP width.
-_TOWERS = {
+# The config names its vision model as timm does. The values are its width, layers, heads and MLP width.
+_VISION_MODELS = {
     "vit_small_patch16_224": (384, 12, 6, 1536),
     "vit_base_patch16_224": (768, 12, 12, 3072),
     "vit_large_patch16_224": (1024, 24, 16, 4096),
     "vit_huge_patch16_224": (1280, 32, 16, 5120),
     "vit_so400m_patch16_224": (1152, 27, 16, 4304),
 }
-_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+_CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 
 # The neck merges this many patches of a row into one token.
@@ -40,7 +41,7 @@ class RadioConfig:
     heads: int
     mlp_width: int
     patch: int
-    table_side: int  # of the learned positions, in patches
+    table_side: int  # The learned position embeddings cover a square of patches with this side.
     prefix_tokens: int
     summary_tokens: tuple[int, ...]
     out_width: int
@@ -53,14 +54,14 @@ class RadioConfig:
 
 
 class NemotronParseProcessor(SupportsPages):
-    """A medium's grid is its rows and columns of tokens, after which comes a summary."""
+    """A page's `MediaInfo.grid` is its rows and columns of tokens. One summary token follows them."""
 
     @property
     def dialect(self) -> Dialect:
         return NEMOTRON
 
     def read_config(self) -> PreTrainedConfig:
-        """The decoder's sizes, under Llama's names. The checkpoint's own config class is code, which is not run."""
+        """Gives the decoder's sizes Llama's names. The checkpoint's own config class is code, which is not run."""
         top = ConfigDict(self.model.checkpoint.config)
         top.require("image_size")
         decoder = top["decoder"]
@@ -68,7 +69,8 @@ class NemotronParseProcessor(SupportsPages):
             raise LoadError("Parse needs causal_vision_prefix and navit_packing on, and add_cross_attention off")
         if decoder["activation_function"] != "gelu":
             raise LoadError(f"activation_function '{decoder['activation_function']}' is not supported; gelu is")
-        width, heads = decoder["d_model"], decoder["decoder_attention_heads"]
+        width = decoder["d_model"]
+        heads = decoder["decoder_attention_heads"]
         sizes = dict(
             vocab_size=decoder["vocab_size"],
             hidden_size=width,
@@ -90,22 +92,24 @@ class NemotronParseProcessor(SupportsPages):
         encoder = ConfigDict(self.model.checkpoint.config)["encoder"]
         args = encoder["args"]
         patch = encoder["patch_size"]
-        pixels = read_json(self.folder / "preprocessor_config.json")
-        if args["model"] not in _TOWERS:
-            raise LoadError(f"the tower '{args['model']}' is not supported; {', '.join(_TOWERS)} are")
+        preprocessor = read_json(self.folder / "preprocessor_config.json")
+        if args["model"] not in _VISION_MODELS:
+            raise LoadError(f"the vision encoder '{args['model']}' is not supported; {', '.join(_VISION_MODELS)} are")
         teachers = args.get("teachers") or []
         classes = len({teacher["name"] for teacher in teachers}) if args.get("cls_token_per_teacher") else 1
         multiple = args.get("register_multiple")
-        registers = args.get("cpe_num_registers") or (multiple - classes % multiple if multiple else 0)
+        registers = args.get("cpe_num_registers") or 0
+        if not registers and multiple:
+            registers = multiple - classes % multiple
         return RadioConfig(
-            *_TOWERS[args["model"]],
+            *_VISION_MODELS[args["model"]],
             patch=patch,
             table_side=round(args.get("cpe_max_size", 2048) / patch),
             prefix_tokens=classes + registers,
             summary_tokens=tuple(i for i, t in enumerate(teachers) if t.get("use_summary", True)) or (0,),
             out_width=self.text_config.hidden_size,
-            mean=tuple(pixels.get("image_mean", _CLIP_MEAN)),
-            std=tuple(pixels.get("image_std", _CLIP_STD)),
+            mean=tuple(preprocessor.get("image_mean", _CLIP_MEAN)),
+            std=tuple(preprocessor.get("image_std", _CLIP_STD)),
         )
 
     @cached_property
@@ -127,7 +131,7 @@ class NemotronParseProcessor(SupportsPages):
         _ = self.encoder_config
 
     def prepare(self, key: str, image: Image.Image, detail: Detail) -> Prepared:
-        """The one piece is the content. The tower pads it."""
+        """The piece is the resized page, without padding. The encoder pads it."""
         size = content_size(image.height, image.width, *self.model.checkpoint.config["image_size"])
         pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
         rows, columns = self.encoder_config.grid(*size)
@@ -147,11 +151,11 @@ class NemotronParseProcessor(SupportsPages):
         )
 
 
-def content_size(height: int, width: int, most_height: int, most_width: int) -> tuple[int, int]:
-    """Shrunk to fit, first by height and then by width, and never enlarged."""
+def content_size(height: int, width: int, max_height: int, max_width: int) -> tuple[int, int]:
+    """A page's height and width once it is shrunk to fit, first by height and then by width. It is not enlarged."""
     ratio = width / height
-    if height > most_height:
-        height, width = most_height, int(most_height * ratio)
-    if width > most_width:
-        height, width = int(most_width / ratio), most_width
+    if height > max_height:
+        height, width = max_height, int(max_height * ratio)
+    if width > max_width:
+        height, width = int(max_width / ratio), max_width
     return max(height, 1), max(width, 1)

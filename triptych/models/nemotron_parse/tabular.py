@@ -1,4 +1,4 @@
-"""A LaTeX `tabular` as cells with their spans."""
+"""Reads a LaTeX `tabular` as cells with their spans."""
 
 import re
 from dataclasses import replace
@@ -6,34 +6,35 @@ from itertools import accumulate
 
 from triptych.text.page import Cell
 
-_MOST_SPAN = 200
+_MAX_SPAN = 200
 _RULES = r"\\(?:hline|toprule|midrule|bottomrule|(?:cline|cmidrule(?:\([a-z]*\))?)\{[^}]*\})"
 _STYLES = r"\\(?:textbf|textit|emph|underline|texttt|textsc|text|makecell(?:\[\w*\])?|shortstack(?:\[\w*\])?)(?=\{)"
 
 
 def read_tabular(latex: str) -> tuple[Cell, ...]:
-    """It may be cut off anywhere. As in LaTeX, a cell that `\\multirow` covers is written, and empty."""
+    """The table may be cut off anywhere. As in LaTeX, a cell that `\\multirow` covers is there, but empty."""
     cells: list[Cell] = []
-    above: dict[int, int] = {}  # for each column, the last cell that reached down into it
+    # For each column, this has the index of the last cell that reached into it.
+    above: dict[int, int] = {}
     rows = [row for row in _split(_body(latex)) if len(row) > 1 or row[0]]
     for row, sources in enumerate(rows):
         column = 0
         for source in sources:
-            text, down, across = _spans(source)
-            over = cells[above[column]] if column in above else None
-            covered = over is not None and over.row + over.rows > row
-            if over and covered and text:
+            text, row_span, column_span = _spans(source)
+            upper = cells[above[column]] if column in above else None
+            covered = upper is not None and upper.row + upper.rows > row
+            if upper and covered and text:
                 # The model has put something here after all, so the span ends above it.
-                cells[above[column]] = replace(over, rows=row - over.row)
+                cells[above[column]] = replace(upper, rows=row - upper.row)
             if text or not covered:
-                cells.append(Cell(_plain(text), row, column, min(down, len(rows) - row), across))
-                above |= dict.fromkeys(range(column, column + across), len(cells) - 1)
-            column += across
+                cells.append(Cell(_plain(text), row, column, min(row_span, len(rows) - row), column_span))
+                above |= dict.fromkeys(range(column, column + column_span), len(cells) - 1)
+            column += column_span
     return tuple(cells)
 
 
 def table_end(text: str, start: int) -> int:
-    """Where the table that begins at `start` ends, or the text if it does not."""
+    """Where the table that begins at `start` ends. A table that is not closed ends with the text."""
     depth = 0
     for match in re.compile(r"\\(begin|end)\{tabular\}").finditer(text, start):
         depth += 1 if match[1] == "begin" else -1
@@ -49,17 +50,19 @@ def _body(latex: str) -> str:
 
 
 def _split(body: str) -> list[list[str]]:
-    """Rows of cells. A separator inside braces or an inner environment is none."""
+    """Splits a table into rows of cells. Separators inside braces or an inner environment do not count."""
     tokens = re.findall(r"(?s)\\\\(?:\[[\d.]+\w\w\])?|\\(?:begin|end)\b|\\.|.", re.sub(_RULES, "", body))
     # A brace that is never closed is text.
-    steps, opened = [0] * len(tokens), []
-    for place, token in enumerate(tokens):
+    depth_changes = [0] * len(tokens)
+    opened = []
+    for index, token in enumerate(tokens):
         if token in ("{", r"\begin"):
-            opened.append(place)
+            opened.append(index)
         elif token in ("}", r"\end") and opened:
-            steps[opened.pop()], steps[place] = 1, -1
+            depth_changes[opened.pop()] = 1
+            depth_changes[index] = -1
     rows = [[""]]
-    for token, depth in zip(tokens, accumulate(steps), strict=True):
+    for token, depth in zip(tokens, accumulate(depth_changes), strict=True):
         if depth == 0 and token == "&":
             rows[-1].append("")
         elif depth == 0 and token.startswith("\\\\"):
@@ -70,9 +73,10 @@ def _split(body: str) -> list[list[str]]:
 
 
 def _spans(source: str) -> tuple[str, int, int]:
+    """A cell's content, row span and column span."""
     spans = {"row": 1, "column": 1}
     while match := re.match(r"\\multi(row|column)(?:\[\w*\])?\{\s*(\d{1,9})\s*\}\*?", source):
-        spans[match[1]] = min(max(int(match[2]), 1), _MOST_SPAN)
+        spans[match[1]] = min(max(int(match[2]), 1), _MAX_SPAN)
         rest = source[match.end() :] if match[0].endswith("*") else _group(source[match.end() :])[1]
         source = "".join(_group(rest)).strip()
     return source, spans["row"], spans["column"]
@@ -80,17 +84,19 @@ def _spans(source: str) -> tuple[str, int, int]:
 
 def _group(text: str) -> tuple[str, str]:
     """The inside of the braces that `text` begins with, and the rest."""
-    text, depth = text.lstrip(), 0
+    text = text.lstrip()
+    depth = 0
     if not text.startswith("{"):
         return "", text
     for match in re.finditer(r"\\.|[{}]", text):
-        depth += (match[0] == "{") - (match[0] == "}")
+        depth += {"{": 1, "}": -1}.get(match[0], 0)
         if not depth:
             return text[1 : match.start()], text[match.end() :]
     return text[1:], ""
 
 
 def _plain(source: str) -> str:
+    """A cell's text without LaTeX's styles and escapes. Formulas stay, between dollar signs."""
     source = re.sub(r"(?s)\\begin\{tabular\}.*", lambda inner: _body(inner[0]), source)
     while style := re.search(_STYLES, source):
         source = source[: style.start()] + "".join(_group(source[style.end() :]))
