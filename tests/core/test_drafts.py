@@ -30,8 +30,8 @@ class Oracle:
     def __init__(self, answers):
         self.answers, self.chance = answers, random.Random(0)
 
-    def propose(self, requests, hidden, rows, floor):
-        rests = [self.answers[r.sampling.seed][r.generated :][: self.chance.randrange(16)] for r in requests]
+    def propose(self, requests, hidden, rows, min_chance):
+        rests = [self.answers[r.sampling.seed][r.num_generated :][: self.chance.randrange(16)] for r in requests]
         return [[token if self.chance.random() < 0.8 else 5 for token in rest] for rest in rests]
 
 
@@ -76,7 +76,7 @@ async def test_a_drafter_gets_the_taps_that_it_asks_for(nemotron, monkeypatch, d
     class Tapping:
         taps = (0, 2)
 
-        def propose(self, requests, hidden, rows, floor):
+        def propose(self, requests, hidden, rows, min_chance):
             seen.append((requests[0].tokens[len(GOLDEN[0]) : -1], hidden[rows[0]].cpu()))
             return [[7, 8]]
 
@@ -88,7 +88,7 @@ async def test_a_drafter_gets_the_taps_that_it_asks_for(nemotron, monkeypatch, d
     torch.testing.assert_close(hidden, torch.cat([states[n][-1] for n in (-1, 0, 2)]), atol=1e-3, rtol=0)
 
 
-def replay(output, layer, floor=0.1):
+def replay(output, layer, min_chance=0.1):
     """The tokens a step, and the guesses for each token, if a model wrote `output`."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -98,10 +98,10 @@ def replay(output, layer, floor=0.1):
     wanted, drafter = tokenizer.encode(output).ids, TextDrafter(tokenizer, 10**6)
     request = Request(replace(Prompt([0]), hint=DraftHint(layer, DOCTAGS.opens)), (), SamplingParams(10**6))
     steps = guesses = 0
-    while request.generated < len(wanted):
-        (draft,) = drafter.propose([request], None, [0], floor) if request.generated else [[]]
+    while request.num_generated < len(wanted):
+        (draft,) = drafter.propose([request], None, [0], min_chance) if request.num_generated else [[]]
         steps, guesses = steps + 1, guesses + len(draft)
-        for guess, token in zip([*draft, None], wanted[request.generated :], strict=False):
+        for guess, token in zip([*draft, None], wanted[request.num_generated :], strict=False):
             request.append(token)
             if guess != token:
                 break
@@ -119,4 +119,4 @@ def test_a_true_layer_pays_in_any_order_and_a_false_one_is_given_up():
     assert replay(output, "\n".join(" ".join(lines) for lines in blocks[::-1]).replace("fi", "\ufb01"))[0] > 4
     speed, guesses = replay(output, layer[::-1])
     assert speed > 1 and guesses < 0.7
-    assert replay(output, layer, floor=1) == (1, 0)
+    assert replay(output, layer, min_chance=1) == (1, 0)

@@ -50,7 +50,7 @@ async def tokens(engine, count):
     ]
 
 
-async def test_closing_a_stream_stops_its_work_and_frees_its_pages(engine, network):
+async def test_closing_a_stream_stops_its_work_and_frees_its_blocks(engine, network):
     steps = []
     network.register_forward_hook(lambda *_: steps.append(time.sleep(0.01)))
     async with aclosing(engine.generate(Prompt([1] * 40), (), SamplingParams(700))) as chunks:
@@ -66,7 +66,7 @@ async def test_steps_queued_ahead_give_transformers_tokens(checkpoints):
         Pipeline(source, decoder={"kv_cache_tokens": 512, "max_running": 3}),
         (1.0, 1.6, 1.0, 1.3, 1.0),
     )
-    pipeline.engine._runner.queues = True
+    pipeline.engine._runner.runs_async = True
     cases = [(talk, 20 + 7 * n, penalties[n]) for n, talk in enumerate(talks)]
     answers = await asyncio.gather(*(pipeline.tokens(t, count, repetition_penalty=p) for t, count, p in cases))
     for answer, (talk, count, penalty) in zip(answers, cases, strict=True):

@@ -1,4 +1,4 @@
-"""Products in 16-bit integers against torch in float64, and whole models in them against transformers."""
+"""Matmuls in 16-bit integers against torch in float64, and whole models in them against transformers."""
 
 import asyncio
 import os
@@ -14,13 +14,14 @@ import torch.nn.functional as F
 from tests import tiny
 from tests.pictures import noise
 from tests.pipeline import Pipeline
+from triptych.runtime import kernels
 from triptych.runtime.devices import device
 
-if not device.has_fixed_point():
+if not kernels.has_int16_kernels():
     pytest.skip("it needs Linux and AVX2", allow_module_level=True)
 
 from triptych.engines.native import cpu_program
-from triptych.runtime.kernels.cpu.int16_attention import attend_all
+from triptych.runtime.kernels.cpu.int16_attention import attend_int16
 from triptych.runtime.kernels.cpu.int16_linear import Int16Linear
 
 FIXED = replace(tiny.CPU, fixed_point=True)
@@ -78,7 +79,7 @@ def test_attention_equals_torchs(shape):
     torch.manual_seed(0)
     q, k, v = torch.randn(3, *shape) * 1.5
     expected = F.scaled_dot_product_attention(*(x.double().transpose(1, 2) for x in (q, k, v)), scale=0.11)
-    assert error(attend_all(q, k, v, 0.11), expected.transpose(1, 2)) < 1e-3
+    assert error(attend_int16(q, k, v, 0.11), expected.transpose(1, 2)) < 1e-3
 
 
 def test_a_cpu_with_only_avx2_gets_the_same_products(tmp_path):
@@ -94,7 +95,7 @@ def test_a_cpu_with_only_avx2_gets_the_same_products(tmp_path):
 
 
 def test_it_is_not_chosen_where_the_compiler_will_not_use_avx2():
-    program = "from triptych.runtime.devices.device import has_fixed_point; print(has_fixed_point())"
+    program = "from triptych.runtime.kernels import has_int16_kernels; print(has_int16_kernels())"
     env = os.environ | {"NUMBA_ENABLE_AVX": "0"}
     assert subprocess.check_output([sys.executable, "-c", program], env=env).strip() == b"False"
 

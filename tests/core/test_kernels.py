@@ -16,9 +16,9 @@ from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2_vl
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl
 
 from tests.gpu_targets import TARGETS
-from triptych.engines.native.attention import CpuAttention, GpuAttention
+from triptych.engines.native.attention import CpuAttention, GpuAttention, TorchAttention
 from triptych.engines.native.batch import Batch
-from triptych.engines.native.block_manager import PAGE, blocks_for
+from triptych.engines.native.block_manager import BLOCK_SIZE, blocks_for
 from triptych.engines.native.request import Request
 from triptych.engines.native.scheduler import Work
 from triptych.runtime import kernels
@@ -144,28 +144,35 @@ def test_mrope_rotation_equals_transformers(case, monkeypatch, name, normed):
 def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans):
     ops, random = case
     monkeypatch.setattr(kernels, "on", lambda tensor: ops)
-    cache, free = random(40, PAGE, 2 * kv_heads, dim), list(np.random.default_rng(0).permutation(np.arange(1, 40)))
+    cache, free = (
+        random(40, BLOCK_SIZE, 2 * kv_heads, dim),
+        list(np.random.default_rng(0).permutation(np.arange(1, 40))),
+    )
     works = [Work(Request(Prompt([0] * end), (), SamplingParams(1)), start, end) for start, end in spans]
     for work in works:
-        work.request.pages = [free.pop() for _ in range(blocks_for(work.end))]
-        # Another request has left something in the rest of the last page.
-        cache[work.request.pages[-1], work.end % PAGE or PAGE :] = torch.nan
+        work.request.block_table = [free.pop() for _ in range(blocks_for(work.end))]
+        # Another request has left something in the rest of the last block.
+        cache[work.request.block_table[-1], work.end % BLOCK_SIZE or BLOCK_SIZE :] = torch.nan
     batch = Batch.of(works, axes=1)
     qkv = random(len(batch.token_ids), heads + 2 * kv_heads, dim)
     before, rows = exact(cache, qkv)
 
-    fused = ops.__name__.endswith("gpu.ops")
-    attend = GpuAttention.of([cache], batch, heads // kv_heads) if fused else CpuAttention([cache], batch)
+    if ops.__name__.endswith("gpu.ops"):
+        attend = GpuAttention.of([cache], batch, heads // kv_heads)
+    elif ops.__name__.endswith("cpu.ops"):
+        attend = CpuAttention([cache], batch)
+    else:
+        attend = TorchAttention([cache], batch)
     out = attend(0, qkv[:, :heads], qkv[:, heads:])
 
-    for (request, start, end), row in zip(works, batch.rows, strict=True):
+    for (request, start, end), row in zip(works, batch.first_rows, strict=True):
         new = rows[row : row + end - start]
-        stored = torch.cat((before[request.pages].flatten(0, 1)[:start], new[:, heads:]))
+        stored = torch.cat((before[request.block_table].flatten(0, 1)[:start], new[:, heads:]))
         k, v = (part.repeat_interleave(heads // kv_heads, dim=1) for part in stored.chunk(2, dim=1))
         scores = torch.einsum("qhd,khd->hqk", new[:, :heads], k) / dim**0.5
         scores[:, torch.arange(end) > torch.arange(start, end)[:, None]] = -torch.inf
         assert_near(out[row : row + end - start], torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
-        assert_near(cache[request.pages].flatten(0, 1)[:end], stored)
+        assert_near(cache[request.block_table].flatten(0, 1)[:end], stored)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case[0] == "gpu.ops"], indirect=True, ids=str)

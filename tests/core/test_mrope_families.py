@@ -69,8 +69,8 @@ class Oracle(Drafter):
     def __init__(self, answers):
         self._answers = {len(prompt): tokens for prompt, tokens in answers}
 
-    def propose(self, requests, hidden, rows, floor):
-        return [[*self._answers[r.prompt_length][r.generated :][:2], 0] for r in requests]
+    def propose(self, requests, hidden, rows, min_chance):
+        return [[*self._answers[r.prompt_length][r.num_generated :][:2], 0] for r in requests]
 
 
 @pytest.mark.parametrize("name", ["keye", "qwen2_5_vl", "ernie"])

@@ -50,7 +50,7 @@ def test_mrope_positions_and_deltas_equal_transformers(mrope, name):
         media, prompt = mix(processor, seed)
         expected, delta = transformers_positions(name, source, media, prompt)
         assert prompt.positions.tolist() == expected[:, 0].tolist(), seed
-        assert Request(prompt, (), SamplingParams(1)).delta == delta
+        assert Request(prompt, (), SamplingParams(1)).position_delta == delta
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The scheduler and its pages, with a stand-in for the network that checks what each page really holds."""
+"""The scheduler and its num_blocks, with a stand-in for the network that checks what each block really holds."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych.engines.native.batch import Batch
-from triptych.engines.native.block_manager import PAGE, BlockManager
+from triptych.engines.native.block_manager import BLOCK_SIZE, BlockManager
 from triptych.engines.native.request import Request
 from triptych.engines.native.scheduler import Scheduler
 from triptych.types import MediaSpan, Prompt, SamplingParams
@@ -24,11 +24,14 @@ def meaning(r, end):
 
 def run(works, memory):
     batch = Batch.of(works, axes=1)
-    for (r, start, end), row in zip(works, batch.rows, strict=True):
+    for (r, start, end), row in zip(works, batch.first_rows, strict=True):
         memory.update({batch.slots[row + i - start]: meaning(r, i + 1) for i in range(start, end)})
     for r, _, end in works:
-        assert all(memory[r.pages[i // PAGE] * PAGE + i % PAGE] == meaning(r, i + 1) for i in range(end))
-    return [meaning(w.request, w.end - i) % 3 for w in works for i in reversed(range(w.samples))]
+        assert all(
+            memory[r.block_table[i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE] == meaning(r, i + 1)
+            for i in range(end)
+        )
+    return [meaning(w.request, w.end - i) % 3 for w in works for i in reversed(range(w.num_samples))]
 
 
 def step(scheduler, memory):
@@ -65,8 +68,8 @@ arrivals = st.tuples(st.integers(0, 1), st.integers(5, 60), st.integers(1, 36), 
 @given(
     st.lists(st.one_of(arrivals, st.integers(0, 9), st.none(), st.none()), min_size=10, max_size=60), st.integers(6, 12)
 )
-def test_any_mix_of_arrivals_drafts_and_aborts_reads_the_right_pages_and_leaks_none(events, pages):
-    scheduler, memory, requests, aborted = Scheduler(BlockManager(pages), 4, 24), {}, [], set()
+def test_any_mix_of_arrivals_drafts_and_aborts_reads_the_right_blocks_and_leaks_none(events, num_blocks):
+    scheduler, memory, requests, aborted = Scheduler(BlockManager(num_blocks), 4, 24), {}, [], set()
     for event in events:
         if isinstance(event, tuple):
             token, length, count, key = event
@@ -79,17 +82,17 @@ def test_any_mix_of_arrivals_drafts_and_aborts_reads_the_right_pages_and_leaks_n
             assert sum(work.end - work.start for work in step(scheduler, memory)) <= 24
             assert len(scheduler.running) <= 4
             for r in scheduler.running:
-                if r.generated:
+                if r.num_generated:
                     guess(r, len(r.tokens) % 7)
     finish(scheduler, memory)
     assert all(r.tokens[i] == meaning(r, i) % 3 for r in requests for i in range(r.prompt_length, len(r.tokens)))
-    assert all(r.generated == r.sampling.max_tokens for r in requests if r not in aborted)
-    assert scheduler.pool.held == 0
+    assert all(r.num_generated == r.sampling.max_tokens for r in requests if r not in aborted)
+    assert scheduler.block_manager.num_used == 0
 
 
 @given(st.lists(st.one_of(arrivals, st.integers(0, 9), *[st.none()] * 6), min_size=10, max_size=60), st.integers(6, 12))
-def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(events, pages):
-    scheduler, memory, requests, ahead = Scheduler(BlockManager(pages), 3, 40), {}, [], ([], [])
+def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(events, num_blocks):
+    scheduler, memory, requests, ahead = Scheduler(BlockManager(num_blocks), 3, 40), {}, [], ([], [])
     for event in events + [None] * 400:
         if isinstance(event, tuple):
             token, length, count, _ = event
@@ -103,15 +106,15 @@ def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(even
             if sum(tokens) % 5 == 4:
                 scheduler.record(works, tokens)
                 continue
-            taken, following = scheduler.anticipate(works), scheduler.schedule()
+            taken, following = scheduler.record_placeholders(works), scheduler.schedule()
             ahead = following, run_ahead(following, tokens, memory) if following else []
-            scheduler.settle(works, taken, tokens)
+            scheduler.resolve_placeholders(works, taken, tokens)
     for r in requests:
         output, stops = r.tokens[r.prompt_length :], r.sampling.stop_token_ids
         assert output == [meaning(r, i) % 3 for i in range(r.prompt_length, len(r.tokens))]
         assert not stops & set(output[:-1])
         assert output[-1] in stops or len(output) == r.sampling.max_tokens
-    assert scheduler.pool.held == 0
+    assert scheduler.block_manager.num_used == 0
 
 
 def test_a_long_prompt_runs_in_chunks_beside_a_stream():
@@ -148,7 +151,7 @@ def test_mrope_positions_hold_across_chunks_and_go_on_from_the_largest():
     scheduler.add(Request(Prompt([0] * 6, positions=positions), (), SamplingParams(3)))
     while works := scheduler.schedule():
         seen += Batch.of(works, axes=3).positions.tolist()
-        scheduler.record(works, [0] * works[0].samples)
+        scheduler.record(works, [0] * works[0].num_samples)
     assert seen == [*positions.T.tolist(), [4, 4, 4], [5, 5, 5]]
 
 
@@ -164,7 +167,7 @@ def test_a_live_request_runs_at_once_beside_a_full_batch_of_background_ones():
     # While more may come, a background prompt runs in small chunks.
     assert sum(work.end - work.start for work in step(scheduler, memory)) <= 11
     finish(scheduler, memory)
-    assert [r.generated for r in (live, *batch)] == [2, 30, 30, 30]
+    assert [r.num_generated for r in (live, *batch)] == [2, 30, 30, 30]
 
 
 def test_at_a_gpus_step_size_a_background_image_is_one_step_beside_a_live_stream():
@@ -181,9 +184,9 @@ def chunks(works):
 
 
 def advance(scheduler):
-    """A step without the check of the pages' contents, which is too slow for long prompts."""
+    """A step without the check of the blocks' contents, which is too slow for long prompts."""
     works = scheduler.schedule()
-    scheduler.record(works, [0] * sum(work.samples for work in works))
+    scheduler.record(works, [0] * sum(work.num_samples for work in works))
     return chunks(works)
 
 
@@ -197,11 +200,11 @@ def test_a_short_prompt_joins_the_next_step_of_a_long_one():
     assert advance(scheduler) == {long: 2046, image: 1, text: 1}
 
 
-def test_short_prompts_overtake_one_that_waits_for_pages():
+def test_short_prompts_overtake_one_that_waits_for_blocks():
     scheduler = Scheduler(BlockManager(3000), 8, 2048)
     scheduler.add(first := request([1] * 38_000, 500))
     scheduler.add(second := request([2] * 38_000))
-    while not first.generated:
+    while not first.num_generated:
         advance(scheduler)
     short = [request([n] * 900) for n in (3, 4)]
     for r in short:
@@ -210,9 +213,9 @@ def test_short_prompts_overtake_one_that_waits_for_pages():
     assert list(scheduler.waiting) == [second]
 
 
-@pytest.mark.parametrize(("pages", "max_running"), [(20, 64), (22, 3), (200, 3), (200, 64)])
-def test_endless_short_requests_do_not_starve_a_long_one(pages, max_running):
-    scheduler, memory = Scheduler(BlockManager(pages), max_running, 128), {}
+@pytest.mark.parametrize(("num_blocks", "max_running"), [(20, 64), (22, 3), (200, 3), (200, 64)])
+def test_endless_short_requests_do_not_starve_a_long_one(num_blocks, max_running):
+    scheduler, memory = Scheduler(BlockManager(num_blocks), max_running, 128), {}
     scheduler.add(request([1] * 200, 5))
     scheduler.add(long := request([2] * 300, 1))
     for n in range(16):

@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import json
 from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
@@ -45,6 +46,11 @@ def config_of(family, gpu_memory=0.5, scratch=None):
     return AsyncEngineArgs(**engine_arguments(family.processor, gpu_memory, scratch)).create_engine_config(
         engine._AS_A_SERVER
     )
+
+
+@pytest.mark.parametrize("module", ["internals", "mrope_input", "mrope", "mbart"])
+def test_every_name_that_we_import_is_still_there(module):
+    import_module(f"triptych.engines.vllm.{module}")
 
 
 def test_vllm_knows_our_architectures_and_the_reserved_arguments():
@@ -156,7 +162,7 @@ def test_vllms_outputs_have_what_we_read():
     assert {"token_ids", "logprobs", "finish_reason"} <= inspect.signature(CompletionOutput).parameters.keys()
     assert {"stop", "length", "error"} <= set(FINISH_REASON_STRINGS)
     logprobs = {7: Logprob(-3.0, rank=9), 1: Logprob(-0.1, rank=1)}
-    assert requests.scores(7, logprobs, 1) == TokenLogprobs(-3.0, [(1, -0.1)])
+    assert requests.token_logprobs(7, logprobs, 1) == TokenLogprobs(-3.0, [(1, -0.1)])
 
 
 def test_vllm_calls_our_stat_logger(checkpoints):

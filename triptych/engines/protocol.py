@@ -11,15 +11,15 @@ class Engine(Protocol):
     """The `engine`'s name, its `device` and its `dtype`."""
 
     context: int
-    """The most tokens that one request may have, prompt and output together."""
+    """The maximum length of one request in tokens, prompt and output together."""
 
     def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: SamplingParams
     ) -> AsyncGenerator[TokenChunk, None]:
         """`embeddings` go with `prompt.media`. The first token comes at once. Closing the generator aborts.
 
-        The answer keeps to `prompt.form.grammar`, and `sampling.written` is not sent again. What the engine cannot
-        do is a BadRequest that names it.
+        The answer keeps to `prompt.form.grammar`, and `sampling.resume_tokens` are not sent again. If the engine
+        cannot do what is asked, it raises a `BadRequest` that says so.
         """
 
     def stats(self) -> dict[str, int]:

@@ -1,1 +1,1 @@
-"""Devices, checkpoints and kernels, and a stage's thread on its device."""
+"""Devices, checkpoints and kernels, and the thread on which a stage uses its device."""

@@ -1,4 +1,4 @@
-"""Telling a stage that is broken from an input that it cannot take."""
+"""Tells a broken stage from an input that a healthy stage cannot take."""
 
 import logging
 import re
@@ -37,7 +37,7 @@ class Failure:
 
 
 class Health:
-    """A stage is broken once it fails on a known-good input. It stays so, and its replica must be replaced."""
+    """A stage is broken once it fails on a known-good input. It stays broken, and its replica must be replaced."""
 
     def __init__(self, stage: str) -> None:
         self._stage = stage

@@ -1,4 +1,4 @@
-"""Several of a checkpoint's linear layers, run as one."""
+"""Several of a checkpoint's linear layers, merged into one matmul."""
 
 from torch import nn
 

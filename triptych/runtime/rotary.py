@@ -1,4 +1,4 @@
-"""Rotary embeddings on one axis or several. Families differ only in the data here."""
+"""Rotary position embeddings (RoPE) on one axis, or on several (M-RoPE). Families differ only in the data here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from triptych.errors import LoadError
 
-# The other kinds change their frequencies as a sequence grows, which would invalidate cached keys.
-_FIXED_KINDS = ("linear", "llama3", "yarn")
+# The other RoPE types change their frequencies as a sequence grows, which would invalidate cached keys.
+_STATIC_TYPES = ("linear", "llama3", "yarn")
 
 Layout = Literal["bands", "interleaved", "time_last"]
 
 
 def frequency_axes(layout: Layout, sections: Sequence[int]) -> list[int]:
-    """For each frequency, the axis that it reads: 0 is time, 1 is height and 2 is width."""
+    """Returns the position axis of each frequency: 0 is time, 1 is height and 2 is width."""
     if layout == "bands":
         return [axis for axis, count in enumerate(sections) for _ in range(count)]
     if layout == "interleaved":
@@ -28,9 +28,9 @@ def frequency_axes(layout: Layout, sections: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Pair i of a head turns by `frequencies[i]` times the position on `axes[i]`. The rest of the head stays.
+    """Pair i of a head is rotated by `frequencies[i]` times the position on `axes[i]`. The rest is left as it is.
 
-    A pair is two neighbours if `adjacent`, and otherwise has one element in each half of the part that turns.
+    If `adjacent`, a pair is two neighbours (GPT-J style). Otherwise it has one element in each half (NeoX style).
     """
 
     frequencies: Tensor
@@ -40,15 +40,17 @@ class Rotary:
 
     @classmethod
     def of(cls, config: Any, head_dim: int, device: torch.device, layout: Layout | None, adjacent: bool) -> Self:
-        """A decoder's. Without a `layout`, it has one axis."""
+        """Reads a decoder's config. Without a `layout`, positions have one axis."""
         rope = config.rope_parameters
         if rope["rope_type"] == "default":
             width = int(head_dim * rope.get("partial_rotary_factor", 1))
-            frequencies, scale = inverse_frequencies(rope["rope_theta"], width), 1.0
-        elif rope["rope_type"] in _FIXED_KINDS:
+            frequencies = inverse_frequencies(rope["rope_theta"], width)
+            scale = 1.0
+        elif rope["rope_type"] in _STATIC_TYPES:
             frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
         else:
-            raise LoadError(f"rope_type '{rope['rope_type']}' is not supported; default, {', '.join(_FIXED_KINDS)} are")
+            supported = ", ".join(_STATIC_TYPES)
+            raise LoadError(f"rope_type '{rope['rope_type']}' is not supported; default, {supported} are")
         axes = frequency_axes(layout, rope["mrope_section"]) if layout else [0] * len(frequencies)
         if len(axes) != len(frequencies):
             raise LoadError(f"mrope_section covers {len(axes)} frequencies, but a head has {len(frequencies)}")
@@ -57,14 +59,14 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Angles:
-    """How a step's tokens turn, in all layers. `positions` is contiguous int64, [tokens, axes]."""
+    """The rotations of a step's tokens, which all layers share. `positions` is contiguous int64, [tokens, axes]."""
 
     rotary: Rotary
     positions: Tensor
 
     @cached_property
     def table(self) -> Tensor:
-        """float32 [tokens, 2, pairs]: cosines, then sines. The Triton kernel needs none."""
+        """The cosines and sines, as float32 [tokens, 2, pairs]. The Triton kernel computes its own."""
         angles = self.positions[:, self.rotary.axes] * self.rotary.frequencies
         return torch.stack((angles.cos(), angles.sin()), dim=1) * self.rotary.scale
 

@@ -1,4 +1,4 @@
-"""A stage's one thread on its device."""
+"""The one thread on which a stage uses its device."""
 
 import asyncio
 from collections import Counter
@@ -22,23 +22,28 @@ _MAX_FAILURES_WITHOUT_SUCCESS = 3
 
 class DeviceThread:
     def __init__(self, stage: str, device: Device) -> None:
-        self._stage, self._device, self._thread = stage, device, ThreadPoolExecutor(1, stage)
-        self._queued, self._done, self.busy = 0, 0, Stopwatch()
+        self._stage = stage
+        self._device = device
+        self._thread = ThreadPoolExecutor(1, stage)
+        self._queued = 0
+        self._done = 0
+        self.busy = Stopwatch()
         self.health = Health(stage)
-        # For each kind of work, the size of the smallest call that has succeeded, and a way to repeat it.
+        # For each kind of work, this holds the size of the smallest successful call, and a way to repeat it.
         self._known_good: dict[str, tuple[int, Callable[[], object]]] = {}
         self._failures: Counter[str] = Counter()
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        """In the order of the calls. Cancelling drops work that has not started."""
+        """Runs `work` in the order of the calls. Cancelling drops work that has not started."""
         self._queued += 1
         try:
             return await asyncio.wrap_future(self._thread.submit(self._run, work, *arguments))
         finally:
-            self._queued, self._done = self._queued - 1, self._done + 1
+            self._queued -= 1
+            self._done += 1
 
     async def run_checked(self, kind: str, size: int, work: Callable[..., T], *arguments: Any) -> T:
-        """`run`, for work that can be repeated, and so can serve as the probe after a later failure."""
+        """Like `run`, for work that can be repeated, and so can serve as the health probe after a later failure."""
         try:
             result = await self.run(work, *arguments)
         except Unavailable as error:

@@ -1,53 +1,46 @@
-"""A step's work as flat arrays, one row a token."""
+"""The input of one step as flat arrays, with a row for each token."""
 
 from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
-import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
-from triptych.engines.native.block_manager import PAGE
+from triptych.engines.native.block_manager import BLOCK_SIZE
 from triptych.engines.native.scheduler import Work
 
 
-def upload(values: ArrayLike, device: torch.device, dtype: type = np.int64) -> Tensor:
-    return send(torch.from_numpy(np.asarray(values, dtype)), device)
-
-
-def send(values: Tensor, device: torch.device) -> Tensor:
-    """With CUDA, the copy does not wait for the work that is queued there."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
-
-
-def filled_in(token_ids: Tensor, chosen: Tensor | None) -> Tensor:
-    """With the stand-ins of `Scheduler.anticipate` replaced from `chosen`, the tokens of the step before."""
-    return token_ids if chosen is None else token_ids.where(token_ids >= 0, chosen[(~token_ids).clamp_(min=0)])
+def fill_placeholders(token_ids: Tensor, previous_tokens: Tensor | None) -> Tensor:
+    """Replaces each placeholder `~row` (see `Scheduler.record_placeholders`) with the previous step's token."""
+    if previous_tokens is None:
+        return token_ids
+    return token_ids.where(token_ids >= 0, previous_tokens[(~token_ids).clamp_(min=0)])
 
 
 @dataclass(frozen=True)
 class Batch:
     token_ids: np.ndarray
     positions: np.ndarray  # [tokens, axes]
-    slots: np.ndarray  # where each token's keys and values go: page * PAGE + offset
-    pages: np.ndarray  # every request's pages, end to end
-    # One row a work: its first row here, its tokens, its `start`, and where its pages begin. Single tokens come first.
+    slots: np.ndarray  # where each token's keys and values go: block * BLOCK_SIZE + offset
+    block_tables: np.ndarray  # the block tables of all requests, end to end
+    # Each work has a span: its first row here, its number of tokens, its `start`, and where its block table begins.
     spans: np.ndarray
-    singles: int
-    rows: list[int]  # each work's first row, in the scheduler's order
-    # Tokens that see each other: their rows here, their request's pages, and how many of its tokens they see.
-    whole: tuple[tuple[slice, list[int], int], ...] = ()
+    num_decodes: int  # the spans of one token, which come first
+    first_rows: list[int]  # each work's first row, in the scheduler's order
+    # Each bidirectional span has its rows here, its request's block table, and the number of tokens that it sees.
+    bidirectional: tuple[tuple[slice, list[int], int], ...] = ()
 
     @classmethod
     def of(cls, works: list[Work], axes: int) -> "Batch":
         order = sorted(range(len(works)), key=lambda i: works[i].end - works[i].start > 1)
         ordered = [works[i] for i in order]
-        counts, starts, lengths, deltas = np.array(
-            [(end - start, start, len(request.pages), request.delta) for request, start, end in ordered]
+        counts, starts, table_lengths, deltas = np.array(
+            [(end - start, start, len(request.block_table), request.position_delta) for request, start, end in ordered]
         ).T
-        first_rows, tables = counts.cumsum() - counts, lengths.cumsum() - lengths
-        pages = np.fromiter(chain.from_iterable(work.request.pages for work in ordered), np.int64)
+        first_rows = counts.cumsum() - counts
+        table_starts = table_lengths.cumsum() - table_lengths
+        block_tables = np.fromiter(chain.from_iterable(work.request.block_table for work in ordered), np.int64)
+        # This is each token's index in its sequence.
         indices = np.arange(counts.sum()) + (starts - first_rows).repeat(counts)
 
         positions = (indices + deltas.repeat(counts))[:, None].repeat(axes, axis=1)
@@ -59,22 +52,22 @@ class Batch:
         return cls(
             token_ids=np.fromiter(chain.from_iterable(work.token_ids for work in ordered), np.int64),
             positions=positions,
-            slots=pages[tables.repeat(counts) + indices // PAGE] * PAGE + indices % PAGE,
-            pages=pages,
-            spans=np.stack((first_rows, counts, starts, tables), axis=1),
-            singles=int((counts == 1).sum()),
-            rows=first_rows[np.argsort(order)].tolist(),
-            whole=tuple(
-                (slice(row + max(span.start - start, 0), row + span.stop - start), request.pages, span.stop)
+            slots=block_tables[table_starts.repeat(counts) + indices // BLOCK_SIZE] * BLOCK_SIZE + indices % BLOCK_SIZE,
+            block_tables=block_tables,
+            spans=np.stack((first_rows, counts, starts, table_starts), axis=1),
+            num_decodes=int((counts == 1).sum()),
+            first_rows=first_rows[np.argsort(order)].tolist(),
+            bidirectional=tuple(
+                (slice(row + max(span.start - start, 0), row + span.stop - start), request.block_table, span.stop)
                 for (request, start, end), row in zip(ordered, first_rows.tolist(), strict=True)
                 for span in request.prompt.bidirectional_spans
                 if start < span.stop <= end
             ),
         )
 
-    def as_singles(self) -> "Batch":
-        """Each token as a span of its own. That is the same, because keys are stored before any query reads them."""
-        first_rows, counts, starts, tables = self.spans.T
+    def as_decodes(self) -> "Batch":
+        """Gives each token its own span. The result is the same, since keys are stored before any query reads them."""
+        first_rows, counts, starts, table_starts = self.spans.T
         rows = np.arange(len(self.token_ids))
-        spans = rows, np.ones_like(rows), rows + (starts - first_rows).repeat(counts), tables.repeat(counts)
-        return replace(self, spans=np.stack(spans, axis=1), singles=len(rows))
+        spans = rows, np.ones_like(rows), rows + (starts - first_rows).repeat(counts), table_starts.repeat(counts)
+        return replace(self, spans=np.stack(spans, axis=1), num_decodes=len(rows))

@@ -1,76 +1,78 @@
-"""Who holds which page of the KV cache, and which pages hold a known prefix. No tensors here."""
+"""Allocates the KV cache's blocks, and keeps the prefix cache. It holds no tensors."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-PAGE = 16
+BLOCK_SIZE = 16
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+    return -(-tokens // BLOCK_SIZE)
 
 
 class BlockManager:
-    """Pages are numbered from 1. Page 0 takes the writes and reads of padding."""
+    """Blocks are numbered from 1. Block 0 is reserved for the writes and reads of padding."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._blank = list(range(size, 0, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached but unheld, oldest first
-        self._holders = [0] * (size + 1)
-        self._page_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
-
-    @property
-    def held(self) -> int:
-        return self.size - self.available
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._empty = list(range(num_blocks, 0, -1))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but not in use, oldest first
+        self._ref_counts = [0] * (num_blocks + 1)
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
 
     @property
-    def available(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def num_used(self) -> int:
+        return self.num_blocks - self.num_free
 
-    def cached(self, digests: Iterable[bytes]) -> list[int]:
-        """The pages of the longest known prefix."""
-        pages = []
-        for digest in digests:
-            if (page := self._page_of.get(digest)) is None:
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._evictable)
+
+    def cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        """Returns the blocks of the longest prefix that is in the cache."""
+        blocks = []
+        for block_hash in hashes:
+            block = self._block_by_hash.get(block_hash)
+            if block is None:
                 break
-            pages.append(page)
-        return pages
+            blocks.append(block)
+        return blocks
 
-    def fits(self, shared: list[int], new: int, released: list[int]) -> bool:
-        """Whether `take` would succeed after `release(released)`."""
-        freed = {page for page, count in Counter(released).items() if count == self._holders[page]}
-        return new + sum(page in self._idle or page in freed for page in shared) <= self.available + len(freed)
+    def can_allocate(self, cached: list[int], num_new: int, after_freeing: list[int]) -> bool:
+        """Whether `allocate` would succeed after `free(after_freeing)`."""
+        freed = {block for block, count in Counter(after_freeing).items() if count == self._ref_counts[block]}
+        needed = num_new + sum(block in self._evictable or block in freed for block in cached)
+        return needed <= self.num_free + len(freed)
 
-    def take(self, shared: list[int], new: int) -> list[int] | None:
-        """Hold the cached pages `shared` and `new` more, or nothing if there is no room."""
-        if new + sum(page in self._idle for page in shared) > self.available:
+    def allocate(self, cached: list[int], num_new: int) -> list[int] | None:
+        """Takes the `cached` blocks and `num_new` more. If too few are free, it takes none and returns None."""
+        if num_new + sum(block in self._evictable for block in cached) > self.num_free:
             return None
-        for page in shared:
-            self._idle.pop(page, None)
-        pages = shared + [self._blank.pop() if self._blank else self._evict() for _ in range(new)]
-        for page in pages:
-            self._holders[page] += 1
-        return pages
+        for block in cached:
+            self._evictable.pop(block, None)
+        blocks = cached + [self._empty.pop() if self._empty else self._evict() for _ in range(num_new)]
+        for block in blocks:
+            self._ref_counts[block] += 1
+        return blocks
 
-    def publish(self, page: int, digest: bytes) -> None:
-        """Offer a full page to later requests."""
-        if digest not in self._page_of:
-            self._page_of[digest], self._digest_of[page] = page, digest
+    def cache_full_block(self, block: int, block_hash: bytes) -> None:
+        if block_hash not in self._block_by_hash:
+            self._block_by_hash[block_hash] = block
+            self._hash_by_block[block] = block_hash
 
-    def release(self, pages: list[int]) -> None:
-        # Last page first, so that it is evicted first: it is useless without those before it.
-        for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+    def free(self, blocks: list[int]) -> None:
+        # The last block is freed first, and so evicted first, because it is useless without those before it.
+        for block in reversed(blocks):
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            if page in self._digest_of:
-                self._idle[page] = None
+            if block in self._hash_by_block:
+                self._evictable[block] = None
             else:
-                self._blank.append(page)
+                self._empty.append(block)
 
     def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
-        del self._page_of[self._digest_of.pop(page)]
-        return page
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_by_hash[self._hash_by_block.pop(block)]
+        return block

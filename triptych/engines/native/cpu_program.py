@@ -1,4 +1,7 @@
-"""A Llama's decoding step as one program of compiled kernels. Calling them from Python would add half to its time."""
+"""A Llama's decoding step as one program of CPU kernels, which does for a CPU what a CUDA graph does for a GPU.
+
+Calling the kernels one by one from Python would add half to the step's time.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,8 +18,8 @@ from triptych.runtime.kernels.cpu.paged_attention import attend_call, store_call
 from triptych.runtime.rotary import Angles, Rotary
 
 
-def program_rows(network: Network) -> int:
-    """The most rows that a program could run for this network, once its linear layers have been swapped."""
+def max_program_rows(network: Network) -> int:
+    """Returns the largest batch that a program can run, or 0. The linear layers must have been swapped already."""
     if type(network) is not Llama or network.traits.output_norms:
         return 0
     first: Any = network.layers[0]
@@ -24,42 +27,61 @@ def program_rows(network: Network) -> int:
 
 
 class DecodeProgram:
-    def __init__(self, network: Any, rotary: Rotary, layers: Sequence[Tensor], most_rows: int, max_pages: int) -> None:
-        def rows(*shape: int, dtype: torch.dtype = layers[0].dtype) -> Tensor:
-            return torch.zeros(most_rows, *shape, dtype=dtype)
+    def __init__(
+        self, network: Any, rotary: Rotary, kv_caches: Sequence[Tensor], max_rows: int, max_blocks: int
+    ) -> None:
+        def buffer(*shape: int, dtype: torch.dtype = kv_caches[0].dtype) -> Tensor:
+            return torch.zeros(max_rows, *shape, dtype=dtype)
 
-        self.most_rows, self._network, config = most_rows, network, network.config
-        self._x, self._residual, self._normed = (rows(config.hidden_size) for _ in range(3))
-        self._qkv = rows(network.heads + 2 * network.kv_heads, network.head_dim)
-        self._attended = rows(network.heads * network.head_dim)
-        self._gate_up, self._inner = rows(2 * config.intermediate_size), rows(config.intermediate_size)
-        self._angles = Angles(rotary, rows(3, dtype=torch.int64))
-        self._slots, self._spans, self._pages = (rows(*shape, dtype=torch.int64) for shape in ((), (4,), (max_pages,)))
-        self._program = Program(list(self._calls(layers)))
+        self.max_rows = max_rows
+        self._network = network
+        config = network.config
+        self._x, self._residual, self._normed = (buffer(config.hidden_size) for _ in range(3))
+        self._qkv = buffer(network.heads + 2 * network.kv_heads, network.head_dim)
+        self._attended = buffer(network.heads * network.head_dim)
+        self._gate_up = buffer(2 * config.intermediate_size)
+        self._inner = buffer(config.intermediate_size)
+        self._angles = Angles(rotary, buffer(3, dtype=torch.int64))
+        self._slots = buffer(dtype=torch.int64)
+        self._spans = buffer(4, dtype=torch.int64)
+        self._block_tables = buffer(max_blocks, dtype=torch.int64)
+        self._program = Program(list(self._calls(kv_caches)))
 
     def run(self, batch: Batch) -> Tensor:
-        """Every token must be text. The result lasts until the next call."""
-        count, positions = len(batch.token_ids), torch.from_numpy(batch.positions)
+        """Every token must be text. The result is valid until the next call."""
+        count = len(batch.token_ids)
+        positions = torch.from_numpy(batch.positions)
         self._x[:count] = self._network.embed(torch.from_numpy(batch.token_ids))
         self._angles.table[:count] = Angles(self._angles.rotary, positions).table
-        self._residual[:count], self._spans[:count] = 0, 0
-        for field, values in ((self._slots, batch.slots), (self._spans, batch.spans), (self._pages, batch.pages)):
+        self._residual[:count] = 0
+        self._spans[:count] = 0
+        for field, values in (
+            (self._slots, batch.slots),
+            (self._spans, batch.spans),
+            (self._block_tables, batch.block_tables),
+        ):
             field.view(-1).numpy()[: values.size] = values.ravel()
         self._program.run(count)
         return self._normed[:count]
 
-    def _calls(self, caches: Sequence[Tensor]) -> Iterator[Call]:
-        """What `Llama.forward` does."""
-        network, x, residual, normed, qkv = self._network, self._x, self._residual, self._normed, self._qkv
-        heads, eps = network.heads, network.config.rms_norm_eps
-        for layer, cache in zip(network.layers, caches, strict=True):
-            attention, mlp = layer.self_attn, layer.mlp
+    def _calls(self, kv_caches: Sequence[Tensor]) -> Iterator[Call]:
+        """Yields the same operations as `Llama.forward`."""
+        network = self._network
+        x = self._x
+        residual = self._residual
+        normed = self._normed
+        qkv = self._qkv
+        heads = network.heads
+        eps = network.config.rms_norm_eps
+        for layer, cache in zip(network.layers, kv_caches, strict=True):
+            attention = layer.self_attn
+            mlp = layer.mlp
             norms = (attention.q_norm.weight, attention.k_norm.weight) if attention.normed else None
             yield norm_call(residual, x, layer.input_layernorm.weight, eps, normed)
             yield attention.qkv.call(normed, qkv)
             yield rotate_call(qkv[:, : heads + network.kv_heads], self._angles, heads, norms, eps)
             yield store_call(qkv[:, heads:], cache, self._slots)
-            yield attend_call(qkv[:, :heads], cache, self._spans, self._pages, self._attended)
+            yield attend_call(qkv[:, :heads], cache, self._spans, self._block_tables, self._attended)
             yield attention.o_proj.call(self._attended, x)
             yield norm_call(residual, x, layer.post_attention_layernorm.weight, eps, normed)
             yield mlp.gate_up.call(normed, self._gate_up)

@@ -1,4 +1,4 @@
-"""The engine's loop, on a thread of its own: choose, run, record, draft, send."""
+"""The native engine. Its loop runs on a thread of its own: schedule, run the model, record, draft, and send."""
 
 import asyncio
 import logging
@@ -12,15 +12,15 @@ from queue import SimpleQueue
 from torch import Tensor
 
 from triptych.engines.load_estimator import LoadEstimator
-from triptych.engines.native.block_manager import PAGE, BlockManager
+from triptych.engines.native.block_manager import BLOCK_SIZE, BlockManager
 from triptych.engines.native.drafts.drafter import Drafter
 from triptych.engines.native.drafts.mtp import MtpDrafter
 from triptych.engines.native.drafts.text import TextDrafter
-from triptych.engines.native.model_runner import Runner
+from triptych.engines.native.model_runner import ModelRunner
 from triptych.engines.native.request import Request
 from triptych.engines.native.sampler import Sampled
 from triptych.engines.native.scheduler import Scheduler, Work
-from triptych.engines.native.sizing import size
+from triptych.engines.native.sizing import choose_sizing
 from triptych.engines.stream import Stream, merge_seconds
 from triptych.errors import Interrupted, check_fits, grammar_failed
 from triptych.models.network import Network
@@ -33,36 +33,43 @@ from triptych.types import Embeddings, Prompt, SamplingParams, TokenChunk, Token
 
 logger = logging.getLogger(__name__)
 
+_USUAL_DECODE_ROWS = 16
+
 
 class NativeEngine:
     def __init__(
         self, network: Network, vocabulary: Vocabulary, device: Device, settings: DecoderSettings, context: int
     ) -> None:
         self.runtime_info = {"engine": "native", **device.runtime_info}
-        self._vocabulary, self._device, self._sizing = vocabulary, device, size(network, device, settings, context)
-        self.context = min(context, self._sizing.pages * PAGE)
+        self._vocabulary = vocabulary
+        self._device = device
+        self._sizing = choose_sizing(network, device, settings, context)
+        self.context = min(context, self._sizing.num_blocks * BLOCK_SIZE)
         self._drafters: list[Drafter] = [
             TextDrafter(vocabulary.backend, vocabulary.size) if name == "text" else MtpDrafter(network)
             for name in settings.drafters
             if name == "text" or network.has_mtp
         ]
         network.taps = tuple(sorted({tap for drafter in self._drafters for tap in drafter.taps}))
-        device.ranks.run(pack_linears, network, device, 16)
+        device.ranks.run(pack_linears, network, device, _USUAL_DECODE_ROWS)
         self._runner = device.ranks.make(
-            Runner, network, device, self._sizing.pages, self._sizing.most_rows, self.context
+            ModelRunner, network, device, self._sizing.num_blocks, self._sizing.max_rows, self.context
         )
         self._new_scheduler = lambda: Scheduler(
-            BlockManager(self._sizing.pages), settings.max_running, self._sizing.step_tokens
+            BlockManager(self._sizing.num_blocks), settings.max_running, self._sizing.step_tokens
         )
         self._scheduler = self._new_scheduler()
-        # Only the engine's thread changes the scheduler and the streams. (stream, None) aborts; None ends the loop.
+        # Only the engine's thread changes the scheduler and the streams, so other threads send it messages:
+        # (stream, request) adds a request, (stream, None) aborts one, and None ends the loop.
         self._inbox: SimpleQueue[tuple[Stream, Request | None] | None] = SimpleQueue()
         self._streams: dict[Stream, Request] = {}
-        # A step that is already queued on the GPU, and what the runner gave for it.
-        self._ahead: tuple[list[Work], tuple[Sampled, Tensor]] | None = None
+        # This is a step that is already queued on the GPU, with the runner's pending results.
+        self._queued_step: tuple[list[Work], tuple[Sampled, Tensor]] | None = None
         self._failure: str | None = None
-        self._busy, self._load_estimator = Stopwatch(), LoadEstimator()
-        self._requests, self._max_running = 0, settings.max_running
+        self._busy = Stopwatch()
+        self._load_estimator = LoadEstimator()
+        self._num_requests = 0
+        self._max_running = settings.max_running
         self._warm_up()
         self._thread = threading.Thread(target=self._loop, name="native-engine", daemon=True)
         self._thread.start()
@@ -78,7 +85,7 @@ class NativeEngine:
                 yield chunk
 
     async def export(self, prompt: Prompt, embeddings: Sequence[Embeddings], start: int, background: bool) -> Tensor:
-        """The prompt's keys and values from token `start` on, as in `Runner.export`. Each rank keeps its own heads."""
+        """Prefills a prompt, and returns its keys and values from token `start` on. Each rank keeps its own heads."""
         check_fits(len(prompt.token_ids) + 1, self.context)
         request = Request(prompt, embeddings, SamplingParams(1, background=background))
         request.export_from = start
@@ -99,23 +106,27 @@ class NativeEngine:
 
     def stats(self) -> dict[str, int]:
         scheduler = self._scheduler
+        requests = (*scheduler.running.copy(), *scheduler.waiting.copy())
         counts = {
-            "queued": sum(len(r.tokens) - r.computed for r in (*scheduler.running.copy(), *scheduler.waiting.copy())),
+            "queued": sum(len(request.tokens) - request.num_computed for request in requests),
             "cache_hits": scheduler.cached_tokens,
             "cache_lookups": scheduler.prompt_tokens,
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
             "preemptions": scheduler.preemptions,
-            **{name: getattr(scheduler, name) for name in ("steps", "generated", "drafted", "accepted")},
+            "steps": scheduler.steps,
+            "generated": scheduler.generated,
+            "drafted": scheduler.drafted,
+            "accepted": scheduler.accepted,
             "busy_ms": self._busy.milliseconds,
-            "kv_pages": scheduler.pool.size,
-            "kv_pages_held": scheduler.pool.held,
-            "requests": self._requests,
+            "kv_pages": scheduler.block_manager.num_blocks,
+            "kv_pages_held": scheduler.block_manager.num_used,
+            "requests": self._num_requests,
         }
         return self._load_estimator.stats(counts)
 
     def has_requests(self, background: bool) -> bool:
-        """Live ones, or with `background` any. Other threads may ask."""
+        """Whether it has live requests, or with `background` any requests. Other threads may call this."""
         return any(background or not request.background for request in self._streams.copy().values())
 
     def check_health(self) -> None:
@@ -127,7 +138,7 @@ class NativeEngine:
         self._thread.join()
 
     def _warm_up(self) -> None:
-        """Compile kernels before the first request. It leaves no trace in the counts."""
+        """Compile kernels before the first request. This leaves no trace in the stats."""
         requests = [Request(Prompt([0] * 8), (), SamplingParams(2, temperature=1, top_p=0.5))]
         if self._device.is_gpu:
             # A GPU runs other kernels for longer prompts, and for greedy sampling.
@@ -135,9 +146,11 @@ class NativeEngine:
             requests += [Request(Prompt([index + 1] * n), (), SamplingParams(2)) for index, n in enumerate(lengths)]
         for request in requests:
             self._scheduler.add(request)
-            while self._scheduler.waiting or self._scheduler.running or self._ahead:
+            while self._scheduler.waiting or self._scheduler.running or self._queued_step:
                 self._step()
-        self._scheduler, self._busy, self._load_estimator = self._new_scheduler(), Stopwatch(), LoadEstimator()
+        self._scheduler = self._new_scheduler()
+        self._busy = Stopwatch()
+        self._load_estimator = LoadEstimator()
 
     def _loop(self) -> None:
         reason = "The decoder is shutting down."
@@ -147,38 +160,44 @@ class NativeEngine:
         except Exception as error:
             logger.exception("The engine failed")
             reason = f"The decoder's engine failed: {type(error).__name__}: {error}"
-        # Set first: a request either sees the failure, or is already in the inbox.
+        # This is set first, so that a request either sees the failure, or is already in the inbox.
         self._failure = reason
         while not self._inbox.empty():
-            if message := self._inbox.get():
+            message = self._inbox.get()
+            if message:
                 message[0].put(Interrupted(reason, "engine_stopped"))
         for stream in self._streams:
             stream.put(Interrupted(reason, "engine_stopped"))
 
     def _read_inbox(self) -> bool:
-        """Waits while there is nothing to do. False means stop."""
+        """Waits while there is nothing to do. Returns False if the loop must end."""
         while not self._streams or not self._inbox.empty():
-            if (message := self._inbox.get()) is None:
+            message = self._inbox.get()
+            if message is None:
                 return False
             stream, request = message
             if request:
                 self._streams[stream] = request
                 self._scheduler.add(request)
-                self._requests += 1
+                self._num_requests += 1
             elif stream in self._streams:
                 self._scheduler.remove(self._streams.pop(stream))
         return True
 
     def _step(self) -> None:
-        merge, scheduler = merge_seconds(len(self._streams), self._device.is_gpu), self._scheduler
-        start, pool, ahead, self._ahead = time.perf_counter(), scheduler.pool, self._ahead, None
-        works = ahead[0] if ahead else scheduler.schedule()
-        fullness = 1.0 if scheduler.waiting else max(len(works) / self._max_running, pool.held / pool.size)
-        has_prompt = any(work.end - work.start > work.samples for work in works)
+        start = time.perf_counter()
+        scheduler = self._scheduler
+        merge = merge_seconds(len(self._streams), self._device.is_gpu)
+        queued_step = self._queued_step
+        self._queued_step = None
+        works = queued_step[0] if queued_step else scheduler.schedule()
+        cache_usage = scheduler.block_manager.num_used / scheduler.block_manager.num_blocks
+        fullness = 1.0 if scheduler.waiting else max(len(works) / self._max_running, cache_usage)
+        has_prompt = any(work.end - work.start > work.num_samples for work in works)
         scheduled = time.perf_counter()
         with self._device.compute_lock(), self._busy.running():
-            start += time.perf_counter() - scheduled  # The wait for a turn is another stage's work.
-            sampled, hidden = ahead[1] if ahead else self._runner.run(works)
+            start += time.perf_counter() - scheduled  # The wait for the lock is another stage's work.
+            sampled, hidden = queued_step[1] if queued_step else self._runner.run(works)
             # Sending wakes threads that want the GIL. While a GPU runs the step, this thread can spare it.
             if self._device.is_gpu:
                 self._send(merge)
@@ -186,59 +205,72 @@ class NativeEngine:
                 self._overlap(works, sampled)
             else:
                 self._finish(works, sampled, hidden)
+        # On a GPU, only first and last tokens go out now. The others go out during the next step.
         self._send(math.inf if self._device.is_gpu else merge)
         self._load_estimator.add(time.perf_counter() - start, fullness, has_prompt)
 
     def _can_overlap(self, works: list[Work]) -> bool:
-        """A draft needs the last token. The text drafter makes them only for pages."""
-        if not self._runner.queues or any(not isinstance(drafter, TextDrafter) for drafter in self._drafters):
+        """Steps cannot overlap if a drafter needs the last token. The text drafter does only for hinted requests."""
+        if not self._runner.runs_async or any(not isinstance(drafter, TextDrafter) for drafter in self._drafters):
             return False
-        return not any(request.looks_back or (self._drafters and request.prompt.hint) for request, _, _ in works)
+        return not any(request.needs_last_token or (self._drafters and request.prompt.hint) for request, _, _ in works)
 
     def _overlap(self, works: list[Work], sampled: Sampled) -> None:
         """Queue the next step behind this one, so that the GPU does not wait for this thread between them."""
-        taken = self._scheduler.anticipate(works)
-        if following := self._scheduler.schedule():
-            self._ahead = following, self._runner.run(following, sampled.tokens if any(taken) else None)
-        tokens, scores = sampled.collect()
-        self._scheduler.settle(works, taken, tokens)
-        _note_scores(works, taken, scores)
+        accepted_rows = self._scheduler.record_placeholders(works)
+        next_works = self._scheduler.schedule()
+        if next_works:
+            previous_tokens = sampled.tokens if any(accepted_rows) else None
+            self._queued_step = next_works, self._runner.run(next_works, previous_tokens)
+        tokens, logprobs = sampled.collect()
+        self._scheduler.resolve_placeholders(works, accepted_rows, tokens)
+        _record_logprobs(works, accepted_rows, logprobs)
 
     def _finish(self, works: list[Work], sampled: Sampled, hidden: Tensor) -> None:
-        tokens, scores = sampled.collect()
+        tokens, logprobs = sampled.collect()
         for request, _, end in works:
-            if request.export_from is not None and end == request.prompt_length and request.pages:
+            if request.export_from is not None and end == request.prompt_length and request.block_table:
                 wanted = range(request.export_from, end)
-                request.exported = self._device.ranks.make(self._runner.export, request.pages, wanted)
-        taken = self._scheduler.record(works, tokens)
-        _note_scores(works, taken, scores)
-        self._draft(works, taken, hidden)
+                request.exported = self._device.ranks.make(self._runner.export, request.block_table, wanted)
+        accepted_rows = self._scheduler.record(works, tokens)
+        _record_logprobs(works, accepted_rows, logprobs)
+        self._draft(works, accepted_rows, hidden)
 
-    def _draft(self, works: list[Work], taken: list[range], hidden: Tensor) -> None:
+    def _draft(self, works: list[Work], accepted_rows: list[range], hidden: Tensor) -> None:
         """Each request takes the draft of the first drafter that has one."""
-        floor = len(works) / (len(works) + self._sizing.free_rows)
-        going_on = {w.request: rows[-1] for w, rows in zip(works, taken, strict=True) if rows and w.request.pages}
-        room = self._sizing.most_rows - len(works)
+        min_chance = len(works) / (len(works) + self._sizing.overhead_rows)
+        last_rows = {
+            work.request: rows[-1]
+            for work, rows in zip(works, accepted_rows, strict=True)
+            if rows and work.request.block_table
+        }
+        spare_rows = self._sizing.max_rows - len(works)
         for drafter in self._drafters:
-            if requests := [request for request in going_on if not request.draft and not request.matcher]:
-                drafts = drafter.propose(requests, hidden, [going_on[request] for request in requests], floor)
+            requests = [request for request in last_rows if not request.draft and not request.matcher]
+            if requests:
+                drafts = drafter.propose(requests, hidden, [last_rows[request] for request in requests], min_chance)
                 for request, draft in zip(requests, drafts, strict=True):
-                    request.draft = draft[:room]
-                    room -= len(request.draft)
+                    request.draft = draft[:spare_rows]
+                    spare_rows -= len(request.draft)
 
     def _send(self, merge: float) -> None:
+        """Sends each request's new tokens, unless its last chunk went out less than `merge` seconds ago."""
         for stream, request in list(self._streams.items()):
             start = request.prompt_length + len(request.sampling.resume_tokens) + stream.sent
             if len(request.tokens) > start and (request.finish_reason or stream.is_due(merge)):
-                tokens, scores = request.tokens[start:], request.scores[stream.sent :]
-                chunk = TokenChunk(tokens, request.finish_reason, request.cached_tokens or 0, scores)
+                tokens = request.tokens[start:]
+                logprobs = request.logprobs[stream.sent :]
+                chunk = TokenChunk(tokens, request.finish_reason, request.cached_tokens or 0, logprobs)
                 failed = request.finish_reason and request.matcher and request.matcher.is_error()
                 stream.put(grammar_failed() if failed else chunk)
                 if request.finish_reason:
                     del self._streams[stream]
 
 
-def _note_scores(works: list[Work], taken: list[range], scores: dict[int, TokenLogprobs]) -> None:
-    for (request, _, _), rows in zip(works, taken, strict=True) if scores else ():
-        if (count := request.sampling.logprobs) is not None:
-            request.scores += [TokenLogprobs(scores[row].chosen, scores[row].best[:count]) for row in rows]
+def _record_logprobs(works: list[Work], accepted_rows: list[range], logprobs: dict[int, TokenLogprobs]) -> None:
+    if not logprobs:
+        return
+    for (request, _, _), rows in zip(works, accepted_rows, strict=True):
+        count = request.sampling.logprobs
+        if count is not None:
+            request.logprobs += [TokenLogprobs(logprobs[row].chosen, logprobs[row].best[:count]) for row in rows]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from llguidance import LLMatcher
 
-from triptych.engines.native.block_manager import PAGE
+from triptych.engines.native.block_manager import BLOCK_SIZE
 from triptych.types import Embeddings, FinishReason, Prompt, SamplingParams, TokenLogprobs
 
 if TYPE_CHECKING:
@@ -25,76 +25,80 @@ class Request:
         sampling: SamplingParams,
         matcher: LLMatcher | None = None,
     ) -> None:
-        self.prompt, self.embeddings, self.sampling, self.matcher = prompt, embeddings, sampling, matcher
+        self.prompt = prompt
+        self.embeddings = embeddings
+        self.sampling = sampling
+        self.matcher = matcher
         self.background = sampling.background
-        self.arrival = 0  # its place in the order in which the scheduler got its requests
+        self.arrival = 0  # The scheduler numbers its requests in order of arrival.
         self.prompt_length = len(prompt.token_ids)
-        # The last may be negative: `~row` stands for what that row of a step is still choosing.
+        # The last token may be a placeholder `~row`, for the token that a row of the running step will sample.
         self.tokens = list(prompt.token_ids)
         self.output_counts: Counter[int] = Counter()
         self.draft: list[int] = []  # guesses at the tokens after `tokens`
-        self.scores: list[TokenLogprobs] = []
+        self.logprobs: list[TokenLogprobs] = []
         self.finish_reason: FinishReason | None = None
-        self.pages: list[int] = []
-        # The prompt's keys and values are copied out from this token on.
+        self.block_table: list[int] = []  # It is empty unless the request is running.
+        # If this is set, the prompt's keys and values from this token on are copied to `exported`.
         self.export_from: int | None = None
         self.exported: Tensor | None = None
-        self.computed = 0  # tokens whose keys and values are in `pages`
-        self.cached_tokens: int | None = None  # set at the first admission
-        # Output goes on from the prompt's largest position, on every axis.
-        self.delta = 0 if prompt.positions is None else int(prompt.positions.max()) + 1 - self.prompt_length
-        self._digests: list[bytes] = []
-        self._media_in_page: dict[int, bytes] = {}
+        self.num_computed = 0  # tokens whose keys and values are in the KV cache
+        self.cached_tokens: int | None = None  # tokens found in the prefix cache at the first admission
+        # With M-RoPE, the output continues from the prompt's largest position, on every axis.
+        self.position_delta = 0 if prompt.positions is None else int(prompt.positions.max()) + 1 - self.prompt_length
+        self._block_hashes: list[bytes] = []
+        self._media_keys: dict[int, bytes] = {}  # by block
         for span in prompt.media:
-            for page in np.unique(span.indices // PAGE).tolist():
-                self._media_in_page[page] = self._media_in_page.get(page, b"") + span.key.encode()
+            for block in np.unique(span.indices // BLOCK_SIZE).tolist():
+                self._media_keys[block] = self._media_keys.get(block, b"") + span.key.encode()
         for token in sampling.resume_tokens:
             self.append(token)
 
     @property
-    def generated(self) -> int:
+    def num_generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
     @property
-    def looks_back(self) -> bool:
+    def needs_last_token(self) -> bool:
         """Whether the host must see each step's result before it can launch the next."""
-        counts = self.sampling.presence_penalty or self.sampling.frequency_penalty
-        return bool(counts or self.matcher or self.export_from is not None)
+        counts_output = self.sampling.presence_penalty or self.sampling.frequency_penalty
+        return bool(counts_output or self.matcher or self.export_from is not None)
 
     @cached_property
-    def vocabulary(self) -> np.ndarray:
-        """For the repetition penalty, each token so far, once or twice."""
+    def seen_tokens(self) -> np.ndarray:
+        """The tokens so far, for the repetition penalty. A token can be listed twice."""
         return np.unique(self.tokens)
 
     def chunk_end(self, wanted: int) -> int:
-        """Tokens that see each other must run in one step, however many they are."""
+        """Moves a chunk's end out of any bidirectional span, which must run in one step however long it is."""
         return next((span.stop for span in self.prompt.bidirectional_spans if span.start < wanted < span.stop), wanted)
 
     def append(self, token: int) -> None:
         if self.sampling.repetition_penalty != 1 and token not in self.output_counts:
-            self.vocabulary = np.append(self.vocabulary, token)
+            self.seen_tokens = np.append(self.seen_tokens, token)
         self.tokens.append(token)
         self.output_counts[token] += 1
-        # A matcher that has failed stays so, and the engine reports that in place of the last chunk.
+        # A matcher that has failed stays failed, and the engine reports that in place of the last chunk.
         if token in self.sampling.stop_token_ids or (self.matcher and not self.matcher.consume_token(token)):
             self.finish_reason = "stop"
-        elif self.generated >= self.sampling.max_tokens:
+        elif self.num_generated >= self.sampling.max_tokens:
             self.finish_reason = "length"
 
-    def digest(self, page: int) -> bytes:
-        """Names a full page by all that comes up to its end. Placeholder ids are alike, so media count by key."""
-        for index in range(len(self._digests), page + 1):
-            before = self._digests[-1] if index else bytes(32)
-            tokens = array("q", self.tokens[index * PAGE : (index + 1) * PAGE]).tobytes()
-            beside = self._media_in_page.get(index, b"") + self._positions(index)
-            self._digests.append(hashlib.sha256(before + tokens + beside).digest())
-        return self._digests[page]
+    def block_hash(self, block: int) -> bytes:
+        """Hashes a full block with all that precedes it. All images have the same token ids, so their keys count."""
+        for index in range(len(self._block_hashes), block + 1):
+            parent = self._block_hashes[-1] if index else bytes(32)
+            tokens = array("q", self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]).tobytes()
+            extra = self._media_keys.get(index, b"") + self._position_bytes(index)
+            self._block_hashes.append(hashlib.sha256(parent + tokens + extra).digest())
+        return self._block_hashes[block]
 
-    def _positions(self, page: int) -> bytes:
-        """After a long video, an answer has other positions than it gets as part of the next prompt."""
-        indices = np.arange(page * PAGE, (page + 1) * PAGE)
-        if (given := self.prompt.positions) is None:
+    def _position_bytes(self, block: int) -> bytes:
+        """Positions are hashed too: after a long video, an answer's differ from those it gets in the next prompt."""
+        given = self.prompt.positions
+        if given is None:
             return b""
-        inside = given[:, indices.clip(max=self.prompt_length - 1)]
-        positions = np.where(indices < self.prompt_length, inside, indices + self.delta)
+        indices = np.arange(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
+        in_prompt = given[:, indices.clip(max=self.prompt_length - 1)]
+        positions = np.where(indices < self.prompt_length, in_prompt, indices + self.position_delta)
         return b"" if (positions == indices).all() else positions.tobytes()

@@ -1,16 +1,16 @@
-"""Which tokens run in the next step: continuous batching, chunked prefill and pre-emption. No tensors here."""
+"""Chooses the tokens of the next step: continuous batching, chunked prefill and pre-emption. It holds no tensors."""
 
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from triptych.engines.native.block_manager import PAGE, BlockManager, blocks_for
+from triptych.engines.native.block_manager import BLOCK_SIZE, BlockManager, blocks_for
 from triptych.engines.native.request import Request
 
-# For this many steps after other requests have run, more are expected, so long and background prompts run in
-# small chunks.
-_WARY_STEPS = 1000
+# For this many steps after a live or a short request has run, more are expected. Meanwhile, background prompts and
+# long prompts run in smaller chunks.
+_EXPECT_MORE_STEPS = 1000
 # A chunk attends to all the tokens before it. Once those would fill this many steps, the chunk is halved, and then
 # halved again. For an 8B model, that keeps a step within about 1.5 times the duration of a prompt's first.
 _HALF_CHUNK_AFTER_STEPS = 4
@@ -18,40 +18,44 @@ _QUARTER_CHUNK_AFTER_STEPS = 8
 
 
 class Work(NamedTuple):
-    """Run a request's tokens from `start` to before `end`. Those past its own are its draft."""
+    """One request's part of a step: its tokens from `start` to before `end`. Any past its own are its draft."""
 
     request: Request
     start: int
     end: int
 
     @property
-    def samples(self) -> int:
-        """How many of its last rows choose a token."""
+    def num_samples(self) -> int:
+        """The number of its last rows that sample a token. It is 0 for a chunk in the middle of a prompt."""
         return max(self.end - len(self.request.tokens) + 1, 0)
 
     @property
     def token_ids(self) -> list[int]:
-        return self.request.tokens[self.start : self.end] + self.request.draft[: max(self.samples - 1, 0)]
+        return self.request.tokens[self.start : self.end] + self.request.draft[: max(self.num_samples - 1, 0)]
 
 
 class Scheduler:
     """First come, first served, except that short prompts may use half of each step to overtake long ones.
 
-    `waiting` and `running` are in order of arrival, with background requests after all others. The last running
-    request is always the first to be pre-empted, so a request never loses its pages to one that overtook it.
-    Each request must fit the pool on its own, so that the first can always go on.
+    `waiting` and `running` are in order of arrival, with background requests after the live ones. The last running
+    request is always the first to be pre-empted, so a request never loses its blocks to one that overtook it.
+    Each request must fit the KV cache on its own, so that the first can always continue.
     """
 
-    def __init__(self, pool: BlockManager, max_running: int, step_tokens: int) -> None:
-        self.pool, self._max_running, self._step_tokens = pool, max_running, step_tokens
+    def __init__(self, block_manager: BlockManager, max_running: int, step_tokens: int) -> None:
+        self.block_manager = block_manager
+        self._max_running = max_running
+        self._step_tokens = step_tokens
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
-        # Large steps are a GPU's, where a prompt's step is slow to launch, however few tokens it has.
-        self._wary, self._wary_tokens = 0, step_tokens // (2 if step_tokens >= 2048 else 4)
         self.steps = self.drafted = self.accepted = self.generated = 0
         self._arrivals = 0
-        self._short_requests_expected = 0  # for this many more steps
+        # Each of these counts down the steps for which such requests are still expected.
+        self._live_requests_expected = 0
+        self._short_requests_expected = 0
+        # Only a GPU has large steps. There a prefill is slow to launch however small it is, so its chunks are larger.
+        self._small_chunk_tokens = step_tokens // (2 if step_tokens >= 2048 else 4)
 
     def add(self, request: Request) -> None:
         request.arrival = self._arrivals
@@ -60,115 +64,134 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         if request in self.running:
-            self._suspend(request)
+            self._release(request)
         elif request in self.waiting:
             self.waiting.remove(request)
 
     def schedule(self) -> list[Work]:
         """Live requests go first, then background ones, and drafts get what is left."""
         ends: dict[Request, int] = {}  # where each scheduled request's work ends
-        budget = self._fill(ends, self._step_tokens, background=False)
-        self._wary = _WARY_STEPS if ends else max(self._wary - 1, 0)
+        budget = self._schedule_class(ends, self._step_tokens, background=False)
+        self._live_requests_expected = _EXPECT_MORE_STEPS if ends else max(self._live_requests_expected - 1, 0)
         has_short = any(request.prompt_length <= self._step_tokens for request in ends)
-        self._short_requests_expected = _WARY_STEPS if has_short else max(self._short_requests_expected - 1, 0)
-        if len(ends) == _live(self.running):
-            has_prompt = any(end - request.computed > 1 for request, end in ends.items())
-            for_prompts = 0 if has_prompt else self._wary_tokens if self._wary else self._step_tokens
-            share = min(budget, len(self.running) - len(ends) + for_prompts)
-            budget -= share - self._fill(ends, share, background=True)
-        works = [Work(request, request.computed, ends[request]) for request in self.running if request in ends]
+        self._short_requests_expected = _EXPECT_MORE_STEPS if has_short else max(self._short_requests_expected - 1, 0)
+        if len(ends) == _count_live(self.running):
+            budget = self._schedule_background(ends, budget)
+        works = [Work(request, request.num_computed, ends[request]) for request in self.running if request in ends]
         for index, (request, start, end) in enumerate(works):
             if request.draft and end == len(request.tokens):
-                extra = self._room_for_draft(request, budget)
-                works[index], budget = Work(request, start, end + extra), budget - extra
+                num_draft = self._allocate_draft(request, budget)
+                works[index] = Work(request, start, end + num_draft)
+                budget -= num_draft
         return works
 
     def record(self, works: list[Work], tokens: list[int]) -> list[range]:
-        """`tokens` has one for each row that samples. Returns, for each work, which of them became output.
+        """Records a token for each row that sampled. Returns, for each work, the rows that became output.
 
-        A request that has ended since its work was scheduled holds no pages, and gets nothing.
+        A request that has ended since its work was scheduled holds no blocks, and gets nothing.
         """
-        taken, row = [], 0
+        accepted_rows = []
+        row = 0
         for work in works:
-            request, samples, count = work.request, work.samples, 0
-            # A row stands if the guesses before it were right.
-            while count < samples and request.pages and not request.finish_reason:
+            request = work.request
+            num_samples = work.num_samples
+            count = 0
+            # A row's token is accepted if all the draft tokens before it were right.
+            while count < num_samples and request.block_table and not request.finish_reason:
                 if count and request.draft[count - 1] != request.tokens[-1]:
                     break
                 request.append(tokens[row + count])
                 count += 1
-            taken.append(range(row, row + count))
-            row += samples
-            if request.pages:
-                self._advance(work, samples, count)
+            accepted_rows.append(range(row, row + count))
+            row += num_samples
+            if request.block_table:
+                self._advance(work, num_samples, count)
                 if request.finish_reason:
-                    self._suspend(request)
-        return taken
+                    self._release(request)
+        return accepted_rows
 
-    def anticipate(self, works: list[Work]) -> list[range]:
-        """`record`, before the tokens are known, so that the next step can be scheduled. `settle` must follow.
+    def record_placeholders(self, works: list[Work]) -> list[range]:
+        """Like `record`, before the tokens are known, so that the next step can be scheduled while this one runs.
 
-        No work may have a draft.
+        Each request gets the placeholder `~row` as its token, until `resolve_placeholders`. No work may have a draft.
         """
-        taken, row = [], 0
+        accepted_rows = []
+        row = 0
         for work in works:
-            request, samples = work.request, work.samples
-            taken.append(range(row, row + (samples if request.pages else 0)))
-            row += samples
-            if request.pages:
-                request.tokens += [~each for each in taken[-1]]
-                self._advance(work, samples, samples)
-                if request.generated >= request.sampling.max_tokens:
-                    self._suspend(request)
-        return taken
+            request = work.request
+            num_samples = work.num_samples
+            accepted_rows.append(range(row, row + (num_samples if request.block_table else 0)))
+            row += num_samples
+            if request.block_table:
+                request.tokens += [~sampling_row for sampling_row in accepted_rows[-1]]
+                self._advance(work, num_samples, num_samples)
+                if request.num_generated >= request.sampling.max_tokens:
+                    self._release(request)
+        return accepted_rows
 
-    def settle(self, works: list[Work], taken: list[range], tokens: list[int]) -> None:
-        for (request, _, _), rows in zip(works, taken, strict=True):
+    def resolve_placeholders(self, works: list[Work], accepted_rows: list[range], tokens: list[int]) -> None:
+        for (request, _, _), rows in zip(works, accepted_rows, strict=True):
             if rows:
                 request.append(tokens[~request.tokens.pop()])
                 if request.finish_reason:
                     self.remove(request)
 
-    def _advance(self, work: Work, samples: int, count: int) -> None:
-        """`count` of the work's `samples` rows have become output."""
+    def _advance(self, work: Work, num_samples: int, count: int) -> None:
+        """Moves a request past its work, of whose sampling rows `count` became output, and caches its full blocks."""
         request = work.request
-        request.computed, request.draft = work.end - (samples - count), []
-        if samples:
-            self.steps, self.generated = self.steps + 1, self.generated + count
-            self.drafted, self.accepted = self.drafted + samples - 1, self.accepted + count - 1
-        for page in range(work.start // PAGE, request.computed // PAGE):
-            self.pool.publish(request.pages[page], request.digest(page))
+        request.num_computed = work.end - (num_samples - count)
+        request.draft = []
+        if num_samples:
+            self.steps += 1
+            self.generated += count
+            self.drafted += num_samples - 1
+            self.accepted += count - 1
+        for block in range(work.start // BLOCK_SIZE, request.num_computed // BLOCK_SIZE):
+            self.block_manager.cache_full_block(request.block_table[block], request.block_hash(block))
 
-    def _fill(self, ends: dict[Request, int], budget: int, background: bool) -> int:
-        """Schedules the requests of one kind, and returns what is left of the budget."""
+    def _schedule_background(self, ends: dict[Request, int], budget: int) -> int:
+        """Background requests decode freely, but their prefill must not slow live ones. Returns the budget left."""
+        if any(end - request.num_computed > 1 for request, end in ends.items()):
+            prefill_tokens = 0
+        elif self._live_requests_expected:
+            prefill_tokens = self._small_chunk_tokens
+        else:
+            prefill_tokens = self._step_tokens
+        allowed = min(budget, len(self.running) - len(ends) + prefill_tokens)
+        unused = self._schedule_class(ends, allowed, background=True)
+        return budget - allowed + unused
+
+    def _schedule_class(self, ends: dict[Request, int], budget: int, background: bool) -> int:
+        """Schedules the live or the background requests, and returns what is left of the budget."""
         prompts = []
         for request in [request for request in self.running if request.background == background]:
-            if len(request.tokens) - request.computed > 1:
+            if len(request.tokens) - request.num_computed > 1:
                 prompts.append(request)
-            elif budget and request.pages and self._grow(request):
+            elif budget and request.block_table and self._allocate_next_token(request):
                 ends[request] = len(request.tokens)
                 budget -= 1
-        prompts = [request for request in prompts if request.pages]
+        prompts = [request for request in prompts if request.block_table]
         prompts += [request for request in self.waiting if request.background == background]
         prompts.sort(key=_priority)
+        # Short prompts get up to half of the budget first, and then all prompts share the rest in order of arrival.
         short = _overtakers(prompts)
         reserved = budget - budget // 2
-        budget = reserved + self._prefill(ends, short, budget // 2)
-        budget = self._prefill(ends, prompts, budget)
-        # If the oldest prompt is waiting for pages, the short ones get its half too.
-        return self._prefill(ends, short, budget)
+        budget = reserved + self._schedule_prefills(ends, short, budget // 2)
+        budget = self._schedule_prefills(ends, prompts, budget)
+        # If the oldest prompt is waiting for blocks, the short ones get its half too.
+        return self._schedule_prefills(ends, short, budget)
 
-    def _prefill(self, ends: dict[Request, int], prompts: list[Request], budget: int) -> int:
+    def _schedule_prefills(self, ends: dict[Request, int], prompts: list[Request], budget: int) -> int:
         """Schedules prompts in the given order, and returns what is left of the budget."""
         admitting = True
         for request in prompts:
             if budget <= 0:
                 break
-            if not request.pages:
+            if not request.block_table:
                 admitting = admitting and self._admit(request, ends)
                 if not admitting:
                     continue
-            start = ends.get(request, request.computed)
+            start = ends.get(request, request.num_computed)
             cost = self._token_cost(start)
             end = request.chunk_end(min(len(request.tokens), start + max(budget // cost, 1)))
             ends[request] = end
@@ -183,69 +206,75 @@ class Scheduler:
             return 4
         return 2 if position >= _HALF_CHUNK_AFTER_STEPS * self._step_tokens else 1
 
-    def _room_for_draft(self, request: Request, budget: int) -> int:
-        """A draft gets only what is left over. It pre-empts no one."""
-        extra = min(len(request.draft), budget, request.sampling.max_tokens - request.generated - 1)
-        missing = blocks_for(len(request.tokens) + extra) - len(request.pages)
-        request.pages += self.pool.take([], max(missing, 0)) or []
-        return min(extra, len(request.pages) * PAGE - len(request.tokens))
+    def _allocate_draft(self, request: Request, budget: int) -> int:
+        """Returns how many draft tokens can run. A draft gets only free blocks, and pre-empts no request."""
+        num_draft = min(len(request.draft), budget, request.sampling.max_tokens - request.num_generated - 1)
+        missing = blocks_for(len(request.tokens) + num_draft) - len(request.block_table)
+        request.block_table += self.block_manager.allocate([], max(missing, 0)) or []
+        return min(num_draft, len(request.block_table) * BLOCK_SIZE - len(request.tokens))
 
-    def _grow(self, request: Request) -> bool:
-        """Find room for a running request's next token, by pre-empting the newest. False if that was itself."""
-        while len(request.pages) < blocks_for(len(request.tokens)):
-            if page := self.pool.take([], 1):
-                request.pages += page
-                continue
-            if self._pre_empt() is request:
+    def _allocate_next_token(self, request: Request) -> bool:
+        """Pre-empts the newest requests until the next token has a slot. Returns False if this one is pre-empted."""
+        while len(request.block_table) < blocks_for(len(request.tokens)):
+            blocks = self.block_manager.allocate([], 1)
+            if blocks:
+                request.block_table += blocks
+            elif self._preempt() is request:
                 return False
         return True
 
-    def _pre_empt(self) -> Request:
+    def _preempt(self) -> Request:
         last = self.running[-1]
-        self._suspend(last)
+        self._release(last)
         insort(self.waiting, last, key=_priority)
         self.preemptions += 1
         return last
 
     def _admit(self, request: Request, ends: dict[Request, int]) -> bool:
-        """Gives a waiting request the pages for its whole prompt. Those that it pre-empts are removed from `ends`."""
+        """Gives a waiting request the blocks for its whole prompt. Those that it pre-empts are removed from `ends`."""
         oldest = self.waiting[0]
         if request.background != oldest.background:
             return False
         # A request that overtakes leaves a place in the batch for the oldest.
         max_running = self._max_running if request is oldest else self._max_running - 1
-        if _live(self.running) >= max_running:
+        if _count_live(self.running) >= max_running:
             return False
         while True:
-            has_place = len(self.running) < max_running
-            if has_place:
+            has_batch_slot = len(self.running) < max_running
+            if has_batch_slot:
                 # The last token always runs, because its logits are not cached.
-                shared = self.pool.cached(map(request.digest, range((len(request.tokens) - 1) // PAGE)))
-                new = blocks_for(len(request.tokens)) - len(shared)
-                if pages := self.pool.take(shared, new):
+                full_blocks = (len(request.tokens) - 1) // BLOCK_SIZE
+                cached = self.block_manager.cached_prefix(map(request.block_hash, range(full_blocks)))
+                num_new = blocks_for(len(request.tokens)) - len(cached)
+                block_table = self.block_manager.allocate(cached, num_new)
+                if block_table:
                     break
             displaces_background = not request.background and self.running[-1].background
             if not displaces_background:
-                if not has_place or request is not oldest:
+                if not has_batch_slot or request is not oldest:
                     return False
-                # The oldest takes back the pages of those that overtook it, but only once they are all that it lacks.
+                # The oldest takes back the blocks of those that overtook it, but only once they are all that it lacks.
                 newer = [other for other in self.running if _priority(other) > _priority(request)]
-                if not self.pool.fits(shared, new, [page for other in newer for page in other.pages]):
+                their_blocks = [block for other in newer for block in other.block_table]
+                if not self.block_manager.can_allocate(cached, num_new, after_freeing=their_blocks):
                     return False
-            ends.pop(self._pre_empt(), None)
-        request.pages, request.computed = pages, len(shared) * PAGE
+            ends.pop(self._preempt(), None)
+        request.block_table = block_table
+        request.num_computed = len(cached) * BLOCK_SIZE
         if request.cached_tokens is None:
-            request.cached_tokens = request.computed
-            self.cached_tokens += request.computed
+            request.cached_tokens = request.num_computed
+            self.cached_tokens += request.num_computed
             self.prompt_tokens += request.prompt_length
         self.waiting.remove(request)
         insort(self.running, request, key=_priority)
         return True
 
-    def _suspend(self, request: Request) -> None:
+    def _release(self, request: Request) -> None:
         self.running.remove(request)
-        self.pool.release(request.pages)
-        request.pages, request.computed, request.draft = [], 0, []
+        self.block_manager.free(request.block_table)
+        request.block_table = []
+        request.num_computed = 0
+        request.draft = []
 
 
 def _overtakers(prompts: list[Request]) -> list[Request]:
@@ -263,5 +292,6 @@ def _priority(request: Request) -> tuple[bool, int]:
     return request.background, request.arrival
 
 
-def _live(requests: Sequence[Request]) -> int:
+def _count_live(requests: Sequence[Request]) -> int:
+    """`requests` must be sorted by priority."""
     return bisect_left(requests, True, key=lambda request: request.background)

@@ -18,13 +18,14 @@ _SPARE_TOKENS = 255
 
 def engine_arguments(processor: Processor, gpu_memory: float, scratch: Path) -> dict[str, Any]:
     """`gpu_memory` is the replica's fraction of each of its GPUs, or 0. `scratch` must last as long as the engine."""
-    model, decoder = processor.model, processor.model.settings.decoder
+    model = processor.model
+    decoder = processor.model.settings.decoder
     dtype = model.settings.dtype_of("decoder")
     if dtype == "auto" and not gpu_memory:
         dtype = "bfloat16" if cpu_has_bfloat16() else "float32"
     arguments: dict[str, Any] = {
         "dtype": dtype,
-        "generation_config": "vllm",  # The decoder stage has settled the checkpoint's defaults.
+        "generation_config": "vllm",  # The decoder stage has already applied the checkpoint's defaults.
         "max_model_len": -1,  # The model's context, or what the KV cache holds.
         "max_num_seqs": decoder.max_running,
         "enable_prefix_caching": True,
@@ -59,7 +60,7 @@ def engine_arguments(processor: Processor, gpu_memory: float, scratch: Path) -> 
 
 
 def _with_config(checkpoint: Path, config: dict[str, Any], folder: Path) -> Path:
-    """Links to the checkpoint's files, beside another config."""
+    """Fills `folder` with this config, and with links to the checkpoint's other files."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     for file in checkpoint.iterdir():
@@ -69,17 +70,18 @@ def _with_config(checkpoint: Path, config: dict[str, Any], folder: Path) -> Path
 
 
 def _memory(processor: Processor, gpu_memory: float, dtype: str) -> dict[str, Any]:
-    model, decoder, config = processor.model, processor.model.settings.decoder, processor.text_config
+    model = processor.model
+    decoder = processor.model.settings.decoder
+    config = processor.text_config
     arguments: dict[str, Any] = {}
     if gpu_memory:
         beside_encoder = model.has_encoder and model.settings.placement == "together"
         arguments["gpu_memory_utilization"] = round(gpu_memory * (0.7 if beside_encoder else 0.9), 3)
     if decoder.kv_cache_tokens or not gpu_memory:
-        # What one rank stores for a token.
+        # These sizes are of what one rank stores for a token.
         layers = -(-config.num_hidden_layers // decoder.pipeline_parallel)
-        heads = max(
-            (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) // decoder.tensor_parallel, 1
-        )
+        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        heads = max(kv_heads // decoder.tensor_parallel, 1)
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         token_bytes = layers * 2 * heads * width * (2 if dtype == "auto" else getattr(torch, dtype).itemsize)
         tokens = decoder.kv_cache_tokens or min(cpu_cache_tokens(token_bytes), decoder.max_running * processor.context)

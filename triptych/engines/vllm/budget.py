@@ -1,4 +1,4 @@
-"""A quantity that tasks hold shares of, first come, first served."""
+"""A weighted semaphore: tasks hold shares of a fixed size, and are admitted in order of arrival."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,14 +7,16 @@ from contextlib import asynccontextmanager
 
 class Budget:
     def __init__(self, size: int) -> None:
-        self._size, self._held = size, 0
-        self._line, self._freed = asyncio.Lock(), asyncio.Event()
+        self._size = size
+        self._held = 0
+        self._queue = asyncio.Lock()
+        self._freed = asyncio.Event()
 
     @asynccontextmanager
     async def hold(self, share: int) -> AsyncIterator[None]:
         """A share above the whole budget waits until it is alone."""
         if share:
-            async with self._line:
+            async with self._queue:
                 while self._held and self._held + share > self._size:
                     self._freed.clear()
                     await self._freed.wait()

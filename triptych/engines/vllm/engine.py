@@ -14,17 +14,20 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.exceptions import GracefulHTTPError, VLLMClientError
-from vllm.lora.request import LoRARequest
-from vllm.platforms import current_platform
-from vllm.usage.usage_lib import UsageContext
-from vllm.v1.engine.async_llm import AsyncLLM
 
 from triptych.engines.stream import Stream, merge_seconds
 from triptych.engines.vllm import requests
 from triptych.engines.vllm.arguments import engine_arguments
 from triptych.engines.vllm.budget import Budget
+from triptych.engines.vllm.internals import (
+    AsyncEngineArgs,
+    AsyncLLM,
+    GracefulHTTPError,
+    LoRARequest,
+    UsageContext,
+    VLLMClientError,
+    current_platform,
+)
 from triptych.engines.vllm.resume import generate_resumed
 from triptych.engines.vllm.stats import Steps, StepStats
 from triptych.errors import (
@@ -49,7 +52,8 @@ _AS_A_SERVER = UsageContext.OPENAI_API_SERVER
 
 class VllmEngine:
     def __init__(self, processor: Processor, gpu_memory: float) -> None:
-        self._on_gpu, device = bool(gpu_memory), "cuda" if gpu_memory else "cpu"
+        self._on_gpu = bool(gpu_memory)
+        device = "cuda" if gpu_memory else "cpu"
         _set_environment(self._on_gpu, processor.model.settings.decoder.ranks)
         self._folder = tempfile.TemporaryDirectory(prefix="triptych-vllm-")
         arguments = engine_arguments(processor, gpu_memory, Path(self._folder.name))
@@ -59,11 +63,15 @@ class VllmEngine:
             raise LoadError(f"vLLM refused its arguments: {error}") from error
         self._counts = dict.fromkeys(("queued", "cache_hits", "cache_lookups", "requests", "generated"), 0)
         self._steps = Steps()
-        self._vocabulary, self._active, self._closed = processor.vocabulary, 0, False
+        self._vocabulary = processor.vocabulary
+        self._num_active = 0
+        self._closed = False
         self._llm: Any = None
-        # vLLM keeps a row for each token of a prompt with media, outside its own share of the memory.
-        room = current_platform.get_device_total_memory() * gpu_memory / 20 if gpu_memory else 2**30
-        self._rows = Budget(int(room) // (processor.text_config.hidden_size * config.model_config.dtype.itemsize))
+        # For a prompt with media, vLLM keeps every token's embedding, outside its own share of the memory.
+        embedding_bytes = current_platform.get_device_total_memory() * gpu_memory / 20 if gpu_memory else 2**30
+        self._embedding_budget = Budget(
+            int(embedding_bytes) // (processor.text_config.hidden_size * config.model_config.dtype.itemsize)
+        )
         self._adapters = self._write_adapters(processor)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm-engine", daemon=True).start()
@@ -103,7 +111,7 @@ class VllmEngine:
             running.cancel()
 
     def stats(self) -> dict[str, int]:
-        return self._steps.effort.stats(self._counts)
+        return self._steps.load_estimator.stats(self._counts)
 
     def check_health(self) -> None:
         if self._closed or self._llm.errored:
@@ -115,7 +123,7 @@ class VllmEngine:
         self._closed = True
         if self._llm:
             self._llm.shutdown()
-        # A worker outlives a core that was killed, if it is stuck in a step.
+        # A worker that is stuck in a step outlives vLLM's engine core.
         for process in self._processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -126,10 +134,11 @@ class VllmEngine:
     def _write_adapters(self, processor: Processor) -> dict[str, LoRARequest]:
         adapters = [adapter for adapter in processor.model.adapters.values() if adapter.decoder_layers]
         base = None if processor.model.has_random_weights else processor.model.download()
-        return {
-            a.name: LoRARequest(a.name, number, str(write_decoder_part(a, base, Path(self._folder.name, str(number)))))
-            for number, a in enumerate(adapters, start=1)
-        }
+        lora_requests = {}
+        for number, adapter in enumerate(adapters, start=1):
+            folder = write_decoder_part(adapter, base, Path(self._folder.name, str(number)))
+            lora_requests[adapter.name] = LoRARequest(adapter.name, number, str(folder))
+        return lora_requests
 
     async def _start(self, config: Any) -> None:
         before = set(psutil.Process().children(recursive=True))
@@ -148,39 +157,45 @@ class VllmEngine:
     async def _run(
         self, stream: Stream, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: SamplingParams
     ) -> None:
-        queued, grammar, tokens, scores = len(prompt.token_ids), prompt.form.grammar, [], []
-        if not self._active:
-            self._steps.began = time.monotonic()
-        self._active += 1
+        queued = len(prompt.token_ids)
+        grammar = prompt.form.grammar
+        tokens = []
+        logprobs = []
+        if not self._num_active:
+            self._steps.started_at = time.monotonic()
+        self._num_active += 1
         self._counts["queued"] += queued
         self._counts["requests"] += 1
         try:
             async with (
-                self._rows.hold(queued if prompt.media else 0),
+                self._embedding_budget.hold(queued if prompt.media else 0),
                 aclosing(await self._submit(prompt, embeddings, sampling)) as outputs,
             ):
                 async for output in outputs:
-                    (new,), cached = output.outputs, output.num_cached_tokens or 0
+                    (new,) = output.outputs
+                    cached = output.num_cached_tokens or 0
                     if queued:
                         self._counts["cache_hits"] += cached
                         self._counts["cache_lookups"] += queued
-                        self._counts["queued"], queued = self._counts["queued"] - queued, 0
+                        self._counts["queued"] -= queued
+                        queued = 0
                     tokens += new.token_ids
                     self._counts["generated"] += len(new.token_ids)
-                    for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=False):
-                        scores.append(requests.scores(token, logprobs, sampling.logprobs or 0))
-                    if finish := new.finish_reason:
+                    for token, candidates in zip(new.token_ids, new.logprobs or (), strict=False):
+                        logprobs.append(requests.token_logprobs(token, candidates, sampling.logprobs or 0))
+                    finish = new.finish_reason
+                    if finish:
                         await self._check_end(finish, grammar, tokens)
-                    if finish or (new.token_ids and stream.is_due(merge_seconds(self._active, self._on_gpu))):
-                        stream.put(TokenChunk(tokens[stream.sent :], finish, cached, scores[stream.sent :]))
+                    if finish or (new.token_ids and stream.is_due(merge_seconds(self._num_active, self._on_gpu))):
+                        stream.put(TokenChunk(tokens[stream.sent :], finish, cached, logprobs[stream.sent :]))
         except Exception as error:
-            stream.put(self._explain(error))
+            stream.put(self._translate_error(error))
         finally:
-            self._active -= 1
+            self._num_active -= 1
             self._counts["queued"] -= queued
 
     async def _check_end(self, reason: str, grammar: str | None, tokens: list[int]) -> None:
-        """When its grammar fails, vLLM reports an error, or just ends the answer as if it were whole."""
+        """When its grammar fails, vLLM reports an error, or just ends the answer as if it were complete."""
         if grammar and reason == "error":
             raise grammar_failed()
         if grammar and reason == "stop" and not await asyncio.to_thread(self._vocabulary.accepts, grammar, tokens[:-1]):
@@ -196,7 +211,7 @@ class VllmEngine:
             rendered, params, uuid.uuid4().hex, lora_request=adapter, priority=int(sampling.background)
         )
 
-    def _explain(self, error: Exception) -> TriptychError:
+    def _translate_error(self, error: Exception) -> TriptychError:
         if isinstance(error, TriptychError):
             return error
         if isinstance(error, VLLMClientError):
@@ -214,7 +229,7 @@ class VllmEngine:
 
 
 def _set_environment(on_gpu: bool, ranks: int) -> None:
-    """vLLM's processes inherit it."""
+    """vLLM's child processes inherit these variables."""
     # This process has threads, which a fork would leave in a broken state.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     if not on_gpu:
@@ -223,7 +238,7 @@ def _set_environment(on_gpu: bool, ranks: int) -> None:
 
 
 def _is_resource_tracker(process: psutil.Process) -> bool:
-    """Python's own helper, which serves this whole process and ends with it."""
+    """The resource tracker is Python's own helper. It serves this whole process and ends with it."""
     try:
         return "resource_tracker" in " ".join(process.cmdline())
     except psutil.NoSuchProcess:

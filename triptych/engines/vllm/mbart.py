@@ -15,8 +15,11 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 class Layer(nn.Module):
     def __init__(self, vllm_config: Any, prefix: str) -> None:
         super().__init__()
-        config, quant = vllm_config.model_config.hf_config, vllm_config.quant_config
-        width, dim, inner = config.hidden_size, config.head_dim, config.intermediate_size
+        config = vllm_config.model_config.hf_config
+        quant = vllm_config.quant_config
+        width = config.hidden_size
+        dim = config.head_dim
+        inner = config.intermediate_size
 
         def named(name: str) -> dict[str, Any]:
             return {"quant_config": quant, "prefix": f"{prefix}.{name}"}
@@ -31,7 +34,8 @@ class Layer(nn.Module):
         self.widths = [qkv.num_heads * dim, qkv.num_kv_heads * dim, qkv.num_kv_heads * dim]
         self.fc1 = ColumnParallelLinear(width, inner, **named("fc1"))
         self.fc2 = RowParallelLinear(inner, width, **named("fc2"))
-        self.self_attn_layer_norm, self.final_layer_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.self_attn_layer_norm = nn.LayerNorm(width)
+        self.final_layer_norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
         qkv, _ = self.self_attn["qkv_proj"](self.self_attn_layer_norm(x))
@@ -48,7 +52,8 @@ class PrefixMBart(nn.Module):
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config
         self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
-        self.layernorm_embedding, self.layer_norm = nn.LayerNorm(config.hidden_size), nn.LayerNorm(config.hidden_size)
+        self.layernorm_embedding = nn.LayerNorm(config.hidden_size)
+        self.layer_norm = nn.LayerNorm(config.hidden_size)
         self.layers = nn.ModuleList(Layer(vllm_config, f"decoder.layers.{i}") for i in range(config.num_hidden_layers))
         self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size)
         if config.tie_word_embeddings:
@@ -75,15 +80,21 @@ class PrefixMBart(nn.Module):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """vLLM checks the names that this returns against the model's parameters."""
-        parameters, loaded = dict(self.named_parameters()), set()
-        unused = ("encoder.", "decoder.extra_", *["lm_head."] * self.config.tie_word_embeddings)
+        parameters = dict(self.named_parameters())
+        loaded = set()
+        unused: tuple[str, ...] = ("encoder.", "decoder.extra_")
+        if self.config.tie_word_embeddings:
+            unused += ("lm_head.",)
         for stored, tensor in weights:
             if stored.startswith(unused):
                 continue
-            name, shard = stored.removeprefix("decoder."), []
+            name = stored.removeprefix("decoder.")
+            shard = []
             for part in "qkv":
                 if f".{part}_proj." in name:
-                    name, shard = name.replace(f".{part}_proj.", ".qkv_proj."), [part]
-            getattr(parameters[name], "weight_loader", default_weight_loader)(parameters[name], tensor, *shard)
+                    name = name.replace(f".{part}_proj.", ".qkv_proj.")
+                    shard = [part]
+            weight_loader = getattr(parameters[name], "weight_loader", default_weight_loader)
+            weight_loader(parameters[name], tensor, *shard)
             loaded.add(name)
         return loaded

@@ -22,7 +22,7 @@ from vllm.sequence import IntermediateTensors
 from triptych.engines.vllm.mrope_input import ITEM_ROWS, MODALITY, dummy_input
 from triptych.models.registry import MROPE
 
-_NOT_THE_DECODERS = (*MROPE.encoder_prefixes, "talker.", "token2wav.")
+_OTHER_PREFIXES: tuple[str, ...] = (*MROPE.encoder_prefixes, "talker.", "token2wav.")
 
 
 class Info(BaseProcessingInfo):
@@ -68,9 +68,10 @@ class MRopeDecoder(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsLoRA, S
         self.config = config = vllm_config.model_config.hf_config
         if config.model_type == "glm4":
             self.packed_modules_mapping = self.packed_modules_mapping | {"gate_up_proj": ["gate_up_proj"]}
-        # Qwen3-VL's rows have further parts for the first layers. They wait here, at an address that graphs keep.
-        depth, most = config.row_width // config.hidden_size - 1, vllm_config.scheduler_config.max_num_batched_tokens
-        self.deeper = torch.zeros(depth, most, config.hidden_size)
+        # Qwen3-VL's rows also hold DeepStack features for its first layers. CUDA graphs need those at a fixed address.
+        depth = config.row_width // config.hidden_size - 1
+        max_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        self.deepstack = torch.zeros(depth, max_tokens, config.hidden_size)
         if depth:
             self.language_model = Qwen3LLMForCausalLM(vllm_config=vllm_config, prefix="language_model")
         else:
@@ -93,18 +94,19 @@ class MRopeDecoder(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsLoRA, S
         return torch.cat((positions, later.expand(3, -1)), dim=1), delta
 
     def embed_multimodal(self, rows: Iterable[Tensor], **_: Any) -> tuple[Tensor, ...]:
-        return tuple(each.to(self.deeper.device) for each in rows)
+        return tuple(each.to(self.deepstack.device) for each in rows)
 
     def embed_input_ids(
         self, input_ids: Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Any = None
     ) -> Tensor:
         x = self.language_model.embed_input_ids(input_ids)
-        if len(self.deeper):
-            self.deeper[:, : len(x)] = 0
+        if len(self.deepstack):
+            self.deepstack[:, : len(x)] = 0
         if multimodal_embeddings is not None and len(multimodal_embeddings):
-            places = is_multimodal.nonzero()[:, 0].to(x.device, non_blocking=True)
+            indices = is_multimodal.nonzero()[:, 0].to(x.device, non_blocking=True)
             parts = torch.cat(list(multimodal_embeddings)).to(x.dtype).unflatten(1, (-1, x.shape[1])).transpose(0, 1)
-            x[places], self.deeper[:, places] = parts[0], parts[1:]
+            x[indices] = parts[0]
+            self.deepstack[:, indices] = parts[1:]
         return x
 
     def forward(
@@ -115,18 +117,22 @@ class MRopeDecoder(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsLoRA, S
         inputs_embeds: Tensor | None = None,
         **_: Any,
     ) -> Any:
-        more = {}
-        if len(self.deeper) and get_pp_group().is_first_rank:
-            parts = enumerate(self.deeper[:, : positions.shape[-1]])
-            more["deepstack_input_embeds"] = IntermediateTensors({f"deepstack_input_embeds_{i}": p for i, p in parts})
+        extra_inputs = {}
+        if len(self.deepstack) and get_pp_group().is_first_rank:
+            parts = enumerate(self.deepstack[:, : positions.shape[-1]])
+            extra_inputs["deepstack_input_embeds"] = IntermediateTensors(
+                {f"deepstack_input_embeds_{i}": p for i, p in parts}
+            )
         return self.language_model.model(
-            input_ids, positions, intermediate_tensors, inputs_embeds=inputs_embeds, **more
+            input_ids, positions, intermediate_tensors, inputs_embeds=inputs_embeds, **extra_inputs
         )
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.language_model.compute_logits(hidden_states)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        unused = _NOT_THE_DECODERS + ("lm_head.",) * self.config.tie_word_embeddings
+        unused = _OTHER_PREFIXES
+        if self.config.tie_word_embeddings:
+            unused += ("lm_head.",)
         ours = ((name, tensor) for name, tensor in weights if not MROPE.rename(name).startswith(unused))
         return set(AutoWeightsLoader(self).load_weights(ours, mapper=self.hf_to_vllm_mapper))

@@ -1,13 +1,12 @@
-"""Our requests in vLLM's terms, and its scores in ours."""
+"""Converts our requests to vLLM's, and its logprobs to ours."""
 
 import asyncio
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
-from vllm.sampling_params import SamplingParams as VllmSamplingParams
 
+from triptych.engines.vllm.internals import RequestOutputKind, StructuredOutputsParams, VllmSamplingParams
 from triptych.engines.vllm.mrope_input import mrope_input
 from triptych.runtime.devices.transfer import to_tensor
 from triptych.types import Embeddings, Prompt, SamplingParams, TokenLogprobs
@@ -24,7 +23,7 @@ def engine_prompt(prompt: Prompt, embeddings: Sequence[Embeddings], dtype: torch
     if not prompt.media:
         return {"prompt_token_ids": prompt.token_ids}
     rows = [to_tensor(each).to(dtype) for each in embeddings]
-    # Zeros where there is text, because the prefix cache hashes every row.
+    # Text tokens get rows of zeros, because the prefix cache hashes every row.
     embeds = torch.zeros(len(prompt.token_ids), rows[0].shape[1], dtype=dtype)
     is_text = torch.ones(len(embeds), dtype=torch.bool)
     for span, values in zip(prompt.media, rows, strict=True):
@@ -54,7 +53,7 @@ def sampling_params(sampling: SamplingParams, grammar: str | None) -> VllmSampli
     )
 
 
-def scores(token: int, logprobs: dict[int, Any], count: int) -> TokenLogprobs:
+def token_logprobs(token: int, logprobs: dict[int, Any], count: int) -> TokenLogprobs:
     """vLLM lists the chosen token among the best, wherever it ranks."""
     ranked = sorted(((other, entry.logprob) for other, entry in logprobs.items()), key=lambda pair: -pair[1])
     return TokenLogprobs(logprobs[token].logprob, ranked[:count])

@@ -14,7 +14,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def allocate(build: Callable[[], M], device: Device) -> M:
-    """Buffers keep their values and dtypes. So do the dtypes of a layer that `keeps_float32`."""
+    """Buffers keep their values and dtypes. A layer that sets `keeps_float32` gets float32 parameters."""
     with register_module_parameter_registration_hook(_on_meta):
         network = build()
     if not device.is_gpu:
@@ -27,5 +27,5 @@ def allocate(build: Callable[[], M], device: Device) -> M:
 
 
 def _on_meta(_layer: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-    """It takes the parameter's place before the layer initialises it."""
+    """Moves a new parameter to the meta device, so that the layer's initialisation of it costs nothing."""
     return nn.Parameter(parameter.data.to("meta"), requires_grad=False)

@@ -1,4 +1,4 @@
-"""From a `source` to a pinned revision and a local folder. No code from a checkpoint is fetched or run."""
+"""Resolves a model's `source` to a pinned revision and a local folder. No code from a checkpoint is fetched or run."""
 
 import hashlib
 import json
@@ -118,7 +118,7 @@ def resolve(
 ) -> Checkpoint:
     """Pin `source`, so that replicas which start days apart load the same files.
 
-    The hub's client tries an unreachable hub again for half a minute. Unless `patient`, only the cache is read then.
+    The hub's client tries an unreachable hub again for half a minute. Without `patient`, the cache is read at once.
     """
     folder = Path(source).expanduser()
     if folder.is_dir():

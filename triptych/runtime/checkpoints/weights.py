@@ -1,4 +1,4 @@
-"""Fill a stage's tensors from safetensors files or from a seed."""
+"""Fills a network's tensors from safetensors files, or with random weights."""
 
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -15,7 +15,7 @@ from triptych.runtime.linear import MergedLinear
 
 
 def slots(module: nn.Module, rename: Callable[[str], str]) -> dict[str, Tensor]:
-    """Where each of a checkpoint's tensors goes. A `MergedLinear` layer has a slot for each of its parts."""
+    """Maps each name in a checkpoint to the tensor that it fills. A `MergedLinear` has a slot for each part."""
     return {rename(name): tensor for name, tensor in _slots(module)}
 
 
@@ -38,7 +38,7 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def open_tensors(folder: Path, rename: Callable[[str], str]) -> dict[str, Any]:
-    """Each tensor, unread, under its name as `rename` spells it."""
+    """Returns a lazy slice of each tensor in the folder, under the name that `rename` gives it."""
     try:
         files = [safe_open(path, "pt") for path in _weight_files(folder)]
     except (OSError, SafetensorError) as error:
@@ -57,7 +57,7 @@ def load(stored: dict[str, Any], targets: dict[str, Tensor], skip: Callable[[str
 
 
 def seed(targets: dict[str, Tensor]) -> None:
-    """Seed each tensor by its name, at a scale that keeps activations near 1, so that timings are realistic."""
+    """Fills each tensor at random, with its name as the seed. Activations stay near 1, so timings are realistic."""
     for name, target in targets.items():
         generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode()))
         if target.dim() > 1:

@@ -1,7 +1,8 @@
 """Sharing one machine's cores among stages.
 
 OpenMP threads spin while they wait for each other. When two stages each run a thread on every core, a thread spins
-for a partner that the system has set aside, and both stages crawl. So on a small machine they compute in turns.
+for a partner that the system has descheduled, and both stages crawl. So on a small machine, stages hold a lock while
+they compute.
 """
 
 import fcntl
@@ -13,12 +14,12 @@ from pathlib import Path
 
 import psutil
 
-# Small models gain little from more.
-_MOST_THREADS = 8
+# Small models gain little from more threads.
+_MAX_THREADS = 8
 
 
 def usable_cores() -> int:
-    """Physical cores, within what this process and its container may use."""
+    """Counts the physical cores that this process and its container may use."""
     limits = [psutil.cpu_count(logical=False) or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -29,7 +30,7 @@ def usable_cores() -> int:
 
 
 def stage_threads() -> int:
-    return min(usable_cores(), _MOST_THREADS)
+    return min(usable_cores(), _MAX_THREADS)
 
 
 def must_share_cores() -> bool:
@@ -37,11 +38,14 @@ def must_share_cores() -> bool:
 
 
 def set_idle_priority(processes: Iterable[psutil.Process]) -> None:
-    """For processes that cannot take turns: they get the cores when no stage wants them."""
+    """Gives the cores to these processes only when no stage wants them. It is for those that cannot hold the lock."""
+    if sys.platform != "linux":
+        return
     # A nice value would not do, because Ray's workers have one of 15 by default. Each thread has a policy of its own.
-    for thread in [thread for process in processes for thread in process.threads()] if sys.platform == "linux" else []:
-        with suppress(ProcessLookupError):
-            os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
+    for process in processes:
+        for thread in process.threads():
+            with suppress(ProcessLookupError):
+                os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
 
 
 class CoreLock:
@@ -53,7 +57,7 @@ class CoreLock:
 
     @contextmanager
     def take(self) -> Iterator[None]:
-        # Whoever waits for the cores holds the queue, so that a stage cannot take two turns in a row past it.
+        # A waiting stage holds the queue's lock, so the running stage cannot take the cores again ahead of it.
         fcntl.flock(self._queue, fcntl.LOCK_EX)
         fcntl.flock(self._cores, fcntl.LOCK_EX)
         fcntl.flock(self._queue, fcntl.LOCK_UN)

@@ -11,7 +11,7 @@ import torch
 from torch import device as TorchDevice
 from torch import dtype as TorchDType
 
-from triptych.runtime import kernels
+from triptych.runtime import kernels, torch_private
 from triptych.runtime.devices.cores import CoreLock, must_share_cores, stage_threads, usable_cores
 from triptych.runtime.devices.ranks import Ranks
 from triptych.settings import MIB, DType
@@ -22,10 +22,10 @@ _CUDA_OVERHEAD = 2**30
 
 @dataclass(frozen=True)
 class Device:
-    """Hold `turn()` around each unit of work. `memory` is the bytes that the process may allocate on a GPU.
+    """Hold `compute_lock()` around each unit of work. `memory` is the bytes that the process may allocate on a GPU.
 
     If a network is sharded, `ranks` are the processes that hold its parts. With `fixed_point`, linear layers and a
-    tower's attention multiply in 16-bit integers, and `dtype` is that of all else.
+    vision encoder's attention use int16 matmuls, and everything else uses `dtype`.
     """
 
     torch: TorchDevice
@@ -37,13 +37,15 @@ class Device:
 
     @property
     def is_gpu(self) -> bool:
-        """Whether it has CUDA."""
+        """Whether this is a CUDA device. Apple's GPUs do not count."""
         return self.torch.type == "cuda"
 
     @property
     def runtime_info(self) -> dict[str, str]:
-        runtime_info = {"device": self.torch.type, "dtype": str(self.dtype).removeprefix("torch.")}
-        return runtime_info | {"products": "int16"} if self.fixed_point else runtime_info
+        info = {"device": self.torch.type, "dtype": str(self.dtype).removeprefix("torch.")}
+        if self.fixed_point:
+            info["products"] = "int16"
+        return info
 
 
 def finds_gpu() -> bool:
@@ -54,28 +56,31 @@ def claim(stage: str, dtype: DType, gpu_memory: float, lock_folder: Path) -> Dev
     """Take `gpu_memory` of the visible GPU, or with 0 the CPU. Stages with one `lock_folder` share its cores."""
     torch.set_num_threads(stage_threads())
     if not gpu_memory:
-        _keep_freed_memory()
-        compute_lock = CoreLock(lock_folder).take if must_share_cores() else nullcontext
-        # Only AMX multiplies bfloat16 faster than vectors multiply int16, which rounds far less.
-        fixed = dtype == "auto" and stage in ("encoder", "decoder") and not cpu_has_amx() and has_fixed_point()
-        # A tower is bound by arithmetic, and emulated bfloat16 is several times slower than float32. A decoder is
-        # bound by reading its weights, and a compiled kernel can widen them as it goes.
-        narrow = (cpu_has_bfloat16() and not fixed) or (stage == "decoder" and kernels.HAS_CPU_KERNELS)
-        return Device(
-            torch.device("cpu"), _choose(dtype, narrow, torch.float32), compute_lock=compute_lock, fixed_point=fixed
-        )
+        return _claim_cpu(stage, dtype, lock_folder)
     if not torch.cuda.is_available():
         # Ray counts Apple's GPU as one. It shares the machine's memory, and runs what a CPU without kernels runs.
-        return Device(torch.device("mps"), _choose(dtype, True, torch.float32))
+        return Device(torch.device("mps"), _choose_dtype(dtype, True, torch.float32))
     total = torch.cuda.get_device_properties(0).total_memory
     memory = max(int(total * gpu_memory) - _CUDA_OVERHEAD, int(total * gpu_memory) // 2)
     torch.cuda.set_per_process_memory_fraction(memory / total)
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    return Device(torch.device("cuda", 0), _choose(dtype, has_bfloat16, torch.float16), memory)
+    return Device(torch.device("cuda", 0), _choose_dtype(dtype, has_bfloat16, torch.float16), memory)
+
+
+def _claim_cpu(stage: str, dtype: DType, lock_folder: Path) -> Device:
+    _keep_freed_memory()
+    compute_lock = CoreLock(lock_folder).take if must_share_cores() else nullcontext
+    # Without AMX, matmuls in int16 are faster than in bfloat16, and they round far less.
+    int16 = dtype == "auto" and stage in ("encoder", "decoder") and not cpu_has_amx() and kernels.has_int16_kernels()
+    # A vision encoder is bound by arithmetic, and emulated bfloat16 is several times slower than float32. A decoder
+    # is bound by reading its weights, which a CPU kernel can convert to float32 as it goes.
+    bfloat16 = (cpu_has_bfloat16() and not int16) or (stage == "decoder" and kernels.HAS_CPU_KERNELS)
+    chosen = _choose_dtype(dtype, bfloat16, torch.float32)
+    return Device(torch.device("cpu"), chosen, compute_lock=compute_lock, fixed_point=int16)
 
 
 def claim_rank(ranks: Ranks, stage: str, dtype: DType, gpu_memory: float, lock_folder: Path) -> Device:
-    """`claim`, for one of several ranks. They compute at the same time, so on a CPU they divide its threads."""
+    """Like `claim`, for one of several ranks. They compute at the same time, so on a CPU they divide its threads."""
     device = replace(claim(stage, dtype, gpu_memory, lock_folder), ranks=ranks)
     torch.set_num_threads(max(stage_threads() // ranks.size, 1))
     return device
@@ -83,7 +88,7 @@ def claim_rank(ranks: Ranks, stage: str, dtype: DType, gpu_memory: float, lock_f
 
 @contextmanager
 def loading_threads() -> Iterator[None]:
-    """Stages load at the same time, without turns. On very few cores, a second thread would mostly spin."""
+    """Stages load at the same time, without the lock. On very few cores, a second thread would mostly spin."""
     threads = torch.get_num_threads()
     torch.set_num_threads(threads if usable_cores() > 4 else 1)
     try:
@@ -92,7 +97,7 @@ def loading_threads() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _choose(dtype: DType, has_bfloat16: bool, otherwise: torch.dtype) -> torch.dtype:
+def _choose_dtype(dtype: DType, has_bfloat16: bool, otherwise: torch.dtype) -> torch.dtype:
     if dtype == "auto":
         return torch.bfloat16 if has_bfloat16 else otherwise
     return getattr(torch, dtype)
@@ -104,23 +109,15 @@ def cpu_cache_tokens(token_bytes: int) -> int:
 
 
 def cpu_has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return torch_private.has_avx512_bf16() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def cpu_has_amx() -> bool:
-    return cpu_has_bfloat16() and torch.cpu._is_amx_tile_supported()
-
-
-def has_fixed_point() -> bool:
-    if not kernels.HAS_CPU_KERNELS:
-        return False
-    from triptych.runtime.kernels.cpu.int16_matmul import HAS_AVX2
-
-    return HAS_AVX2
+    return cpu_has_bfloat16() and torch_private.has_amx()
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, so each activation would have to fault its pages in anew."""
+    """By default glibc returns large allocations to the system at once, so each activation would page-fault anew."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 128 * 2**20)

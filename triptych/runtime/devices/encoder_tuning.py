@@ -1,4 +1,4 @@
-"""Speed-ups that are applied to a loaded tower from outside."""
+"""Speed-ups that are applied to a loaded vision encoder from outside."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from triptych.runtime import torch_private
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.tuning import pack_linears
 
@@ -20,68 +21,72 @@ _FASTEST_FIRST = [
 
 
 class GeluLinear(nn.Module):
-    """A linear layer and GELU's tanh form, which cuBLAS applies before it writes the product."""
+    """A linear layer and GELU's tanh approximation, which cuBLAS fuses into the matmul."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.linear = linear
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = torch._addmm_activation(self.linear.bias, x.flatten(0, -2), self.linear.weight.T, use_gelu=True)
+        rows = torch_private.linear_gelu(x.flatten(0, -2), self.linear.weight, self.linear.bias)
         return rows.unflatten(0, x.shape[:-1])
 
 
-def tune_encoder(tower: nn.Module, device: Device) -> None:
-    """A transformers tower also gets faster attention. It must attend without a mask."""
+def tune_encoder(encoder: nn.Module, device: Device) -> None:
+    """Speeds up the linear layers. An encoder from transformers also gets faster attention, which takes no mask."""
     from transformers import AttentionInterface
 
-    pack_linears(tower, device, rows=1024)
-    for mlp in list(tower.modules()):
-        # Patches are read off a convolution's output channel by channel, and each residual sum would keep that order.
-        if type(mlp).__name__.endswith("VisionEmbeddings"):
-            mlp.register_forward_hook(lambda _layer, _inputs, rows: rows.contiguous())
-        _fuse_gelu(mlp, device)
-    attention = _fixed_attention if device.fixed_point else _tower_attention
-    AttentionInterface.register(name := f"triptych{attention.__name__}", attention)
-    for module in tower.children():
+    pack_linears(encoder, device, rows=1024)
+    for module in list(encoder.modules()):
+        # Patch embeddings leave their convolution in channel-major order, which each residual sum would keep.
+        if type(module).__name__.endswith("VisionEmbeddings"):
+            module.register_forward_hook(lambda _layer, _inputs, rows: rows.contiguous())
+        _fuse_gelu(module, device)
+    attention = _int16_attention if device.fixed_point else _float_attention
+    name = f"triptych{attention.__name__}"
+    AttentionInterface.register(name, attention)
+    for module in encoder.children():
         if hasattr(module, "set_attn_implementation"):
             module.config._attn_implementation = name  # type: ignore[union-attr]
 
 
 def _fuse_gelu(mlp: Any, device: Device) -> None:
-    first, activation = getattr(mlp, "fc1", None), getattr(mlp, "activation_fn", None)
+    first = getattr(mlp, "fc1", None)
+    activation = getattr(mlp, "activation_fn", None)
     if type(activation).__name__ != "GELUTanh" and getattr(activation, "approximate", "") != "tanh":
         return
     if hasattr(first, "gelu"):
-        mlp.fc1.gelu, mlp.activation_fn = True, nn.Identity()
+        mlp.fc1.gelu = True
+        mlp.activation_fn = nn.Identity()
     elif device.is_gpu and isinstance(first, nn.Linear) and first.bias is not None:
-        mlp.fc1, mlp.activation_fn = GeluLinear(first), nn.Identity()
+        mlp.fc1 = GeluLinear(first)
+        mlp.activation_fn = nn.Identity()
 
 
 def fastest_attention() -> AbstractContextManager[None]:
     return sdpa_kernel(_FASTEST_FIRST, set_priority=True)
 
 
-def _tower_attention(
+def _float_attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, *, scaling: float, **unused: Any
 ) -> tuple[Tensor, None]:
-    """[batch, heads, tokens, dim] in, [batch, tokens, heads, dim] out."""
+    """Takes [batch, heads, tokens, dim], and returns [batch, tokens, heads, dim]."""
     if q.device.type == "cpu" and q.dtype == torch.bfloat16 and 256 < q.shape[2] <= 2048:
-        # Plain products are twice as fast as SDPA here, as long as one head's scores stay in the cache.
+        # Plain matmuls are twice as fast as SDPA here, as long as one head's scores stay in the cache.
         out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], q.shape[3])
         q = q * scaling
-        for piece in range(q.shape[0]):
+        for image in range(q.shape[0]):
             for head in range(q.shape[1]):
-                out[piece, :, head] = (q[piece, head] @ k[piece, head].T).softmax(-1) @ v[piece, head]
+                out[image, :, head] = (q[image, head] @ k[image, head].T).softmax(-1) @ v[image, head]
         return out, None
     return F.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2), None
 
 
-def _fixed_attention(
+def _int16_attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, *, scaling: float, **unused: Any
 ) -> tuple[Tensor, None]:
-    from triptych.runtime.kernels.cpu.int16_attention import attend_all, fits
+    from triptych.runtime.kernels.cpu.int16_attention import attend_int16, supports
 
-    if not fits(q, k):
-        return _tower_attention(module, q, k, v, None, scaling=scaling)
-    return attend_all(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scaling), None
+    if not supports(q, k):
+        return _float_attention(module, q, k, v, None, scaling=scaling)
+    return attend_int16(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scaling), None

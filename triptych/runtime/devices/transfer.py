@@ -1,10 +1,20 @@
-"""Embeddings between torch and the form in which they travel."""
+"""Copies between the host and a device, and between tensors and the `Embeddings` that pass among stages."""
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from triptych.types import Embeddings
+
+
+def upload(values: ArrayLike, device: torch.device, dtype: type = np.int64) -> Tensor:
+    return upload_tensor(torch.from_numpy(np.asarray(values, dtype)), device)
+
+
+def upload_tensor(values: Tensor, device: torch.device) -> Tensor:
+    """With CUDA, the copy does not wait for the work that is queued on the GPU."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
 def to_embeddings(rows: Tensor) -> Embeddings:
@@ -15,10 +25,10 @@ def to_embeddings(rows: Tensor) -> Embeddings:
 
 
 def to_device(embeddings: Embeddings, device: torch.device) -> Tensor:
-    """Straight from where they lie, with no copy on the way."""
+    """Copies the embeddings straight to the device, with no copy on the host first."""
     return torch.tensor(embeddings.data, device=device).view(getattr(torch, embeddings.dtype))
 
 
 def to_tensor(embeddings: Embeddings, rows: slice | np.ndarray = slice(None)) -> Tensor:
-    """A copy, because arrays in shared memory are read-only."""
+    """Returns a copy, because arrays in shared memory are read-only."""
     return torch.from_numpy(embeddings.data[rows].copy()).view(getattr(torch, embeddings.dtype))

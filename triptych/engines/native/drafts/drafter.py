@@ -1,4 +1,4 @@
-"""What a drafter is, and how it keeps score."""
+"""The drafters' protocol, and their record of how often guesses are accepted."""
 
 from collections.abc import Hashable
 from typing import Protocol
@@ -10,17 +10,17 @@ from triptych.engines.native.request import Request
 
 class Drafter(Protocol):
     taps: tuple[int, ...]
-    """The layers whose inputs it reads. They come as further columns of `hidden`."""
+    """The layers whose inputs the drafter reads (vLLM's auxiliary hidden states). They are more columns of `hidden`."""
 
-    def propose(self, requests: list[Request], hidden: Tensor, rows: list[int], floor: float) -> list[list[int]]:
-        """For each request, the tokens that may follow. `hidden[rows]` are the states that chose their last tokens.
+    def propose(self, requests: list[Request], hidden: Tensor, rows: list[int], min_chance: float) -> list[list[int]]:
+        """Returns each request's draft. `hidden[rows]` are the states from which their last tokens were sampled.
 
-        A token is worth its cost only if its chance of being accepted is above `floor`.
+        A token is worth its cost only if its chance of being accepted is above `min_chance`.
         """
 
 
-class Odds:
-    """How often guesses of each kind have been right lately."""
+class AcceptanceRates:
+    """A moving average of how often guesses of each kind have been right."""
 
     def __init__(self) -> None:
         self._tallies: dict[Hashable, tuple[float, float]] = {}
@@ -29,6 +29,6 @@ class Odds:
         right, tried = self._tallies.get(kind, (0, 0))
         return (right + 2 * prior) / (tried + 2)
 
-    def note(self, kind: Hashable, was_right: bool) -> None:
+    def record(self, kind: Hashable, was_right: bool) -> None:
         right, tried = self._tallies.get(kind, (0, 0))
         self._tallies[kind] = right * 0.97 + was_right, tried * 0.97 + 1

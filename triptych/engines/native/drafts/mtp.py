@@ -1,14 +1,14 @@
-"""Drafts from a network's own head for the token after next."""
+"""Drafts from the network's own multi-token prediction (MTP) head."""
 
 import torch
 from torch import Tensor
 
-from triptych.engines.native.batch import upload
-from triptych.engines.native.drafts.drafter import Odds
+from triptych.engines.native.drafts.drafter import AcceptanceRates
 from triptych.engines.native.request import Request
 from triptych.models.network import Network
+from triptych.runtime.devices.transfer import upload
 
-# The head costs a product with the whole vocabulary, so while it does not pay it only runs now and then, for its score.
+# The head costs a matmul with the whole vocabulary. While it does not pay, it runs this rarely, to update its rate.
 _PROBE_EVERY = 16
 
 
@@ -16,16 +16,19 @@ class MtpDrafter:
     taps: tuple[int, ...] = ()
 
     def __init__(self, network: Network) -> None:
-        self._network, self._odds, self._steps = network, Odds(), 0
-        self._guesses: list[tuple[Request, int, int]] = []  # with the place and the token
+        self._network = network
+        self._rates = AcceptanceRates()
+        self._steps = 0
+        self._guesses: list[tuple[Request, int, int]] = []  # each with its index in the sequence, and its token
 
     @torch.inference_mode()
-    def propose(self, requests: list[Request], hidden: Tensor, rows: list[int], floor: float) -> list[list[int]]:
-        for request, place, token in self._guesses:
-            if place < len(request.tokens):
-                self._odds.note("next", request.tokens[place] == token)
-        self._guesses, self._steps = [], self._steps + 1
-        pays = self._odds.chance("next", 0.7) > max(floor, 0.3)
+    def propose(self, requests: list[Request], hidden: Tensor, rows: list[int], min_chance: float) -> list[list[int]]:
+        for request, index, token in self._guesses:
+            if index < len(request.tokens):
+                self._rates.record("next", request.tokens[index] == token)
+        self._guesses = []
+        self._steps += 1
+        pays = self._rates.chance("next", 0.7) > max(min_chance, 0.3)
         if pays or self._steps % _PROBE_EVERY == 0:
             states = hidden[upload(rows, hidden.device), : self._network.config.hidden_size]
             logits = self._network.predict_next(states, upload([r.tokens[-1] for r in requests], hidden.device))

@@ -1,4 +1,4 @@
-"""Two steps of a float32 matrix product in vector registers: transposing a factor, and a tile of the result."""
+"""Two steps of a float32 matmul in vector registers: transposing an operand, and computing one output tile."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ from numba.extending import intrinsic
 
 from triptych.runtime.kernels.cpu.intrinsics import (
     OPTIONS,
-    each_case,
+    emit_broadcast,
     emit_call,
-    emit_spread,
     f32,
     pointer,
+    tile_intrinsic,
+    to_f32,
     wide_vectors,
-    widen,
 )
 
 # A tile nearly fills the registers.
@@ -34,15 +34,15 @@ def transpose(source: int, stride: int, count: int, target: int, target_stride: 
         _transpose(source + first * size, stride, target + first * target_stride, target_stride, like)
     for i in range(count // step * step, count):
         for lane in range(LANES):
-            pointer(target + i * target_stride, f32(0))[lane] = widen(pointer(source + lane * stride, like)[i])
+            pointer(target + i * target_stride, f32(0))[lane] = to_f32(pointer(source + lane * stride, like)[i])
 
 
 @intrinsic
 def _transpose(typing: Any, source: Any, stride: Any, target: Any, target_stride: Any, like: Any) -> Any:
-    """A square of 32-bit words, each of which is a float32 or two bfloat16."""
+    """Transposes a square of 32-bit words, each of which is a float32 or two bfloat16."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        rows = [builder.load(_at(builder, args[0], args[1], row, _WORDS), align=2) for row in range(LANES)]
+        rows = [builder.load(_row_pointer(builder, args[0], args[1], row, _WORDS), align=2) for row in range(LANES)]
         # Each round swaps the off-diagonal quarters of all squares of one size.
         for side in (1 << bit for bit in range(LANES.bit_length() - 1)):
             upper = [LANES + lane - side if lane & side else lane for lane in range(LANES)]
@@ -54,50 +54,43 @@ def _transpose(typing: Any, source: Any, stride: Any, target: Any, target_stride
             shift, high = _WORDS([16] * LANES), _WORDS([-(2**16)] * LANES)
             rows = [half for row in rows for half in (builder.shl(row, shift), builder.and_(row, high))]
         for number, row in enumerate(rows):
-            builder.store(row, _at(builder, args[2], args[3], number, _WORDS), align=4)
+            builder.store(row, _row_pointer(builder, args[2], args[3], number, _WORDS), align=4)
 
     return types.void(*[types.int64] * 4, like), emit
 
 
 @njit(**OPTIONS)
-def multiply(c: Any, a: Any, b: Any, rows: int, steps: int, add: bool) -> None:
+def matmul_tile(c: Any, a: Any, b: Any, rows: int, depth: int, add: bool) -> None:
     """c = a @ b, or with `add` c += a @ b, for up to ROWS rows of COLUMNS. Each is an address and its stride."""
     wide_vectors()
-    _multiply(rows, steps, int(add), *c, *a, *b)
-
-
-@intrinsic
-def _multiply(typing: Any, *given: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        rows, *rest = cgutils.unpack_tuple(builder, args[0])
-        for count in each_case(builder, rows, ROWS):
-            _emit_tile(builder, count, *rest)
-
-    return types.void(types.StarArgTuple.from_types(given)), emit
+    _matmul_tile(rows, depth, int(add), *c, *a, *b)
 
 
 def _emit_tile(
-    builder: Any, rows: int, steps: Any, add: Any, c: Any, c_stride: Any, a: Any, a_stride: Any, b: Any, b_stride: Any
+    builder: Any, rows: int, depth: Any, add: Any, c: Any, c_stride: Any, a: Any, a_stride: Any, b: Any, b_stride: Any
 ) -> None:
     def vectors(start: Any) -> list[Any]:
         return [builder.gep(start, [_I64(number)]) for number in range(_VECTORS)]
 
-    places = [place for row in range(rows) for place in vectors(_at(builder, c, c_stride, row, _FLOATS))]
-    sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in places]
+    pointers = [at for row in range(rows) for at in vectors(_row_pointer(builder, c, c_stride, row, _FLOATS))]
+    sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in pointers]
     with builder.if_then(cgutils.is_true(builder, add)):
-        for total, place in zip(sums, places, strict=True):
-            builder.store(builder.load(place, align=4), total)
-    with cgutils.for_range(builder, steps) as loop:
-        lanes = [builder.load(place, align=4) for place in vectors(_at(builder, b, b_stride, loop.index, _FLOATS))]
+        for total, at in zip(sums, pointers, strict=True):
+            builder.store(builder.load(at, align=4), total)
+    with cgutils.for_range(builder, depth) as loop:
+        lanes = [builder.load(at, align=4) for at in vectors(_row_pointer(builder, b, b_stride, loop.index, _FLOATS))]
         for row in range(rows):
-            one = builder.load(builder.gep(_at(builder, a, a_stride, row, ir.FloatType()), [loop.index]))
+            one = builder.load(builder.gep(_row_pointer(builder, a, a_stride, row, ir.FloatType()), [loop.index]))
             for total, each in zip(sums[row * _VECTORS :], lanes, strict=False):
-                terms = emit_spread(builder, one, LANES), each, builder.load(total)
+                terms = emit_broadcast(builder, one, LANES), each, builder.load(total)
                 builder.store(emit_call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *terms), total)
-    for total, place in zip(sums, places, strict=True):
-        builder.store(builder.load(total), place, align=4)
+    for total, at in zip(sums, pointers, strict=True):
+        builder.store(builder.load(total), at, align=4)
 
 
-def _at(builder: Any, start: Any, stride: Any, row: Any, kind: Any) -> Any:
+def _row_pointer(builder: Any, start: Any, stride: Any, row: Any, element_type: Any) -> Any:
     offset = builder.mul(stride, _I64(row) if isinstance(row, int) else row)
-    return builder.bitcast(builder.gep(builder.inttoptr(start, cgutils.voidptr_t), [offset]), kind.as_pointer())
+    return builder.bitcast(builder.gep(builder.inttoptr(start, cgutils.voidptr_t), [offset]), element_type.as_pointer())
+
+
+_matmul_tile = tile_intrinsic(_emit_tile, ROWS)

@@ -1,6 +1,6 @@
-"""What the compiled kernels are built from: raw memory, bfloat16, and pieces of vector code."""
+"""Building blocks of the CPU kernels: raw memory, bfloat16, and pieces of LLVM vector code."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+# A kernel's `like` is a scalar whose type says how elements are stored. Numba lacks bfloat16, so that is uint16.
 LIKE = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
 OPTIONS: dict[str, Any] = {"cache": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 _I32 = ir.IntType(32)
@@ -26,7 +27,7 @@ def aligned(count: int, dtype: Any) -> np.ndarray:
 
 @njit(inline="always")
 def address(array: np.ndarray, index: int) -> Any:
-    """Of an element, counted as if the array were flat. `keep` the array for as long as this is in use."""
+    """Returns the address of an element of the flattened array. `keep_alive` the array while it is in use."""
     return np.int64(array.ctypes.data) + index * array.itemsize
 
 
@@ -38,7 +39,7 @@ def wide_vectors(typing: Any) -> Any:
 
 
 @intrinsic
-def keep(typing: Any, arrays: Any) -> Any:
+def keep_alive(typing: Any, arrays: Any) -> Any:
     """Numba frees an array after its last use, and the use of its address does not count."""
     return types.void(arrays), lambda *_: None
 
@@ -52,7 +53,7 @@ def pointer(typing: Any, address: Any, like: Any) -> Any:
 
 
 @intrinsic
-def widen(typing: Any, value: Any) -> Any:
+def to_f32(typing: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if value == types.float32:
             return args[0]
@@ -62,7 +63,7 @@ def widen(typing: Any, value: Any) -> Any:
 
 
 @intrinsic
-def narrow(typing: Any, value: Any, like: Any) -> Any:
+def from_f32(typing: Any, value: Any, like: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if like == types.float32:
             return args[0]
@@ -76,13 +77,13 @@ def narrow(typing: Any, value: Any, like: Any) -> Any:
 
 @njit(inline="always")
 def exp_below_zero(x: Any) -> Any:
-    """For x up to 0. Unlike the C library's, it vectorises."""
+    """Computes exp(x) for x <= 0. Unlike the C library's exp, it vectorises."""
     power = (x if x > f32(-80) else f32(-80)) * f32(1.4426950408889634)
-    whole = np.floor(power + f32(0.5))
-    r = (power - whole) * f32(0.6931471805599453)
+    exponent = np.floor(power + f32(0.5))
+    r = (power - exponent) * f32(0.6931471805599453)
     series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
     series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
-    return series * widen(np.uint16((np.int32(whole) + 127) << 7))
+    return series * to_f32(np.uint16((np.int32(exponent) + 127) << 7))
 
 
 @njit(inline="always")
@@ -92,8 +93,8 @@ def sigmoid(x: Any) -> Any:
 
 
 @intrinsic
-def _larger(typing: Any, a: Any, b: Any) -> Any:
-    """Numba's `max` minds NaN, and so does not vectorise."""
+def _fast_max(typing: Any, a: Any, b: Any) -> Any:
+    """Numba's `max` handles NaN, and so does not vectorise."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         result = emit_call(builder, "llvm.maxnum.f32", ir.FloatType(), *args)
@@ -104,10 +105,11 @@ def _larger(typing: Any, a: Any, b: Any) -> Any:
 
 
 @njit(inline="always")
-def greatest(at: int, count: int) -> Any:
-    values, peak = pointer(at, f32(0)), f32(-1e30)
+def row_max(at: int, count: int) -> Any:
+    values = pointer(at, f32(0))
+    peak = f32(-1e30)
     for i in range(count):
-        peak = _larger(peak, values[i])
+        peak = _fast_max(peak, values[i])
     return peak
 
 
@@ -121,35 +123,48 @@ def fill(at: int, count: int, value: float) -> None:
 
 @intrinsic
 def prefetch(typing: Any, at: Any) -> Any:
-    """Starts to load a line into the second cache. The address need not be valid."""
+    """Starts to load a line into the L2 cache. The address need not be valid."""
     return types.void(types.int64), lambda _, builder, __, args: emit_prefetch(
         builder, builder.inttoptr(args[0], cgutils.voidptr_t), 2
     )
 
 
 def emit_prefetch(builder: Any, place: Any, locality: int) -> None:
-    """A `locality` of 3 is the nearest cache, and 2 the second."""
+    """A `locality` of 3 means the L1 cache, and 2 the L2 cache."""
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(locality), _I32(1))
 
 
 def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+    function_type = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args)
 
 
-def emit_spread(builder: Any, value: Any, lanes: int) -> Any:
+def emit_broadcast(builder: Any, value: Any, lanes: int) -> Any:
     blank = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
     first = ir.Constant(ir.VectorType(_I32, lanes), None)
     return builder.shuffle_vector(builder.insert_element(blank, value, _I32(0)), blank, first)
 
 
-def each_case(builder: Any, value: Any, most: int) -> Iterator[int]:
-    """What is emitted for each number from 1 to `most` runs when `value` is that number."""
-    end = builder.append_basic_block()
-    switch = builder.switch(value, end)
-    for number in range(1, most + 1):
-        switch.add_case(value.type(number), case := builder.append_basic_block())
-        builder.position_at_end(case)
-        yield number
-        builder.branch(end)
-    builder.position_at_end(end)
+def tile_intrinsic(emit_tile: Callable[..., None], max_rows: int) -> Any:
+    """Returns a function of `(rows, *integers)` for kernels to call, with unrolled code for each number of rows.
+
+    `emit_tile(builder, rows, *integers)` emits the code for one number of rows, from 1 to `max_rows`.
+    """
+
+    @intrinsic
+    def tile(typing: Any, *argument_types: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            rows, *integers = cgutils.unpack_tuple(builder, args[0])
+            end = builder.append_basic_block()
+            switch = builder.switch(rows, end)
+            for count in range(1, max_rows + 1):
+                case = builder.append_basic_block()
+                switch.add_case(rows.type(count), case)
+                builder.position_at_end(case)
+                emit_tile(builder, count, *integers)
+                builder.branch(end)
+            builder.position_at_end(end)
+
+        return types.void(types.StarArgTuple.from_types(argument_types)), emit
+
+    return tile

@@ -1,4 +1,4 @@
-"""The operations of `plain`, each as one Triton kernel that computes in float32."""
+"""The operations of `torch_ops`, each as one Triton kernel that computes in float32."""
 
 import torch
 import triton
@@ -12,6 +12,13 @@ __all__ = ["add_layer_norm_", "add_rms_norm_", "attend_varlen", "rotate_", "silu
 
 
 @triton.jit
+def _add_residual(residual: tl.tensor, x: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    total = tl.load(residual, inside, 0.0).to(tl.float32) + tl.load(x, inside, 0.0).to(tl.float32)
+    tl.store(residual, total, inside)
+    return total
+
+
+@triton.jit
 def _add_rms_norm(
     residual: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
@@ -19,8 +26,7 @@ def _add_rms_norm(
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    total = tl.load(residual + at, inside, 0.0).to(tl.float32) + tl.load(x + at, inside, 0.0).to(tl.float32)
-    tl.store(residual + at, total, inside)
+    total = _add_residual(residual + at, x + at, inside)
     scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
     tl.store(out + at, total * scale * tl.load(weight + column, inside, 0.0).to(tl.float32), inside)
 
@@ -40,15 +46,15 @@ def _add_layer_norm(
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    total = tl.load(residual + at, inside, 0.0).to(tl.float32) + tl.load(x + at, inside, 0.0).to(tl.float32)
-    tl.store(residual + at, total, inside)
+    total = _add_residual(residual + at, x + at, inside)
     centred = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
     normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
     tl.store(out + at, normed * tl.load(weight + column, inside) + tl.load(bias + column, inside), inside)
 
 
 def add_layer_norm_(residual: Tensor, x: Tensor, norm: nn.LayerNorm) -> Tensor:
-    (tokens, width), out = x.shape, torch.empty_like(x)
+    tokens, width = x.shape
+    out = torch.empty_like(x)
     _add_layer_norm[(tokens,)](residual, x, norm.weight, norm.bias, out, norm.eps, width, triton.next_power_of_2(width))
     return out
 
@@ -64,7 +70,8 @@ def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
-    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+    tokens = gate_up.shape[0]
+    width = gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
     _silu_mul[(tokens, triton.cdiv(width, 1024))](gate_up, out, width, 1024)
     return out

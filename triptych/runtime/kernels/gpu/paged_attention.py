@@ -1,10 +1,10 @@
-"""Causal attention that reads keys and values straight from their pages, in Triton.
+"""Paged attention in Triton: causal attention that reads keys and values straight from the KV cache's blocks.
 
-The unit of work is a block: a few consecutive queries of one sequence, as four integers: its first row in the batch,
-its number of rows, the first row's index in its sequence, and where the sequence's pages start in `pages`.
-One program takes a block with all the query heads that share a KV head. Few blocks would leave most of the GPU idle,
+The unit of work is a span: a few consecutive queries of one sequence, as four integers: its first row in the batch,
+its number of rows, the first row's index in its sequence, and where its block table starts in `block_tables`.
+One program takes a span with all the query heads that share a KV head. Few spans would leave most of the GPU idle,
 so the keys can be split among several programs, whose results a second kernel merges. On a GPU with little shared
-memory, a block's rows are also divided into tiles, with a program for each.
+memory, a span's rows are also divided into tiles, with a program for each.
 """
 
 import math
@@ -28,47 +28,55 @@ def _store(
 
 
 def store(cache: Tensor, kv: Tensor, slots: Tensor) -> None:
-    """Write `kv` [tokens, 2 * kv_heads, dim] to its slots in `cache` [pages, page, 2 * kv_heads, dim]."""
+    """Write `kv` [tokens, 2 * kv_heads, dim] to its slots in `cache` [blocks, block size, 2 * kv_heads, dim]."""
     width = kv.shape[1] * kv.shape[2]
     _store[(kv.shape[0],)](cache, kv, slots, kv.stride(0), width, triton.next_power_of_2(width))
 
 
 @triton.jit
 def _attend(
-    queries: tl.tensor, cache: tl.tensor, blocks: tl.tensor, pages: tl.tensor, out: tl.tensor, sums: tl.tensor,
+    queries: tl.tensor, cache: tl.tensor, spans: tl.tensor, block_tables: tl.tensor, out: tl.tensor, sums: tl.tensor,
     scale: float, STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    PAGE: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    kv_head, split, block = tl.program_id(0) // TILES, tl.program_id(1), blocks + tl.program_id(2) * 4
-    first_row, count = tl.load(block), tl.load(block + 1).to(tl.int32)
-    first_index, table = tl.load(block + 2).to(tl.int32), pages + tl.load(block + 3)
+    kv_head = tl.program_id(0) // TILES
+    split = tl.program_id(1)
+    span = spans + tl.program_id(2) * 4
+    first_row = tl.load(span)
+    count = tl.load(span + 1).to(tl.int32)
+    first_index = tl.load(span + 2).to(tl.int32)
+    table = block_tables + tl.load(span + 3)
 
-    block_row = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
-    token, head = block_row // GROUP, kv_head * GROUP + block_row % GROUP
+    span_row = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
+    token = span_row // GROUP
+    head = kv_head * GROUP + span_row % GROUP
     column = tl.arange(0, COLUMNS)[None, :]
     real = (token < count)[:, None] & (column < DIM)
     q = tl.load(queries + ((first_row + token) * STRIDE + head * DIM)[:, None] + column, real, 0.0)
 
     length = first_index + count
-    share = tl.cdiv(length, SPLITS * KEYS) * KEYS
-    # A finite floor, so that a split with no keys yields a weight of zero and no NaN.
+    split_keys = tl.cdiv(length, SPLITS * KEYS) * KEYS
+    # The floor is finite, so that a split with no keys yields a weight of zero and no NaN.
     peak = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     result = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(split * share, tl.minimum((split + 1) * share, length), KEYS):
+    for start in range(split * split_keys, tl.minimum((split + 1) * split_keys, length), KEYS):
         index = start + tl.arange(0, KEYS)
-        # Past the end, read the reserved page 0. Its values are finite, and masked below.
-        slot = tl.load(table + index // PAGE, index < length, 0) * PAGE + index % PAGE
+        # Past the end, read the reserved block 0. Its values are finite, and masked below.
+        slot = tl.load(table + index // BLOCK_SIZE, index < length, 0) * BLOCK_SIZE + index % BLOCK_SIZE
         at = cache + ((slot * 2 * KV_HEADS + kv_head) * DIM)[:, None] + column
         if COLUMNS == DIM:
-            k, v = tl.load(at), tl.load(at + KV_HEADS * DIM)
+            k = tl.load(at)
+            v = tl.load(at + KV_HEADS * DIM)
         else:
-            k, v = tl.load(at, column < DIM, 0.0), tl.load(at + KV_HEADS * DIM, column < DIM, 0.0)
+            k = tl.load(at, column < DIM, 0.0)
+            v = tl.load(at + KV_HEADS * DIM, column < DIM, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         scores = tl.where(index[None, :] <= (first_index + token)[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
         result = tl.dot(weights.to(v.dtype), v, result * decay[:, None], input_precision="ieee")
         peak = new_peak
@@ -85,21 +93,25 @@ def _merge(
     parts: tl.tensor, sums: tl.tensor, out: tl.tensor, DIM: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    split, column = row * SPLITS + tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    split = row * SPLITS + tl.arange(0, SPLITS)
+    column = tl.arange(0, COLUMNS)
     logs = tl.load(sums + split)
     weights = tl.exp2(logs - tl.max(logs))
     values = tl.load(parts + split[:, None] * DIM + column[None, :], column[None, :] < DIM, 0.0)
     tl.store(out + row * DIM + column, tl.sum(values * weights[:, None], 0) / tl.sum(weights), column < DIM)
 
 
-def attend(queries: Tensor, cache: Tensor, blocks: Tensor, pages: Tensor, out: Tensor, rows: int, splits: int) -> None:
-    """Write the blocks' results to `out`, [tokens, heads, dim] like `queries`.
+def attend(
+    queries: Tensor, cache: Tensor, spans: Tensor, block_tables: Tensor, out: Tensor, rows: int, splits: int
+) -> None:
+    """Write the spans' results to `out`, [tokens, heads, dim] like `queries`.
 
-    `rows`, a power of two from 16, bounds a block's queries times the heads in a group. `splits` is a power of two.
-    With more than one split, every row of `queries` must belong to a block.
+    `rows`, a power of two from 16, bounds a span's queries times the heads in a group. `splits` is a power of two.
+    With more than one split, every row of `queries` must belong to a span.
     """
     tokens, heads, dim = queries.shape
-    kv_heads, columns = cache.shape[2] // 2, max(triton.next_power_of_2(dim), 16)
+    kv_heads = cache.shape[2] // 2
+    columns = max(triton.next_power_of_2(dim), 16)
     parts = sums = out
     if splits > 1:
         parts = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
@@ -108,8 +120,8 @@ def attend(queries: Tensor, cache: Tensor, blocks: Tensor, pages: Tensor, out: T
     keys = 64 if columns * cache.element_size() <= 256 else 32
     tile_rows, keys = fit_tiles(queries, rows, keys, columns, kv_buffers=1)
     tiles = rows // tile_rows
-    _attend[(kv_heads * tiles, splits, blocks.shape[0])](
-        queries, cache, blocks, pages, parts, sums, math.log2(math.e) / math.sqrt(dim),
+    _attend[(kv_heads * tiles, splits, spans.shape[0])](
+        queries, cache, spans, block_tables, parts, sums, math.log2(math.e) / math.sqrt(dim),
         queries.stride(0), kv_heads, heads // kv_heads, dim, cache.shape[1], splits, tile_rows, keys, columns, tiles,
         num_warps=4, num_stages=3,
     )  # fmt: skip

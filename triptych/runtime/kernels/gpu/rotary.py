@@ -1,4 +1,4 @@
-"""The rotary embedding as one Triton kernel: from positions to queries and keys, normed and turned in place."""
+"""RoPE as one Triton kernel. It computes the angles from positions, and norms and rotates queries and keys in place."""
 
 import triton
 import triton.language as tl
@@ -42,11 +42,13 @@ def _rotate(
     for a in tl.static_range(AXES):
         position = tl.where(axis == a, tl.load(positions + token * AXES + a).to(tl.float32), position)
     angle = position * tl.load(frequencies + pair, pair < PAIRS, 0.0)
-    cos, sin = (tl.cos(angle) * scale)[None, :], (tl.sin(angle) * scale)[None, :]
+    cos = (tl.cos(angle) * scale)[None, :]
+    sin = (tl.sin(angle) * scale)[None, :]
 
     for done in tl.static_range(ROUNDS):
         head = ((tl.program_id(1) * ROUNDS + done) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
-        at, wanted = qk + token * STRIDE + head * DIM, head < HEADS
+        at = qk + token * STRIDE + head * DIM
+        wanted = head < HEADS
         first, second = _load_pairs(at, wanted, PAIRS, BLOCK, ADJACENT)
         if NORMED:
             weights = tl.where(head < Q_HEADS, q_norm, k_norm)
@@ -60,7 +62,8 @@ def _rotate(
             if BLOCK_REST:
                 tl.store(at + later, rest * norm * tl.load(weights + later, in_rest), in_rest)
             first_weight, second_weight = _load_pairs(weights, wanted, PAIRS, BLOCK, ADJACENT)
-            first, second = first * norm * first_weight, second * norm * second_weight
+            first = first * norm * first_weight
+            second = second * norm * second_weight
         first, second = first * cos - second * sin, second * cos + first * sin
         if ADJACENT:
             column = tl.arange(0, 2 * BLOCK)[None, :]
@@ -71,8 +74,11 @@ def _rotate(
 
 
 def rotate_(qk: Tensor, angles: Angles, heads: int, norms: tuple[Tensor, Tensor] | None, eps: float) -> None:
-    (tokens, all_heads, dim), rotary, pairs = qk.shape, angles.rotary, len(angles.rotary.frequencies)
-    blocks, rest = triton.cdiv(all_heads, _BLOCK_HEADS), dim - 2 * pairs
+    tokens, all_heads, dim = qk.shape
+    rotary = angles.rotary
+    pairs = len(angles.rotary.frequencies)
+    blocks = triton.cdiv(all_heads, _BLOCK_HEADS)
+    rest = dim - 2 * pairs
     rounds = blocks if tokens >= _MANY_TOKENS else 1
     _rotate[(tokens, blocks // rounds)](
         qk, angles.positions, rotary.axes, rotary.frequencies, *(norms or (qk, qk)), rotary.scale, eps,

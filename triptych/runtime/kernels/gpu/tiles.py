@@ -8,7 +8,7 @@ from torch import Tensor
 
 # `tl.dot` takes no smaller operands.
 _MIN_TILE = 16
-# This allows for reductions and page tables.
+# This allows for reductions and block tables.
 _SCRATCH_BYTES = 1024
 
 

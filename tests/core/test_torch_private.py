@@ -1,0 +1,46 @@
+"""These tests fail when an upgrade of torch moves or changes a private function that we call."""
+
+import inspect
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from tests.manual import ROOT
+from triptych.runtime import torch_private
+
+
+def test_the_cpus_features_can_be_read():
+    assert isinstance(torch_private.has_avx512_bf16(), bool)
+    assert isinstance(torch_private.has_amx(), bool)
+
+
+def test_a_linear_layer_with_gelu():
+    x, weight, bias = torch.randn(5, 8), torch.randn(3, 8), torch.randn(3)
+    # The CPU computes the exact GELU, and cuBLAS its tanh approximation.
+    expected = F.gelu(F.linear(x, weight, bias), approximate="tanh")
+    torch.testing.assert_close(torch_private.linear_gelu(x, weight, bias), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("gelu", [False, True])
+def test_a_linear_layer_in_onednns_layout(gelu):
+    x, weight, bias = torch.randn(5, 8), torch.randn(3, 8), torch.randn(3)
+    expected = F.linear(x, weight, bias)
+    if gelu:
+        expected = F.gelu(expected, approximate="tanh")
+    packed = torch_private.onednn_pack(weight, rows=16)
+    torch.testing.assert_close(torch_private.onednn_linear(x, packed, bias, gelu), expected)
+
+
+def test_a_process_group_can_be_aborted_without_arguments():
+    """Only NCCL can abort, so the call itself needs a GPU."""
+    inspect.signature(dist.distributed_c10d._abort_process_group).bind()
+
+
+def test_no_other_module_uses_a_private_name_of_torch():
+    private = re.compile(r"\b(torch|dist|nn|F)(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]")
+    users = [path.name for path in ROOT.glob("triptych/**/*.py") if private.search(path.read_text("utf-8"))]
+    assert users == ["torch_private.py"]

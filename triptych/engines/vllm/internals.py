@@ -1,0 +1,29 @@
+"""Every name that the engine takes from vLLM, which promises no stable API for most of them.
+
+tests/on_vllm/test_interface.py fails if an upgrade moves one. Only the plugin's files import vLLM themselves, because
+vLLM's workers load them, and do not need its front end.
+"""
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.sampling_params import SamplingParams as VllmSamplingParams
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+__all__ = [
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "GracefulHTTPError",
+    "LoRARequest",
+    "RequestOutputKind",
+    "StatLoggerBase",
+    "StructuredOutputsParams",
+    "UsageContext",
+    "VLLMClientError",
+    "VllmSamplingParams",
+    "current_platform",
+]
