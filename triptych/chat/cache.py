@@ -1,4 +1,4 @@
-"""The media cache: each medium is decoded once and encoded once."""
+"""The media cache: each image or clip is decoded once and encoded once."""
 
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
@@ -10,10 +10,10 @@ from triptych.types import Embeddings, MediaInfo, MediaSource
 
 
 class MediaCache:
-    """`prepare` and `encode` run a model's stages.
+    """`prepare` runs a model's media stage, and `encode` its encoder.
 
     Pixels are kept only until they are encoded, in a quarter of the budget, so that a burst of new images cannot
-    push out the embeddings, which are far smaller and far dearer.
+    push out the embeddings, which are far smaller and far costlier to make.
     """
 
     def __init__(
@@ -26,15 +26,16 @@ class MediaCache:
         # A long video's pixels are over any usual budget, and would be decoded again for the encoder.
         self._pixels = LruCache(budget // 4, keeps_newest=True, context=context)
         self._embeddings = LruCache(budget - budget // 4, context=context)
-        self._prepare, self._encode = prepare, encode
+        self._prepare = prepare
+        self._encode = encode
         self._encoding: dict[str, MediaInfo] = {}
         self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     async def describe(self, model: str, source: MediaSource) -> tuple[MediaInfo, Ref[Embeddings] | None]:
-        """The medium's layout, and its embeddings if they are ready. Nothing is encoded."""
-        if held := self._embeddings.peek(source.key):
+        """Returns the layout of an image or clip, and its embeddings if they are cached. Nothing is encoded."""
+        if entry := self._embeddings.peek(source.key):
             self._counts[model].update(lookups=1, hits=1)
-            return held.media_info, held.payload
+            return entry.media_info, entry.payload
         return self._encoding.get(source.key) or (await self._prepared(model, source)).media_info, None
 
     async def embed(self, model: str, source: MediaSource) -> Ref[Embeddings]:

@@ -1,4 +1,4 @@
-"""A least-recently-used store, bounded in bytes, whose concurrent misses share one computation."""
+"""An LRU cache that is bounded in bytes. Concurrent misses of one key share one computation."""
 
 import asyncio
 from collections import OrderedDict
@@ -12,7 +12,7 @@ from triptych.types import MediaInfo
 
 @dataclass(frozen=True)
 class CacheEntry:
-    """A medium's pieces or embeddings. `payload` is opaque here: in a graph it is an object reference."""
+    """The pixels or the embeddings of an image or clip. `payload` is opaque here: in a graph it is a `Ref`."""
 
     media_info: MediaInfo
     payload: Any
@@ -20,7 +20,7 @@ class CacheEntry:
 
 
 @dataclass
-class _Flight:
+class _Computation:
     task: asyncio.Task[CacheEntry]
     waiters: int = 0
 
@@ -31,13 +31,16 @@ class LruCache:
 
         Shared work runs in a new `context`, or Serve would cancel its calls together with the request that began it.
         """
-        self._budget, self._least, self._context, self.size = budget, int(keeps_newest), context, 0
+        self._budget = budget
+        self._min_entries = 1 if keeps_newest else 0
+        self._context = context
+        self.size = 0
         self._entries: OrderedDict[str, CacheEntry] = OrderedDict()
-        self._flights: dict[str, _Flight] = {}
+        self._in_flight: dict[str, _Computation] = {}
 
     def __contains__(self, key: str) -> bool:
         """Whether `get` would start no new work."""
-        return key in self._entries or key in self._flights
+        return key in self._entries or key in self._in_flight
 
     def peek(self, key: str) -> CacheEntry | None:
         if key in self._entries:
@@ -49,27 +52,27 @@ class LruCache:
             self.size -= entry.size
 
     async def get(self, key: str, compute: Callable[[], Coroutine[Any, Any, CacheEntry]]) -> CacheEntry:
-        """The work goes on as long as anyone waits for it. A failure reaches every waiter, and is not kept."""
+        """The computation runs as long as anyone waits for it. A failure reaches every waiter, and is not kept."""
         if entry := self.peek(key):
             return entry
-        if key not in self._flights:
-            self._flights[key] = _Flight(asyncio.create_task(self._fill(key, compute), context=self._context()))
-        flight = self._flights[key]
-        flight.waiters += 1
+        if key not in self._in_flight:
+            self._in_flight[key] = _Computation(asyncio.create_task(self._fill(key, compute), context=self._context()))
+        computation = self._in_flight[key]
+        computation.waiters += 1
         try:
-            return await asyncio.shield(flight.task)
+            return await asyncio.shield(computation.task)
         finally:
-            flight.waiters -= 1
-            if (flight.task.done() or not flight.waiters) and self._flights.get(key) is flight:
-                del self._flights[key]
-                flight.task.cancel()
+            computation.waiters -= 1
+            if (computation.task.done() or not computation.waiters) and self._in_flight.get(key) is computation:
+                del self._in_flight[key]
+                computation.task.cancel()
 
     async def _fill(self, key: str, compute: Callable[[], Coroutine[Any, Any, CacheEntry]]) -> CacheEntry:
         entry = await compute()
-        if entry.size <= self._budget or self._least:
+        if entry.size <= self._budget or self._min_entries:
             self.discard(key)
             self._entries[key] = entry
             self.size += entry.size
-            while self.size > self._budget and len(self._entries) > self._least:
+            while self.size > self._budget and len(self._entries) > self._min_entries:
                 self.discard(next(iter(self._entries)))
         return entry

@@ -1,1 +1,1 @@
-"""Fetching, decoding and caching media."""
+"""Fetches and decodes images, documents, video and audio."""

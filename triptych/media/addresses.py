@@ -10,7 +10,7 @@ _INTERNAL = (IPv4Network("192.0.0.0/24"), IPv4Network("168.63.129.16/32"))
 
 
 def is_allowed(address: str, allowed: Iterable[IPv4Network | IPv6Network]) -> bool:
-    """Public addresses are, and those in `allowed`. An IPv6 address that wraps an IPv4 one counts as that."""
+    """True for a public address, or one in `allowed`. An IPv6 address that wraps an IPv4 one is judged as that."""
     ip = ip_address(address)
     if isinstance(ip, IPv6Address):
         ip = IPv4Address(int(ip) & 0xFFFFFFFF) if ip in _NAT64 else ip.ipv4_mapped or ip.sixtofour or ip

@@ -1,4 +1,4 @@
-"""A recording's sound, as one channel at a model's rate."""
+"""Decodes a recording's audio track to mono, at a model's sample rate."""
 
 from itertools import chain, groupby
 
@@ -6,23 +6,28 @@ import numpy as np
 
 from triptych.media.recording import Recording, decoded
 
-# Seconds. A longer gap between two packets is silence.
-_LEAST_GAP = 0.2
+# A longer gap between two packets is filled with silence.
+_MIN_GAP_SECONDS = 0.2
 
 
 def read_audio(recording: Recording, rate: int, start: float | None = None) -> np.ndarray | None:
-    """float32 samples, or None if there is no track. With `start`, they begin at that time of the file."""
+    """Returns float32 samples, or None if there is no track. With `start`, they begin at that second of the file."""
     import av
 
     with recording.open() as container:
-        if not (track := recording.track(container, "audio")):
+        track = recording.track(container, "audio")
+        if not track:
             return None
-        recording.check_length((track.duration or 0) * track.time_base if start is not None else 0, "audio")
+        if start is not None:
+            recording.check_length((track.duration or 0) * track.time_base, "audio")
         packets = chain(recording.demux(container, track), [None])
         frames = (frame for packet in packets for frame in decoded(track.codec_context, packet))
         parts: list[np.ndarray] = []
-        origin, count, early, first = start, 0, 0, True
-        # Files that were joined may change their rate or channels, and a resampler takes only one form.
+        origin = start
+        count = 0  # samples in `parts`
+        early = 0  # samples before `start`, which are cut off at the end
+        is_first_frame = True
+        # Files that were joined may change their rate or channels, and a resampler takes only one format.
         for _, run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
             resampler = av.AudioResampler("fltp", rate=rate)
             for frame in chain(run, [None]):
@@ -30,12 +35,13 @@ def read_audio(recording: Recording, rate: int, start: float | None = None) -> n
                     time = float(frame.pts * track.time_base)
                     origin = time if origin is None else origin
                     gap = round((time - origin) * rate) + early - count
-                    if gap < 0 and first:
+                    if gap < 0 and is_first_frame:
                         early -= gap
-                    elif gap > (0 if first else _LEAST_GAP * rate):
-                        recording.check_length((count := count + gap) / rate, "audio")
+                    elif gap > (0 if is_first_frame else _MIN_GAP_SECONDS * rate):
+                        count += gap
+                        recording.check_length(count / rate, "audio")
                         parts.append(np.zeros(gap, np.float32))
-                first = False
+                is_first_frame = False
                 for part in resampler.resample(frame):
                     parts.append(part.to_ndarray().mean(0))
                     count += part.samples

@@ -33,10 +33,11 @@ class Unreachable(BadRequest):
 
 
 class Fetcher:
-    """One request's URLs. They share one deadline, and their files together may be as large as a body."""
+    """Fetches one request's URLs. They share one deadline, and their files together must fit `max_body_bytes`."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._room = limits, limits.max_body_bytes
+        self._limits = limits
+        self._bytes_left = limits.max_body_bytes
         self._deadline = asyncio.get_running_loop().time() + limits.fetch_seconds
 
     async def fetch(self, url: str) -> bytes:
@@ -45,16 +46,17 @@ class Fetcher:
         if scheme in ("http", "https"):
             return await self._download(url)
         if scheme not in ("data", "file"):
-            raise _refused("the URL must start with https://, http:// or data: (as in data:image/png;base64,...).")
-        return self._counted(await asyncio.to_thread(decode_data_url if scheme == "data" else self._read_file, url))
+            raise _invalid_url("the URL must start with https://, http:// or data: (as in data:image/png;base64,...).")
+        read = decode_data_url if scheme == "data" else self._read_file
+        return self._charge(await asyncio.to_thread(read, url))
 
-    def _counted(self, data: bytes) -> bytes:
-        self._check_room(len(data))
-        self._room -= len(data)
+    def _charge(self, data: bytes) -> bytes:
+        self._check_size(len(data))
+        self._bytes_left -= len(data)
         return data
 
-    def _check_room(self, size: int) -> None:
-        if size > self._room:
+    def _check_size(self, size: int) -> None:
+        if size > self._bytes_left:
             raise BadRequest(
                 f"the request's files are over the limit of {self._limits.max_body_bytes:,} bytes.", "file_too_large"
             )
@@ -96,36 +98,38 @@ class Fetcher:
                 data = await self._read_body(response)
         except TimeoutError:
             # A server that never answered may be down. One that answered has a file that is too slow to fetch.
-            kind = Unreachable if response is None else BadRequest
-            raise _refused(f"the URL did not deliver within {self._limits.fetch_seconds:g} seconds.", kind) from None
+            error_class = Unreachable if response is None else BadRequest
+            raise _invalid_url(
+                f"the URL did not deliver within {self._limits.fetch_seconds:g} seconds.", error_class
+            ) from None
         except (aiohttp.ClientError, ValueError) as error:
             if blocked and isinstance(error, aiohttp.ClientConnectorError):
                 raise BadRequest(
                     "the URL leads to an address that is not public, nor in limits.allowed_networks.", "url_not_allowed"
                 ) from None
-            kind = Unreachable if _is_transient(error) else BadRequest
-            raise _refused(f"the URL could not be fetched: {type(error).__name__}: {error}", kind) from None
+            error_class = Unreachable if _is_transient(error) else BadRequest
+            raise _invalid_url(f"the URL could not be fetched: {type(error).__name__}: {error}", error_class) from None
         if data[:256].lstrip().lower().startswith((b"<!doctype html", b"<html")):
-            raise _refused("the URL leads to an HTML page. Link to the file itself.")
+            raise _invalid_url("the URL leads to an HTML page. Link to the file itself.")
         return data
 
     async def _read_body(self, response: aiohttp.ClientResponse) -> bytes:
         if response.status != 200:
             reason = f"the URL answered with HTTP {response.status}."
             if response.status not in _TRANSIENT_STATUSES:
-                raise _refused(reason)
+                raise _invalid_url(reason)
             error = Unreachable(reason, "invalid_url")
             if re.fullmatch("[0-9]{1,9}", seconds := response.headers.get("Retry-After", "")):
                 error.retry_after = int(seconds)
             raise error
-        self._check_room(response.content_length or 0)
+        self._check_size(response.content_length or 0)
         chunks = []
         try:
             async for chunk in response.content.iter_chunked(2**20):
-                chunks.append(self._counted(chunk))
+                chunks.append(self._charge(chunk))
         except aiohttp.ClientError:
             # A download that broke off must not count against its own retry.
-            self._room += sum(map(len, chunks))
+            self._bytes_left += sum(map(len, chunks))
             raise
         return b"".join(chunks)
 
@@ -137,11 +141,11 @@ class Fetcher:
             if parts.netloc not in ("", "localhost") or not any(path.is_relative_to(folder) for folder in folders):
                 raise BadRequest("a file: URL must lie in one of limits.allowed_folders.", "url_not_allowed")
             if not path.is_file():
-                raise _refused("there is no such file.")
-            self._check_room(path.stat().st_size)
+                raise _invalid_url("there is no such file.")
+            self._check_size(path.stat().st_size)
             return path.read_bytes()
         except (OSError, ValueError) as error:
-            raise _refused(f"the file cannot be read: {error}") from None
+            raise _invalid_url(f"the file cannot be read: {error}") from None
 
 
 async def _get(session: aiohttp.ClientSession, url: str) -> aiohttp.ClientResponse:
@@ -153,7 +157,7 @@ async def _get(session: aiohttp.ClientSession, url: str) -> aiohttp.ClientRespon
             return response
         response.close()
         target = _resolve(response.headers["Location"], target)
-    raise _refused(f"the URL redirects more than {_MAX_REDIRECTS} times.")
+    raise _invalid_url(f"the URL redirects more than {_MAX_REDIRECTS} times.")
 
 
 def _resolve(reference: str, base: URL) -> URL:
@@ -188,13 +192,13 @@ def _is_transient(error: Exception) -> bool:
 def decode_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
-        raise _refused("a data: URL needs a comma before its content, as in data:image/png;base64,...")
+        raise _invalid_url("a data: URL needs a comma before its content, as in data:image/png;base64,...")
     is_base64 = header.strip().lower().endswith("base64")
     if is_base64:
-        # Nearly all clients send plain base64. This takes a small part of the time of what follows, and frees the GIL.
+        # Nearly all clients send plain base64. This path is much faster than the one below, and releases the GIL.
         with suppress(ValueError):
             return pybase64.b64decode(payload, validate=True)
-    # In slices that end before a %, because unquoting takes over a hundred bytes for each escape.
+    # Unquoting needs over 100 bytes of memory for each escape, so it runs on slices, each of which ends before a %.
     data = b"".join(unquote_to_bytes(match[0]) for match in re.finditer(r"(?s).{1,65536}[^%]*", payload))
     if not is_base64:
         return data
@@ -203,8 +207,8 @@ def decode_data_url(url: str) -> bytes:
         data = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
         return pybase64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
     except ValueError as error:
-        raise _refused(f"the data: URL is not valid base64: {error}.") from None
+        raise _invalid_url(f"the data: URL is not valid base64: {error}.") from None
 
 
-def _refused(reason: str, kind: type[BadRequest] = BadRequest) -> BadRequest:
-    return kind(reason, "invalid_url")
+def _invalid_url(reason: str, error_class: type[BadRequest] = BadRequest) -> BadRequest:
+    return error_class(reason, "invalid_url")

@@ -1,4 +1,4 @@
-"""An image file to the RGB pixels that a viewer shows."""
+"""Decodes an image file to the RGB pixels that a viewer shows."""
 
 import io
 import re
@@ -16,9 +16,10 @@ from triptych.media import png
 
 # Pillow knows many more, and for some of them it starts other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
-# Resizing costs time and memory by the side, however thin the image is.
+# The time and memory for resizing grow with the longer side, however thin the image is.
 MAX_SIDE = 65_535
 
+# From an EXIF orientation to the operation that sets the image upright.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -36,7 +37,7 @@ def open_image(data: bytes, max_pixels: int) -> Image.Image:
     _set_up_pillow(max_pixels)
     if not data:
         raise BadRequest("the file is empty.", "invalid_image")
-    with _refusing(max_pixels):
+    with _as_bad_request(max_pixels):
         image = Image.open(io.BytesIO(_without_unused_metadata(data)), formats=FORMATS)
     check_size(*image.size, max_pixels)
     return image
@@ -52,38 +53,39 @@ def upright_size(data: bytes, max_pixels: int) -> tuple[int, int]:
     return width, height
 
 
-def count_pages(data: bytes, max_pixels: int, most: int) -> int:
-    """Up to `most`. Only a TIFF has several: other formats' frames are those of an animation."""
-    image, count = open_image(data, max_pixels), 1
-    with _refusing(max_pixels), suppress(EOFError):
-        while image.format == "TIFF" and count < most:
+def count_pages(data: bytes, max_pixels: int, max_count: int) -> int:
+    """It stops counting at `max_count`. Only a TIFF has several pages: other formats' frames are an animation's."""
+    image = open_image(data, max_pixels)
+    count = 1
+    with _as_bad_request(max_pixels), suppress(EOFError):
+        while image.format == "TIFF" and count < max_count:
             image.seek(count)
             count += 1
     return count
 
 
 def decode_image(data: bytes, max_pixels: int, page: int = 0) -> Image.Image:
-    """A page, or the first frame, upright, on white."""
-    return _decode(data, max_pixels, page, lambda image: _on_white(_eight_bits(image)))
+    """Returns a TIFF's page or an animation's first frame, upright, in RGB, with any transparency made white."""
+    return _decode(data, max_pixels, page, lambda image: _on_white(_to_8_bits(image)))
 
 
 def decode_with_alpha(data: bytes, max_pixels: int) -> Image.Image:
-    """The first frame, upright, as RGBA."""
-    return _decode(data, max_pixels, 0, lambda image: _eight_bits(image).convert("RGBA"))
+    """Returns the first frame, upright, in RGBA."""
+    return _decode(data, max_pixels, 0, lambda image: _to_8_bits(image).convert("RGBA"))
 
 
 def _decode(data: bytes, max_pixels: int, page: int, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
     image = open_image(data, max_pixels)
     if page:
-        with _refusing(max_pixels):
+        with _as_bad_request(max_pixels):
             image.seek(page)
         check_size(*image.size, max_pixels)
-    with _refusing(max_pixels):
-        _scale_png_key(image, data)
+    with _as_bad_request(max_pixels):
+        _scale_png_transparency(image, data)
         image.load()
-        turn = _orientation(image)
-        shown = convert(image)
-    return shown if turn is None else shown.transpose(turn)
+        transpose = _orientation(image)
+        converted = convert(image)
+    return converted if transpose is None else converted.transpose(transpose)
 
 
 @lru_cache(maxsize=1)
@@ -97,7 +99,7 @@ def _set_up_pillow(max_pixels: int) -> None:
 
 
 @contextmanager
-def _refusing(max_pixels: int) -> Iterator[None]:
+def _as_bad_request(max_pixels: int) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError as error:
@@ -139,7 +141,7 @@ def _orientation(image: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def _scale_png_key(image: Image.Image, data: bytes) -> None:
+def _scale_png_transparency(image: Image.Image, data: bytes) -> None:
     """Pillow scales a PNG's pixels to 8 bits, but leaves its transparent colour at the file's depth."""
     key = image.info.get("transparency")
     if image.format != "PNG" or key is None:
@@ -151,8 +153,8 @@ def _scale_png_key(image: Image.Image, data: bytes) -> None:
         image.info["transparency"] = tuple(value >> 8 for value in key)
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep greys to white, and ignores a print profile."""
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit and float greys to white, and ignores a CMYK profile."""
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image)
         white = 1.0 if image.mode == "F" else 65535
@@ -172,7 +174,7 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 def _on_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
-    clear = image.convert("RGBA")
+    rgba = image.convert("RGBA")
     page = Image.new("RGB", image.size, "white")
-    page.paste(clear, mask=clear)
+    page.paste(rgba, mask=rgba)
     return page

@@ -14,7 +14,7 @@ _TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 
 
 def without_unused_chunks(data: bytes) -> bytes:
-    """Keeps the pixels and the sound metadata that we use. All of it goes before the pixels, into Pillow's header."""
+    """Keeps the pixels, and the undamaged metadata that we use, which is moved in front for Pillow's open to read."""
     header = bytearray(SIGNATURE)
     pixels = bytearray()
     wanted = set(_USED_METADATA)

@@ -1,4 +1,4 @@
-"""A video or audio file: opened safely, and listed without decoding any of it."""
+"""A video or audio file: opens it safely, and lists its packets without decoding them."""
 
 import time
 from collections import defaultdict
@@ -15,15 +15,18 @@ from triptych.settings import Limits
 
 # FFmpeg knows many more, among them playlists, which would have it open other files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,wav,mp3,flac,aac,aiff,caf,amr"
-_NAMES = {"video": "MP4, MOV, MKV, WebM, AVI, MPEG, FLV, WMV, Ogg, GIF", "audio": "WAV, MP3, M4A, AAC, FLAC, Ogg, WebM"}
+_FORMAT_NAMES = {
+    "video": "MP4, MOV, MKV, WebM, AVI, MPEG, FLV, WMV, Ogg, GIF",
+    "audio": "WAV, MP3, M4A, AAC, FLAC, Ogg, WebM",
+}
 
 
 class Packet(NamedTuple):
-    """`pts` and `length` are in the track's ticks. An edit list hides the packets that were trimmed off."""
+    """`pts` and `duration` are in the track's time base. A packet is `hidden` if an edit list trims it off."""
 
     pts: int
-    length: int
-    key: bool
+    duration: int
+    is_keyframe: bool
     hidden: bool
 
 
@@ -31,14 +34,17 @@ class Recording:
     """Opening reads only the header. `kind` is the track that the file must have."""
 
     def __init__(self, data: Any, kind: str, limits: Limits) -> None:
-        self._data, self.kind, self.limits = data, kind, limits
+        self._data = data
+        self.kind = kind
+        self.limits = limits
         self._deadline = time.monotonic() + limits.decode_seconds
-        # FFmpeg then allocates no huge frame, even while it probes the file. It counts their padding too.
+        # This keeps FFmpeg from allocating a huge frame, even while it probes. It is doubled to allow for padding.
         self.decoder_options = {"max_pixels": str(min(2 * limits.max_pixels, 2**31 - 1))}
         if not len(data):
             raise self.refusal("the file is empty.")
         with self.open() as container:
-            if not (track := self.track(container, kind)):
+            track = self.track(container, kind)
+            if not track:
                 raise self.refusal(f"the file has no {kind} track that can be decoded.")
             if kind == "video" and not track.width:
                 raise self.refusal(f"the frames are damaged, or over the limit of {limits.max_pixels:,} pixels.")
@@ -59,7 +65,9 @@ class Recording:
             file = pyarrow.BufferReader(self._data)
             container = av.open(file, "r", None, self.decoder_options, options, metadata_errors="ignore")
         except (av.FFmpegError, OSError, ValueError) as error:
-            raise self.refusal(f"the file is cut off, or is no readable {self.kind} ({_NAMES[self.kind]}).") from error
+            raise self.refusal(
+                f"the file is cut off, or is no readable {self.kind} ({_FORMAT_NAMES[self.kind]})."
+            ) from error
         with container:
             try:
                 yield container
@@ -68,7 +76,7 @@ class Recording:
 
     @staticmethod
     def track(container: Any, kind: str) -> Any:
-        """The default track of a kind, or else the first, or None. A song's cover is no video."""
+        """Returns the default track of a kind, or else the first, or None. Cover art does not count as video."""
         from av.stream import Disposition
 
         tracks = [t for t in container.streams if t.type == kind and t.codec_context]
@@ -77,21 +85,25 @@ class Recording:
 
     @cached_property
     def packets(self) -> list[Packet]:
-        """The track's, in the order of decoding. Headers often lack a count, or a true rate."""
+        """The track's packets, in decoding order. They are read because headers often lack a true count or rate."""
         packets: list[Packet] = []
         ends: defaultdict[int, int] = defaultdict(int)
         with self.open() as container:
-            track, shift, previous = self.track(container, self.kind), 0, None
+            track = self.track(container, self.kind)
+            shift = 0
+            previous_dts = None
             for packet in self.demux(container):
                 pts = next(t for t in (packet.pts, packet.dts, ends[packet.stream_index]) if t is not None)
                 ends[packet.stream_index] = max(ends[packet.stream_index], pts + (packet.duration or 0))
                 if packet.stream_index == track.index:
                     # In files that were joined end to end, the clock starts again.
-                    if previous is not None and packet.dts is not None and packet.dts < previous and packet.is_keyframe:
-                        shift = max(packets[-64:]).pts + max(max(packets[-64:]).length, 1) - pts
-                    previous = packet.dts
+                    went_back = previous_dts is not None and packet.dts is not None and packet.dts < previous_dts
+                    if went_back and packet.is_keyframe:
+                        latest = max(packets[-64:])
+                        shift = latest.pts + max(latest.duration, 1) - pts
+                    previous_dts = packet.dts
                     packets.append(Packet(pts + shift, packet.duration or 0, packet.is_keyframe, packet.is_discard))
-                    if not len(packets) % 1024:
+                    if len(packets) % 1024 == 0:
                         self.check_length((pts + shift - packets[0].pts) * track.time_base - 1, self.kind)
             end = max((float(ticks * container.streams[i].time_base) for i, ticks in ends.items()), default=0.0)
         if self._stated_seconds - end > max(0.25, self._stated_seconds / 20):
@@ -107,18 +119,20 @@ class Recording:
                 yield packet
 
     def check_length(self, seconds: float, kind: str) -> None:
-        most = self.limits.max_video_seconds if kind == "video" else self.limits.max_audio_seconds
+        max_seconds = self.limits.max_video_seconds if kind == "video" else self.limits.max_audio_seconds
         # Encoders round a length up to whole packets.
-        if seconds > most + 0.2:
-            advice = " Set use_audio to false to leave it out." * (kind != self.kind)
-            raise BadRequest(f"the {kind} is longer than the limit of {most:g} seconds.{advice}", f"{kind}_too_long")
+        if seconds > max_seconds + 0.2:
+            advice = "" if kind == self.kind else " Set use_audio to false to leave it out."
+            raise BadRequest(
+                f"the {kind} is longer than the limit of {max_seconds:g} seconds.{advice}", f"{kind}_too_long"
+            )
 
     def refusal(self, cause: str) -> BadRequest:
         return BadRequest(cause, f"invalid_{self.kind}")
 
 
 def decoded(codec: Any, packet: Any) -> list[Any]:
-    """A player goes on after a damaged packet. None drains the decoder."""
+    """Returns a packet's frames. A damaged packet is skipped, as a player does. None flushes the decoder."""
     import av
 
     try:

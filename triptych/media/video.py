@@ -1,4 +1,4 @@
-"""A video's frames as a player shows them, decoding only what leads up to those that are wanted."""
+"""Samples a video's frames as a player shows them. It decodes only from the keyframe before each wanted frame."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -23,91 +23,108 @@ class Frame(NamedTuple):
 
 
 class Video:
-    """`count` frames at a steady `rate`. `start` is the file's own time at the first one."""
+    """A video, seen as `count` frames at a constant `rate`. `start` is the file's timestamp of the first frame."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         with recording.open() as container:
             track = recording.track(container, "video")
-            self._tick, rate = float(track.time_base), float(track.guessed_rate or _SCREEN_RATE)
-            self._stretch = float(track.sample_aspect_ratio or 1)
+            self._time_base = float(track.time_base)
+            rate = float(track.guessed_rate or _SCREEN_RATE)
+            self._pixel_aspect_ratio = float(track.sample_aspect_ratio or 1)
         packets = recording.packets
         shown = [packet for packet in packets if not packet.hidden]
         if not shown:
             raise recording.refusal("the video has no frames.")
         self._pts = np.unique([packet.pts for packet in shown])
-        self.start = float(self._pts[0] * self._tick)
-        times = self._pts * self._tick - self.start
-        # Containers round their times, some to milliseconds.
-        self._steady = bool(np.abs(times - np.arange(len(times)) / rate).max() < min(0.5 / rate, 0.02))
-        last = max(shown).length * self._tick
-        self._steady &= last < 1.5 / rate
-        self.seconds = len(times) / rate if self._steady else float(times[-1]) + (last or 1 / _SCREEN_RATE)
+        self.start = float(self._pts[0] * self._time_base)
+        times = self._pts * self._time_base - self.start
+        last_duration = max(shown).duration * self._time_base
+        # Containers round their timestamps, some to milliseconds.
+        max_drift = np.abs(times - np.arange(len(times)) / rate).max()
+        has_constant_rate = max_drift < min(0.5 / rate, 0.02) and last_duration < 1.5 / rate
+        if has_constant_rate:
+            self.seconds = len(times) / rate
+            self.count = len(times)
+            self.rate = rate
+            self._times = np.arange(self.count) / rate
+        else:
+            self.seconds = float(times[-1]) + (last_duration or 1 / _SCREEN_RATE)
+            self.count = max(len(times), round(self.seconds * _SCREEN_RATE))
+            self.rate = self.count / self.seconds
+            self._times = times
         recording.check_length(self.seconds, "video")
-        self.count = len(times) if self._steady else max(len(times), round(self.seconds * _SCREEN_RATE))
-        self.rate = rate if self._steady else self.count / self.seconds
-        self._times = np.arange(self.count) / rate if self._steady else times
-        # By time, each key frame's pts and its number among the packets.
-        keys = sorted((packet.pts, number) for number, packet in enumerate(packets) if packet.key)
-        self._keys = np.array([(min(packets).pts - 1, 0), *keys])
+        # Each keyframe's pts and packet index, sorted by time. The first entry covers frames before any keyframe.
+        keyframes = sorted((packet.pts, number) for number, packet in enumerate(packets) if packet.is_keyframe)
+        self._keyframes = np.array([(min(packets).pts - 1, 0), *keyframes])
 
     def frames(self, indices: Sequence[int]) -> Iterator[Frame]:
-        """`indices` ascend. All frames have the size of the first."""
+        """`indices` must ascend. All frames have the size of the first."""
         asked = np.array(indices) / self.rate
-        places = np.searchsorted(self._times, asked + 1e-4, "right") - 1
-        size, previous, own = None, None, 0.0
-        for seconds, frame in zip(asked, self._decode(self._pts[places]), strict=True):
-            # A frame that stays on the screen is seen again later.
+        frame_indices = np.searchsorted(self._times, asked + 1e-4, "right") - 1
+        size = previous = None
+        frame_seconds = 0.0
+        for seconds, frame in zip(asked, self._decode(self._pts[frame_indices]), strict=True):
+            # A frame that stays on the screen may be sampled again. It then has the time that was asked for.
             if frame is not previous:
-                size = size or self._shown_size(frame)
+                size = size or self._display_size(frame)
                 pixels = _upright(frame, _rgb(frame, *size))
-                own = seconds = self._times[max(np.searchsorted(self._pts, frame.pts, "right") - 1, 0)]
+                frame_seconds = seconds = self._times[max(np.searchsorted(self._pts, frame.pts, "right") - 1, 0)]
             previous = frame
-            yield Frame(float(max(seconds, own)), pixels)
+            yield Frame(float(max(seconds, frame_seconds)), pixels)
 
-    def _shown_size(self, frame: Any) -> tuple[int, int]:
-        size = max(round(frame.width * self._stretch), 1), frame.height
+    def _display_size(self, frame: Any) -> tuple[int, int]:
+        size = max(round(frame.width * self._pixel_aspect_ratio), 1), frame.height
         check_size(*size, self.recording.limits.max_pixels, "video")
         return size
 
     def _decode(self, wanted: np.ndarray) -> Iterator[Any]:
-        """A frame for each pts. In place of a lost one comes the one before it, or else the next."""
-        starts = self._keys[np.searchsorted(self._keys[:, 0], wanted, "right") - 1, 1]
-        done, last = 0, None
-        with closing(self._from(lambda: starts[done])) as frames:
+        """Yields a frame for each pts. A damaged frame is replaced by the one before it, or else by the next."""
+        starts = self._keyframes[np.searchsorted(self._keyframes[:, 0], wanted, "right") - 1, 1]
+        done = 0
+        last = None
+        with closing(self._decode_from(lambda: starts[done])) as frames:
             for frame in frames:
                 while frame.pts >= wanted[done]:
                     just_before = last is not None and last.pts >= self.recording.packets[starts[done]].pts
                     yield last if frame.pts > wanted[done] and just_before else frame
-                    if (done := done + 1) == len(wanted):
+                    done += 1
+                    if done == len(wanted):
                         return
                 last = frame
         if last is None:
             raise self.recording.refusal("the video is damaged: none of the frames that were tried can be decoded.")
         yield from [last] * (len(wanted) - done)
 
-    def _from(self, first: Callable[[], int]) -> Generator[Any, None, None]:
-        """Frames in the order of showing. It skips the packets before number `first()`, which may rise meanwhile."""
+    def _decode_from(self, first_packet: Callable[[], int]) -> Generator[Any, None, None]:
+        """Yields frames in display order. It skips packets before the index `first_packet()`, which may grow."""
         with self.recording.open() as container:
             track = self.recording.track(container, "video")
-            codec, skipped, fed = track.codec_context, False, list[int]()
-            codec.thread_type, codec.thread_count = "AUTO", min(stage_threads(), 4)
+            codec = track.codec_context
+            codec.thread_type = "AUTO"
+            codec.thread_count = min(stage_threads(), 4)
             codec.options = self.recording.decoder_options
+            skipped = False
+            pending_pts: list[int] = []  # of the packets that the decoder has been given, sorted
             for index, packet in enumerate(chain(self.recording.demux(container, track), [None])):
-                if index < first():
-                    skipped, fed = True, []
+                if index < first_packet():
+                    skipped = True
+                    pending_pts = []
                     continue
                 if skipped and codec.is_open:
                     codec.flush_buffers()
                 skipped = False
                 if packet is not None:
                     packet.pts = self.recording.packets[index].pts
-                    insort(fed, packet.pts)
-                for frame in (frame for frame in decoded(codec, packet) if frame.pts is not None):
-                    del fed[: bisect_left(fed, frame.pts) if frame.key_frame else 0]
-                    # AVI has only the order of decoding, so its times go to the frames in the order that they come.
-                    if fed and container.format.name == "avi":
-                        frame.pts = fed.pop(0)
+                    insort(pending_pts, packet.pts)
+                for frame in decoded(codec, packet):
+                    if frame.pts is None:
+                        continue
+                    if frame.key_frame:
+                        del pending_pts[: bisect_left(pending_pts, frame.pts)]
+                    # AVI stores only decoding times, so they are assigned to the frames in the order of output.
+                    if pending_pts and container.format.name == "avi":
+                        frame.pts = pending_pts.pop(0)
                     yield frame
 
 
@@ -119,10 +136,11 @@ def _rgb(frame: Any, width: int, height: int) -> np.ndarray:
 
 
 def _upright(frame: Any, pixels: np.ndarray) -> np.ndarray:
-    """The display matrix takes (x, y) to (ax + cy, bx + dy), which covers turns and mirrors."""
+    """The display matrix takes (x, y) to (ax + cy, bx + dy), which covers rotations and flips."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return pixels
     a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
     if abs(b) > abs(a):
-        pixels, a, d = pixels.transpose(1, 0, 2), c, b
+        pixels = pixels.transpose(1, 0, 2)
+        a, d = c, b
     return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])

@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Chat templates, tokens and positions, structured answers, and parsed pages as Markdown."""

@@ -1,4 +1,4 @@
-"""Token ids to text, a token at a time, ending at a stop string."""
+"""Incremental detokenization, which ends at a stop string."""
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -10,14 +10,16 @@ class Detokenizer:
     """Holds back half a character, and any text that may turn out to begin a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, stops: tuple[str, ...], hidden: frozenset[int]) -> None:
-        self._tokenizer, self._stops, self._hidden = tokenizer, stops, hidden
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._hidden = hidden
         self._stream = DecodeStream(skip_special_tokens=False)
         self._undecoded: list[int] = []
         self._held = ""
         self.stopped = False
 
     def add(self, token: int) -> str:
-        """The text that is now certain."""
+        """Returns the new text that no later token can change."""
         if token in self._hidden:
             return ""
         try:
@@ -31,9 +33,10 @@ class Detokenizer:
             return ""
         self._undecoded.clear()
         text, stop, rest = split_at(self._held + piece, self._stops)
-        self.stopped, self._held = bool(stop), "" if stop else rest
+        self.stopped = bool(stop)
+        self._held = "" if stop else rest
         return text
 
     def flush(self) -> str:
-        """What was held back when the answer ended. A cut-off character becomes U+FFFD."""
+        """Returns what was held back when the answer ended. A cut-off character becomes U+FFFD."""
         return self._held + str(self._tokenizer.decode(self._undecoded, skip_special_tokens=False))

@@ -1,4 +1,4 @@
-"""What it takes to run a model as a page parser, and to read what it writes."""
+"""A document parser's output format, and the settings that the model is run with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,15 +8,12 @@ from triptych.text.page import Block
 
 @dataclass(frozen=True)
 class Dialect:
-    """`read` turns the model's output, whole or cut off, into blocks.
-
-    The patterns match in that output: `box` a coordinate, and `row_end` the end of a table's row. `opens` matches at
-    its end when the page's words come next, with or without the last tag's closing bracket.
-    """
-
+    # Turns the model's output, whole or cut off, into blocks.
     read: Callable[[str], list[Block]]
+    # Regular expressions on that output. `box` matches a coordinate, and `row_end` the end of a table's row.
     box: str
     row_end: str
+    # This matches at the output's end if the page's words come next, with or without the last tag's closing bracket.
     opens: str
     dpi: int
     max_tokens: int

@@ -1,4 +1,4 @@
-"""Blocks as Markdown. What was text on the page stays text."""
+"""Writes a page's blocks as Markdown. Text on the page is escaped, so that it never becomes markup."""
 
 import html
 import re
@@ -7,51 +7,49 @@ from dataclasses import replace
 
 from triptych.text.page import Block, Cell
 
-# As pandoc finds it, so that two prices are no formula.
+# Inline math, by pandoc's rule, under which two prices in a line are not a formula.
 MATH = r"\$(?=\S)[^$\n]*?(?<=\S)\$(?!\d)"
+# The characters that would be markup where they stand.
 _SPECIAL = r"""
     \\(?=[!-/:-@\[-`{-~]|$) | [`*] | (?<![^\W_])_ | _(?![^\W_]) | ~(?=~) | &(?=\#?\w+;) | <(?=[A-Za-z/!?]) | \](?=[(:])
 """
 
 
 def escape(text: str) -> str:
-    """Plain text as inline Markdown. Formulas stay LaTeX."""
+    """Escapes plain text as inline Markdown. Formulas stay LaTeX."""
 
     def escaped(match: re.Match[str]) -> str:
-        return _inert(match["math"]) if match["math"] else f"\\{match[0]}"
+        return _safe_latex(match["math"]) if match["math"] else f"\\{match[0]}"
 
     return re.sub(rf"(?P<math>{MATH})|{_SPECIAL}", escaped, text, flags=re.VERBOSE)
 
 
 def without_html(markdown: str) -> str:
-    """A model's own Markdown. It marks raised, lowered and underlined text, and line breaks; other tags are text."""
+    """Escapes the HTML tags in a model's Markdown, except for <sup>, <sub>, <u> and <br>."""
 
     def changed(match: re.Match[str]) -> str:
-        return _inert(match["math"]) if match["math"] else match["code"] or "&lt;"
+        return _safe_latex(match["math"]) if match["math"] else match["code"] or "&lt;"
 
     spans = rf"(?P<math>{MATH}|\\\(.*?\\\))|(?P<code>(?<![`\\])`[^`\n]+`(?!`))"
     return re.sub(rf"{spans}|<(?!/?(?:su[pb]|u|br)>)(?=[A-Za-z/!?])", changed, markdown)
 
 
 def list_item(block: Block, otherwise: str = "-") -> Block:
-    """The page's own number or bullet takes the place of Markdown's."""
+    """Moves the page's own number or bullet from the item's text to its `mark`."""
     if own := re.match(r"(?:(\d{1,9}[.)])|[-+•·●▪◦\u2013]|\\?\*)\s+", block.text):
         return replace(block, text=block.text[own.end() :], mark=own[1] or "-")
     return replace(block, mark="-" if re.match(r"[(\[]?\w{1,4}[.)\]]\s", block.text) else otherwise)
 
 
 def block_markdown(block: Block) -> str:
-    """A picture has none of its own. Its link is the page's to write."""
+    """For a picture, the caller writes the link."""
     match block.label:
         case "table":
-            return (
-                pipe_table(block.cells)
-                if all(c.rows == c.columns == 1 for c in block.cells)
-                else html_table(block.cells)
-            )
+            has_spans = any(cell.rows != 1 or cell.columns != 1 for cell in block.cells)
+            return html_table(block.cells) if has_spans else pipe_table(block.cells)
         case "formula":
-            # A comment ends with its line.
-            lines = [" ".join(line.split()) for line in _inert(block.text).splitlines() if line.strip()]
+            # A LaTeX comment runs to the end of its line, so a formula with one keeps its line breaks.
+            lines = [" ".join(line.split()) for line in _safe_latex(block.text).splitlines() if line.strip()]
             return "\n".join(("$$", *lines, "$$")) if re.search(r"(?<!\\)%", block.text) else f"$${' '.join(lines)}$$"
         case "code":
             fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", block.text)))
@@ -64,8 +62,9 @@ def block_markdown(block: Block) -> str:
 
 
 def join(parts: Iterable[tuple[Block, str]]) -> str:
-    """A page from its blocks and their Markdown. Headers and footers are left out."""
-    out, previous = "", None
+    """Joins the Markdown of a page's blocks. Headers and footers are left out."""
+    out = ""
+    previous = None
     for block, text in parts:
         if text and block.label not in ("header", "footer"):
             out += ("\n" if block.label == previous == "list_item" else "\n\n") + text
@@ -77,7 +76,9 @@ def pipe_table(cells: tuple[Cell, ...]) -> str:
     """The first row is the heading. A cell that spans several is repeated in each."""
     if not cells:
         return ""
-    grid = [[""] * max(c.column + c.columns for c in cells) for _ in range(max(c.row + c.rows for c in cells))]
+    num_rows = max(cell.row + cell.rows for cell in cells)
+    num_columns = max(cell.column + cell.columns for cell in cells)
+    grid = [[""] * num_columns for _ in range(num_rows)]
     for cell in cells:
         text = escape(cell.text).replace("|", r"\|").replace("\n", "<br>")
         for row in grid[cell.row : cell.row + cell.rows]:
@@ -95,6 +96,6 @@ def html_table(cells: tuple[Cell, ...]) -> str:
     return "\n".join(("<table>", *(f"<tr>{row}</tr>" for row in rows), "</table>"))
 
 
-def _inert(latex: str) -> str:
-    """A space changes no formula, and keeps a renderer that knows no LaTeX from seeing a tag or a link."""
+def _safe_latex(latex: str) -> str:
+    """Inserts spaces, which LaTeX ignores, so that a renderer without math sees no HTML tag or link."""
     return re.sub(r"<(?=[A-Za-z/!?])|\](?=\()", r"\g<0> ", latex)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 
 def split_at(text: str, markers: Collection[str]) -> tuple[str, str, str]:
-    """As `str.partition`, at the first marker. Without one, the last part is the end of `text` that may begin one."""
+    """Like `str.partition`, at the first marker. If there is none, the last part is the tail that may begin one."""
     if found := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
         at, marker = min(found)
         return text[:at], marker, text[at + len(marker) :]

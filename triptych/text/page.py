@@ -40,7 +40,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Page:
-    """Boxes are on the page as it is displayed, even if the model read it turned. A failed page has no `page_info`."""
+    """Boxes are on the page as it is displayed, even if the model read it rotated. A failed page has no `page_info`."""
 
     index: int
     status: Status
@@ -49,4 +49,4 @@ class Page:
     tokens: int = 0
     retries: int = 0
     error: str | None = None
-    image: bytes | None = None  # all of it, as a JPEG
+    image: bytes | None = None  # the whole page, as a JPEG

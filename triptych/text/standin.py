@@ -1,4 +1,4 @@
-"""A tokenizer for a seeded model that has only a config."""
+"""A tokenizer for a model with random weights, which has only a config."""
 
 from collections.abc import Sequence
 
@@ -11,9 +11,9 @@ CHATML = (
 )
 
 
-def standin_tokenizer(vocab_size: int, more: Sequence[str] = ()) -> PreTrainedTokenizerFast:
+def standin_tokenizer(vocab_size: int, extra_tokens: Sequence[str] = ()) -> PreTrainedTokenizerFast:
     """A byte of input is one token, so prompt lengths are exact. Each other id reads as a word of its own."""
-    control = ["<|im_start|>", "<|im_end|>", *more]
+    control = ["<|im_start|>", "<|im_end|>", *extra_tokens]
     tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + control
     tokens += [f"Ġt{number}" for number in range(len(tokens), vocab_size)]
     backend = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))

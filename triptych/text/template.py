@@ -25,7 +25,10 @@ class ChatTemplate:
         """With `as_part`, the template reads a message's content as a list. Otherwise it reads a string."""
         if not source:
             raise LoadError("the checkpoint has no chat template; use its instruction-tuned variant")
-        self._tokenizer, self._source, self._context, self._as_part = tokenizer, source, context, as_part
+        self._tokenizer = tokenizer
+        self._source = source
+        self._context = context
+        self._as_part = as_part
         self._mark = f"\ufdd0{secrets.token_hex(8)}"
         backend = self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.no_truncation()
@@ -41,20 +44,19 @@ class ChatTemplate:
                 for t in control
             ]
         )
-        self._in_input = _first_letters(t.content for t in control)
+        self._escaped_in_input = _first_letters(t.content for t in control)
         # Tags such as </think> are the model's own to write, and templates look for them in its earlier turns.
-        self._in_answers = _first_letters(t.content for t in control if t.special)
-        self._openings = tuple({t.content[:end] for t in control for end in range(1, len(t.content))})
+        self._escaped_in_answers = _first_letters(t.content for t in control if t.special)
+        self._control_prefixes = tuple({t.content[:end] for t in control for end in range(1, len(t.content))})
         self._longest_token = max(map(len, backend.get_vocab()))
 
     @cached_property
     def _string_roles(self) -> set[str]:
-        """Some templates read parts only from the user, and would print another role's list as Python does."""
+        """The roles whose content must be a string. Given a list of parts, the template would print its repr."""
 
         def reads_parts(role: str) -> bool:
-            user, probe = (
-                {"role": r, "content": [{"type": "text", "text": t}]} for r, t in (("user", "a"), (role, "§"))
-            )
+            user = {"role": "user", "content": [{"type": "text", "text": "a"}]}
+            probe = {"role": role, "content": [{"type": "text", "text": "§"}]}
             try:
                 text = self._apply([probe, user] if role == "system" else [user, probe])
             except (TemplateError, TypeError):
@@ -69,11 +71,12 @@ class ChatTemplate:
     def render(self, messages: list[Message], tools: Sequence[Tool] = (), thinking: bool | None = None) -> str:
         definitions = [tool.definition for tool in tools]
         self.check_size([definitions, [(m.parts, m.extras) for m in messages]])
+        options = {} if thinking is None else {"enable_thinking": thinking}
         try:
             return self._apply(
-                [self._turn(message) for message in messages],
-                tools=_each_string(definitions, self._escape) or None,
-                **({} if thinking is None else {"enable_thinking": thinking}),
+                [self._template_message(message) for message in messages],
+                tools=_map_strings(definitions, self._escape) or None,
+                **options,
             )
         except TemplateError as error:
             raise BadRequest(
@@ -83,33 +86,33 @@ class ChatTemplate:
     def check_size(self, value: Any) -> None:
         """Refuses strings, however they are nested, that cannot fit the context, without tokenising them."""
         sizes: list[int] = []
-        _each_string(value, lambda text: sizes.append(len(text)))
+        _map_strings(value, lambda text: sizes.append(len(text)))
         if sum(sizes) > self._context * self._longest_token:
             raise context_exceeded(f"over {sum(sizes) // self._longest_token}", self._context)
 
-    def _apply(self, turns: list[dict[str, Any]], **more: Any) -> str:
+    def _apply(self, messages: list[dict[str, Any]], **options: Any) -> str:
         # Of several named templates, the tokenizer picks the one for tools, or the default.
         source = None if isinstance(self._source, dict) else self._source
-        more |= {"chat_template": source, "tokenize": False, "add_generation_prompt": True}
-        return str(self._tokenizer.apply_chat_template(turns, **more))
+        options |= {"chat_template": source, "tokenize": False, "add_generation_prompt": True}
+        return str(self._tokenizer.apply_chat_template(messages, **options))
 
-    def _turn(self, message: Message) -> dict[str, Any]:
-        parts = _each_string(message.parts, partial(self._escape, own=message.role == "assistant"))
+    def _template_message(self, message: Message) -> dict[str, Any]:
+        parts = _map_strings(message.parts, partial(self._escape, is_assistant=message.role == "assistant"))
         if "tool_calls" in message.extras:
             # Qwen3-VL's template writes a newline before the calls if the content has any part, even an empty one.
             parts = [part for part in parts if part != ""]
-        turn = {"role": message.role, **_each_string(message.extras, self._escape)}
+        fields = {"role": message.role, **_map_strings(message.extras, self._escape)}
         if not self._as_part:
-            return turn | {"content": "\n".join(parts)}
+            return fields | {"content": "\n".join(parts)}
         if message.role in self._string_roles and all(isinstance(part, str) for part in parts):
-            return turn | {"content": "".join(parts)}
+            return fields | {"content": "".join(parts)}
         content = [{"type": "text", "text": p} if isinstance(p, str) else self._as_part(p) for p in parts]
-        return turn | {"content": content}
+        return fields | {"content": content}
 
-    def _escape(self, text: str, own: bool = False) -> str:
-        pattern = self._in_answers if own else self._in_input
+    def _escape(self, text: str, is_assistant: bool = False) -> str:
+        pattern = self._escaped_in_answers if is_assistant else self._escaped_in_input
         # The next part could complete a token that this one begins.
-        end = self._mark if text.endswith(self._openings) else ""
+        end = self._mark if text.endswith(self._control_prefixes) else ""
         return pattern.sub(rf"\g<0>{self._mark}", text) + end
 
     def encode(self, text: str) -> list[int]:
@@ -117,15 +120,15 @@ class ChatTemplate:
         return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def encode_plain(self, text: str) -> list[int]:
-        """Text that is no part of a rendered prompt, with no control token in it."""
+        """Encodes text outside a rendered prompt. Anything that spells a control token stays plain text."""
         return self.encode(self._escape(text))
 
 
-def _each_string(value: Any, change: Callable[[str], Any]) -> Any:
+def _map_strings(value: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(value, dict):
-        return {change(key): _each_string(item, change) for key, item in value.items()}
+        return {change(key): _map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_each_string(item, change) for item in value]
+        return [_map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 

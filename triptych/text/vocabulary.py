@@ -12,12 +12,15 @@ from triptych.errors import BadRequest
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, size: int, ends: Iterable[int | None]) -> None:
-        """`size` is the width of the logits. `ends` are further tokens that end an answer."""
-        self._tokenizer, self.size = tokenizer, size
+    def __init__(self, tokenizer: Any, size: int, extra_stops: Iterable[int | None]) -> None:
+        """`size` is the width of the logits. `extra_stops` are the tokens, beside EOS, that end an answer."""
+        self._tokenizer = tokenizer
+        self.size = size
         self.backend: Tokenizer = tokenizer.backend_tokenizer
         self.eos: int | None = tokenizer.eos_token_id
-        self.stop_token_ids = frozenset(token for token in (*ends, self.eos) if token is not None and token < size)
+        self.stop_token_ids = frozenset(
+            token for token in (*extra_stops, self.eos) if token is not None and token < size
+        )
         added = self.backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: number for number, token in added.items()}
         self.special = frozenset(number for number, token in added.items() if token.special)

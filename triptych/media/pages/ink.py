@@ -1,18 +1,24 @@
-"""What a page's pixels say before any model sees them: whether it is blank, and which way is up."""
+"""Detects from a page's pixels, without a model, whether it is blank and which way is up."""
 
 import numpy as np
 from PIL import Image
 
-_SIDE, _CELL, _BLOCK, _STRIP = 1600, 16, 96, 256
-# Of 255. Show-through and the grain of paper stay below this, and pencil is above it.
+# In pixels: the longer side at which a page is analysed, and the pieces in which it is.
+_PAGE_SIDE = 1600
+_CELL = 16
+_BLOCK = 96
+_STRIP = 256
+# In grey levels of 255. Show-through and the grain of paper stay below this, and pencil is above it.
 _CONTRAST = 36
-_LEAST_INK = 16
+# A cell with fewer pixels of ink holds only dust.
+_MIN_INK_PIXELS = 16
 
 
 def find_ink(page: Image.Image) -> np.ndarray:
     """True where a pixel stands out from the paper around it, darker or lighter, at about 150 dpi for A4."""
     grey = page.convert("L")
-    if (shrink := _SIDE / max(grey.size)) < 0.8:
+    shrink = _PAGE_SIDE / max(grey.size)
+    if shrink < 0.8:
         grey = grey.resize([max(round(side * shrink), 1) for side in grey.size], Image.Resampling.BOX)
     pixels = np.asarray(grey)
     padded = np.pad(pixels, [(0, -side % (2 * _CELL)) for side in pixels.shape], mode="edge")
@@ -23,26 +29,26 @@ def find_ink(page: Image.Image) -> np.ndarray:
 
 
 def is_blank(ink: np.ndarray) -> bool:
-    """Specks of dust do not count, and nor does the rim, where scans have shadows."""
-    rim = min(ink.shape) // 50
-    inner = ink[rim : len(ink) - rim, rim : ink.shape[1] - rim]
+    """Specks of dust do not count, and nor does the margin, where scans have shadows."""
+    margin = min(ink.shape) // 50
+    inner = ink[margin : len(ink) - margin, margin : ink.shape[1] - margin]
     padded = np.pad(inner, [(0, -side % _CELL) for side in inner.shape])
-    return bool(_blocks(padded, _CELL).sum((2, 3)).max() < _LEAST_INK)
+    return bool(_blocks(padded, _CELL).sum((2, 3)).max() < _MIN_INK_PIXELS)
 
 
 def likely_rotations(ink: np.ndarray) -> tuple[int, ...]:
-    """Quarter turns anticlockwise that may set the text upright, the likeliest first. Only (0,) if it plainly is."""
-    across, down = _banding(ink), _banding(ink.T)
-    first = 0 if across * 1.3 >= down else 1
-    rising = _rising(np.rot90(ink, first))
-    if first == 0 and rising > 2:
+    """The rotations that may set the text upright, likeliest first, in steps of 90 degrees anticlockwise."""
+    is_sideways = _banding(ink) * 1.3 < _banding(ink.T)
+    if is_sideways:
+        return (3, 1, 0) if _ascender_score(np.rot90(ink)) < 0 else (1, 3, 0)
+    score = _ascender_score(ink)
+    if score > 2:
         return (0,)
-    rotations = (first + 2, first) if rising < (-2 if first == 0 else 0) else (first, first + 2)
-    return rotations + (0,) * first
+    return (2, 0) if score < -2 else (0, 2)
 
 
 def _blocks(values: np.ndarray, side: int) -> np.ndarray:
-    """[rows, columns, side, side]. What does not fill a block is left out."""
+    """[rows, columns, side, side]. A remainder that does not fill a block is left out."""
     rows, columns = len(values) // side, values.shape[1] // side
     return values[: rows * side, : columns * side].reshape(rows, side, columns, side).swapaxes(1, 2)
 
@@ -50,14 +56,14 @@ def _blocks(values: np.ndarray, side: int) -> np.ndarray:
 def _banding(ink: np.ndarray) -> float:
     """How much the ink lies in horizontal bands, as lines of text do."""
     padded = np.pad(ink, [(0, -side % _BLOCK) for side in ink.shape])
-    # Edges of strokes, so that rules and filled areas count for nothing.
+    # Only the edges of strokes count, so that ruled lines and filled areas have no effect.
     edges = padded ^ np.roll(padded, 1, axis=1)
     rows = _blocks(edges, _BLOCK).sum(3)
     return float((np.sqrt(rows).std(2)).sum())
 
 
-def _rising(ink: np.ndarray) -> float:
-    """More letters rise above a line's core than hang below it. How surely they do here, in standard errors."""
+def _ascender_score(ink: np.ndarray) -> float:
+    """Upright text has more ascenders than descenders. Returns how surely this page does, in standard errors."""
     votes = []
     edges = ink[:, 1:] ^ ink[:, :-1]
     for left in range(0, edges.shape[1], _STRIP // 2):

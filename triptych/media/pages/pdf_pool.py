@@ -3,35 +3,64 @@
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from queue import LifoQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import numpy as np
 
 from triptych.errors import BadRequest
-from triptych.types import Document
+from triptych.types import Document, PageInfo
+
+if TYPE_CHECKING:
+    from triptych.media.pages.pdfium import Pdf
+
+T = TypeVar("T", covariant=True)
+
+
+class PdfCall(Protocol[T]):
+    """It is pickled, and runs in a PDFium process. Its result must not be None, which asks for the document."""
+
+    def run(self, pdf: "Pdf") -> T: ...
+
+
+class CountPdfPages:
+    def run(self, pdf: "Pdf") -> int:
+        return pdf.count()
+
+
+@dataclass(frozen=True)
+class RenderPdfPage:
+    index: int
+    dpi: int
+
+    def run(self, pdf: "Pdf") -> tuple[np.ndarray, PageInfo]:
+        return pdf.render(self.index, self.dpi)
 
 
 class PdfPool:
-    """Safe in threads. The processes end when this one does."""
+    """It is thread-safe. The processes end when this one does."""
 
-    def __init__(self, size: int, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self, size: int, timeout_seconds: float) -> None:
+        self._timeout = timeout_seconds
+        # None is the place of a process that has not started yet.
         self._idle: LifoQueue[_Worker | None] = LifoQueue()
         for _ in range(size):
             self._idle.put(None)
 
-    def call(self, document: Document, method: str, *arguments: Any) -> Any:
-        """A method of `pdfium.Pdf`."""
+    def call(self, document: Document, call: PdfCall[T]) -> T:
         worker = self._idle.get()
         try:
-            worker = worker if worker and worker.process.poll() is None else _Worker()
+            if not worker or worker.process.poll() is not None:
+                worker = _Worker()
             try:
-                result = worker.call(document, method, arguments, self._seconds)
+                result = worker.call(document, call, self._timeout)
             except (EOFError, OSError) as error:
                 worker.process.kill()
                 worker.process.wait()
                 stalled = isinstance(error, TimeoutError)
-                cause = f"took over {self._seconds:g} seconds" if stalled else "crashed the PDF reader"
+                cause = f"took over {self._timeout:g} seconds" if stalled else "crashed the PDF reader"
                 result = BadRequest(f"reading the PDF {cause}.", "invalid_document")
         finally:
             self._idle.put(worker)
@@ -42,21 +71,23 @@ class PdfPool:
 
 class _Worker:
     def __init__(self) -> None:
-        self._pipe, theirs = Pipe()
-        command = [sys.executable, "-m", "triptych.media.pages.pdfium", str(theirs.fileno())]
+        self._pipe, child_end = Pipe()
+        command = [sys.executable, "-m", "triptych.media.pages.pdfium", str(child_end.fileno())]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-        self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment)
-        theirs.close()
+        self.process = subprocess.Popen(command, pass_fds=[child_end.fileno()], env=environment)
+        child_end.close()
 
-    def call(self, document: Document, method: str, arguments: tuple[Any, ...], seconds: float) -> Any:
-        self._pipe.send(((document.digest, document.password), method, arguments))
-        if (result := self._receive(seconds)) is not None:
-            return result
-        self._pipe.send_bytes(document.data)
-        self._pipe.send(document.password)
-        return self._receive(seconds)
+    def call(self, document: Document, call: PdfCall[T], timeout: float) -> T | BadRequest:
+        key = (document.digest, document.password)
+        self._pipe.send((key, call))
+        result = self._receive(timeout)
+        if result is None:
+            self._pipe.send_bytes(document.data)
+            self._pipe.send(document.password)
+            result = self._receive(timeout)
+        return result
 
-    def _receive(self, seconds: float) -> Any:
-        if not self._pipe.poll(seconds):
+    def _receive(self, timeout: float) -> Any:
+        if not self._pipe.poll(timeout):
             raise TimeoutError
         return self._pipe.recv()

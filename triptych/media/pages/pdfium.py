@@ -1,7 +1,7 @@
 """The process that reads PDFs. PDFium is not thread-safe, and a bad file can crash or stall it.
 
-It answers each (key, method, arguments) with a result or an error. If it lacks that document, it answers None first,
-and is sent the file and its password.
+It receives a document's key and a `PdfCall`, and answers with a result or an error. If it does not have that document
+open, it first answers None, and is then sent the file and its password.
 """
 
 import ctypes
@@ -23,8 +23,11 @@ from triptych.types import Box, PageInfo
 
 # No parser looks at more pixels, so a poster is rendered at a lower resolution.
 _LONGEST_SIDE = 2560
-_MOST_LETTERS, _MOST_FIELDS, _OPEN_DOCUMENTS, _MOST_MEMORY = 50_000, 1000, 4, 4 * 2**30
-# PDFium keeps the fonts and images of every page that it has drawn, until the document is closed.
+_MAX_CHARACTERS = 50_000
+_MAX_FORM_FIELDS = 1000
+_MAX_OPEN_DOCUMENTS = 4
+_MAX_MEMORY_BYTES = 4 * 2**30
+# PDFium keeps the fonts and images of every page that it has rendered, until the document is closed.
 _PAGES_BEFORE_REOPENING = 32
 _OBJECT_START = re.compile(rb"\d\s+obj\b")
 
@@ -34,7 +37,7 @@ class Pdf:
         # PDFium looks for the header only in the first 1,024 bytes.
         self._data = data[data.index(b"%PDF-") :]
         self._password = password
-        self._drawn = 0
+        self._pages_rendered = 0
         self._document = self._open()
 
     def count(self) -> int:
@@ -42,8 +45,8 @@ class Pdf:
 
     def render(self, index: int, dpi: int) -> tuple[np.ndarray, PageInfo]:
         """RGB pixels as a viewer shows them. `rotations` has the direction of the text layer, if there is one."""
-        self._drawn += 1
-        if self._drawn % _PAGES_BEFORE_REOPENING == 0:
+        self._pages_rendered += 1
+        if self._pages_rendered % _PAGES_BEFORE_REOPENING == 0:
             self._document.close()
             self._document = self._open()
         page = self._document[index]
@@ -51,16 +54,14 @@ class Pdf:
             scale = min(dpi / 72, _LONGEST_SIDE / max(page.get_size()))
             pixels = page.render(scale, rev_byteorder=True).to_numpy()[:, :, :3].copy()
             text = page.get_textpage()
-            letters = [
-                i for i in _spread(text.count_chars()) if chr(min(raw.FPDFText_GetUnicode(text, i), 0x10FFFF)).isalnum()
-            ]
+            letters = [index for index in _sample_indices(text.count_chars()) if _is_letter(text, index)]
             angles = Counter(round(raw.FPDFText_GetCharAngle(text, i) / (math.pi / 2)) for i in letters)
             return pixels, PageInfo(
                 width=pixels.shape[1],
                 height=len(pixels),
                 dpi=max(round(scale * 72), 1),
-                text=text.get_text_range(0, min(text.count_chars(), _MOST_LETTERS), errors="replace"),
-                fields=tuple(self._fields(page)),
+                text=text.get_text_range(0, min(text.count_chars(), _MAX_CHARACTERS), errors="replace"),
+                fields=tuple(self._form_fields(page)),
                 missing_fonts=_fonts_are_missing(page, text, letters, pixels),
                 rotations=tuple((angle + page.get_rotation() // 90) % 4 for angle, _ in angles.most_common(1)),
             )
@@ -69,7 +70,7 @@ class Pdf:
 
     def _open(self) -> Any:
         end = max(self._data.rfind(b"startxref"), self._data.rfind(b"%%EOF"))
-        ends_well = end >= 0 and not _OBJECT_START.search(self._data, end)
+        has_end_marker = end >= 0 and not _OBJECT_START.search(self._data, end)
         cut_off = BadRequest("the PDF is cut off: its end is missing.", "invalid_document")
         try:
             document = pdfium.PdfDocument(self._data, password=self._password)
@@ -77,22 +78,22 @@ class Pdf:
             if error.err_code == raw.FPDF_ERR_PASSWORD:
                 problem = "the password is wrong" if self._password else "it needs a password"
                 raise BadRequest(f"the PDF is locked, and {problem}.", "password_required") from None
-            raise (
-                BadRequest(f"the PDF is damaged, or has no pages: {error}", "invalid_document")
-                if ends_well
-                else cut_off
-            ) from None
+            if not has_end_marker:
+                raise cut_off from None
+            raise BadRequest(f"the PDF is damaged, or has no pages: {error}", "invalid_document") from None
         # PDFium would show what it can find of a file that is cut off, as if that were all.
-        if not ends_well and not raw.FPDF_DocumentHasValidCrossReferenceTable(document):
+        if not has_end_marker and not raw.FPDF_DocumentHasValidCrossReferenceTable(document):
             raise cut_off
         document.init_forms()
         return document
 
-    def _fields(self, page: Any) -> Iterator[tuple[str, Box]]:
-        """What has been entered in the fields that a viewer shows."""
+    def _form_fields(self, page: Any) -> Iterator[tuple[str, Box]]:
+        """Yields the value and the box of each visible form field that is filled in."""
         form = self._document.formenv
-        for number in range(min(raw.FPDFPage_GetAnnotCount(page), _MOST_FIELDS) if form else 0):
-            field, rect = raw.FPDFPage_GetAnnot(page, number), raw.FS_RECTF()
+        if not form:
+            return
+        for number in range(min(raw.FPDFPage_GetAnnotCount(page), _MAX_FORM_FIELDS)):
+            field = raw.FPDFPage_GetAnnot(page, number)
             kind = raw.FPDFAnnot_GetFormFieldType(form, field)
             hidden = raw.FPDFAnnot_GetFlags(field) & (raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW)
             secret = raw.FPDFAnnot_GetFormFieldFlags(form, field) & raw.FPDF_FORMFLAG_TEXT_PASSWORD
@@ -101,21 +102,29 @@ class Pdf:
                 raw.FPDFAnnot_GetFormFieldValue(
                     form, field, ctypes.cast(buffer, ctypes.POINTER(ctypes.c_ushort)), len(buffer)
                 )
-                value = buffer.raw[:-2].decode("utf-16-le", "replace")[:_MOST_LETTERS].strip()
+                value = buffer.raw[:-2].decode("utf-16-le", "replace")[:_MAX_CHARACTERS].strip()
+                rect = raw.FS_RECTF()
                 raw.FPDFAnnot_GetRect(field, rect)
-                box = _displayed(page, rect.left, rect.bottom, rect.right, rect.top)
+                box = _display_box(page, rect.left, rect.bottom, rect.right, rect.top)
                 if value and box[0] < box[2] and box[1] < box[3]:
                     yield value, box
             raw.FPDFPage_CloseAnnot(field)
 
 
-def _spread(count: int) -> range:
-    """Up to about 200 places, evenly."""
+def _is_letter(text: Any, index: int) -> bool:
+    return chr(min(raw.FPDFText_GetUnicode(text, index), 0x10FFFF)).isalnum()
+
+
+def _sample_indices(count: int) -> range:
+    """At most 200 evenly spaced indices."""
     return range(0, count, count // 200 + 1)
 
 
-def _displayed(page: Any, left: float, bottom: float, right: float, top: float) -> Box:
-    corners, x, y, grid = [], ctypes.c_int(), ctypes.c_int(), 100_000
+def _display_box(page: Any, left: float, bottom: float, right: float, top: float) -> Box:
+    """From PDF coordinates to fractions of the page as it is displayed."""
+    grid = 100_000  # PDFium maps to whole pixels, so it is given a very large page.
+    x, y = ctypes.c_int(), ctypes.c_int()
+    corners = []
     for point in ((left, bottom), (right, top)):
         raw.FPDF_PageToDevice(page, 0, 0, grid, grid, 0, *point, x, y)
         corners.append((x.value, y.value))
@@ -124,8 +133,8 @@ def _displayed(page: Any, left: float, bottom: float, right: float, top: float) 
 
 
 def _fonts_are_missing(page: Any, text: Any, letters: list[int], pixels: np.ndarray) -> bool:
-    """Whether visible letters, in fonts that the file does not carry, have left no mark."""
-    unmarked = checked = 0
+    """Whether most visible letters in fonts that the file does not embed were rendered as nothing."""
+    blank = checked = 0
     for index in letters:
         run = raw.FPDFText_GetTextObject(text, index)
         # PDFium brings its own fonts for Latin letters.
@@ -135,26 +144,28 @@ def _fonts_are_missing(page: Any, text: Any, letters: list[int], pixels: np.ndar
             continue
         if raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE:
             continue
-        x0, y0, x1, y1 = _displayed(page, *text.get_charbox(index, loose=True))
+        x0, y0, x1, y1 = _display_box(page, *text.get_charbox(index, loose=True))
         height, width = pixels.shape[:2]
         patch = pixels[round(y0 * height) : round(y1 * height), round(x0 * width) : round(x1 * width)]
-        checked += bool(patch.size)
-        unmarked += bool(patch.size and (patch == patch[0, 0]).all())
-    return unmarked > checked / 2
+        if patch.size:
+            checked += 1
+            if (patch == patch[0, 0]).all():
+                blank += 1
+    return blank > checked / 2
 
 
 def serve(connection: Connection) -> None:
     documents: OrderedDict[object, Pdf] = OrderedDict()
     while True:
-        key, method, arguments = connection.recv()
+        key, call = connection.recv()
         try:
             if key not in documents:
                 connection.send(None)
                 documents[key] = Pdf(connection.recv_bytes(), connection.recv())
             documents.move_to_end(key)
-            if len(documents) > _OPEN_DOCUMENTS:
+            if len(documents) > _MAX_OPEN_DOCUMENTS:
                 documents.popitem(last=False)
-            connection.send(getattr(documents[key], method)(*arguments))
+            connection.send(call.run(documents[key]))
         except BadRequest as error:
             connection.send(error)
         except (pdfium.PdfiumError, ValueError, MemoryError) as error:
@@ -163,7 +174,7 @@ def serve(connection: Connection) -> None:
 
 if __name__ == "__main__":
     if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     try:
         serve(Connection(int(sys.argv[1])))
     except (EOFError, ConnectionError, KeyboardInterrupt):

@@ -8,46 +8,56 @@ from triptych.text.vocabulary import Vocabulary
 from triptych.types import ChatOptions, OutputFormat, Tool
 
 # Free whitespace would let a weak model write blanks until its tokens run out.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_JSON_WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
-class Grammar:
-    """Adding an answer's parts returns their Lark expressions, and collects the rules that those need."""
+class GrammarBuilder:
+    """Builds one grammar. Each private method returns a Lark expression, and adds the rules that it needs."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._rules = vocabulary, ["ANY: /(?s:.*)/", r"GAP: /\n{1,2}/"]
+        self._vocabulary = vocabulary
+        self._rules = ["ANY: /(?s:.*)/", r"GAP: /\n{1,2}/"]
 
-    def of(self, form: OutputFormat, options: ChatOptions, style: CallStyle | None, tools: list[Tool]) -> str:
+    def build(
+        self, output_format: OutputFormat, options: ChatOptions, style: CallStyle | None, tools: list[Tool]
+    ) -> str:
         """`tools` are those that the answer may call."""
         if options.tool_choice == "required":
             bodies = []
         elif options.schema is not None:
             bodies = [self._json(options.schema)]
         else:
-            bodies = [self._text(form, style)]
+            bodies = [self._text(output_format, style)]
         if style and tools:
-            bodies.append(self._calls(form, options, style, tools))
-        thought = ""
-        if form.reasoning != "never":
-            thought = f"{self._through(END_THINK)} GAP?"
-            thought = thought if form.reasoning == "open" else f"(GAP? {self._tag(THINK)} {thought})?"
+            bodies.append(self._calls(output_format, options, style, tools))
+        reasoning = ""
+        if output_format.reasoning != "never":
+            reasoning = f"{self._text_until(END_THINK)} GAP?"
+        if output_format.reasoning == "optional":
+            reasoning = f"(GAP? {self._tag(THINK)} {reasoning})?"
         # An engine's grammar knows only the tokenizer's own end token.
         ends = " | ".join(f"<[{token}]>" for token in sorted(self._vocabulary.stop_token_ids - {self._vocabulary.eos}))
-        start = f"start: {thought} ({' | '.join(bodies)})" + (f" ({ends})?" if ends else "")
+        start = f"start: {reasoning} ({' | '.join(bodies)})" + (f" ({ends})?" if ends else "")
         return "\n".join(("%llguidance {}", start, *self._rules))
 
-    def _text(self, form: OutputFormat, style: CallStyle | None) -> str:
-        """Any text that does not pass for a call, or for a thought that never ends."""
-        # Without tags, an opening brace commits the model to a call, which the grammar then keeps to one spelling.
-        barred = [] if not style else [f"ANY {_quoted(CALL)}"] if style.tagged else [r"/[\s{]/"]
-        barred += [f"GAP? {_quoted(THINK)}"] * (form.reasoning == "optional")
-        return self._rule("TEXT", f"ANY & ~(({' | '.join(barred)}) ANY)") if barred else "ANY"
+    def _text(self, output_format: OutputFormat, style: CallStyle | None) -> str:
+        """Matches any text that cannot be mistaken for a tool call, or for reasoning that never ends."""
+        forbidden = []
+        if style and style.tagged:
+            forbidden.append(f"ANY {_quoted(CALL)}")
+        elif style:
+            # Without tags, an opening brace commits the model to a call, which the grammar then keeps to one spelling.
+            forbidden.append(r"/[\s{]/")
+        if output_format.reasoning == "optional":
+            forbidden.append(f"GAP? {_quoted(THINK)}")
+        return self._rule("TEXT", f"ANY & ~(({' | '.join(forbidden)}) ANY)") if forbidden else "ANY"
 
-    def _calls(self, form: OutputFormat, options: ChatOptions, style: CallStyle, tools: list[Tool]) -> str:
+    def _calls(self, output_format: OutputFormat, options: ChatOptions, style: CallStyle, tools: list[Tool]) -> str:
         forced = options.tool_choice == "required"
         choices = []
         for tool in tools:
-            # A schema also fixes the order of keys. That can cost a model an argument, so it needs a reason.
+            # A schema also fixes the order of keys. That can make a model skip an argument, so it is used only
+            # for a strict tool or a required call.
             schema = {"type": "object", **tool.schema} if tool.strict or forced else {"type": "object"}
             choices.append(f"{_quoted(style.header(tool.name))} {self._json(schema, lenient=not tool.strict)}")
         call = self._rule("call", f'({" | ".join(choices)}) "}}"')
@@ -56,17 +66,19 @@ class Grammar:
             return call if python is None else f"<[{python}]>? {call}"
         closed = self._rule("closed", f'{call} "\\n" {self._tag("</tool_call>")}')
         more = f'("\\n" {self._tag(CALL)} {closed})*' if options.parallel_tool_calls and not options.only_tool else ""
-        return f"{self._through(CALL) if form.text_before_calls else self._tag(CALL)} {closed} {more}"
+        return f"{self._text_until(CALL) if output_format.text_before_calls else self._tag(CALL)} {closed} {more}"
 
     def _json(self, schema: dict[str, Any], lenient: bool = False) -> str:
-        return self._rule("json", f"%json {json.dumps(schema | {'x-guidance': _LAYOUT | {'lenient': lenient}})}")
+        return self._rule(
+            "json", f"%json {json.dumps(schema | {'x-guidance': _JSON_WHITESPACE | {'lenient': lenient}})}"
+        )
 
     def _tag(self, tag: str) -> str:
         """llguidance never lets text stand for an added token."""
         return f"<[{self._vocabulary.added[tag]}]>" if tag in self._vocabulary.added else _quoted(tag)
 
-    def _through(self, tag: str) -> str:
-        """Any text up to the first `tag`, and that tag."""
+    def _text_until(self, tag: str) -> str:
+        """Matches any text up to and including the first `tag`."""
         if tag in self._vocabulary.added:
             return f"{self._rule('TEXT', f'ANY & ~(ANY {_quoted(tag)} ANY)')} {self._tag(tag)}"
         return self._rule("text", f"ANY {_quoted(tag)}", "[lazy]")

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from triptych.text.template import ChatTemplate
 from triptych.types import Message, Tool
 
-THINK, END_THINK, CALL = "<think>", "</think>", "<tool_call>"
-ANALYSIS, END_ANALYSIS, ANSWER, END_ANSWER = "<analysis>", "</analysis>", "<answer>", "</answer>"
+THINK, END_THINK = "<think>", "</think>"
+ANALYSIS, END_ANALYSIS = "<analysis>", "</analysis>"
+ANSWER, END_ANSWER = "<answer>", "</answer>"
+CALL = "<tool_call>"
 
 _PROBE = '{"name": "probe", "KEY": {"marked": 1}}'
 
@@ -19,12 +21,13 @@ class CallStyle:
     tagged: bool
 
     def header(self, name: str) -> str:
-        """What follows the opening tag, up to the arguments."""
-        return "\n" * self.tagged + f'{{"name": "{name}", "{self.key}": '
+        """The text between a call's opening tag and its arguments."""
+        newline = "\n" if self.tagged else ""
+        return newline + f'{{"name": "{name}", "{self.key}": '
 
 
 def call_style(template: ChatTemplate) -> CallStyle | None:
-    """Has the template write a call. None if it leaves tools out, or writes calls in some other way."""
+    """Renders a probe call. Returns None if the template leaves tools out, or writes calls in an unknown format."""
     function = {"name": "probe", "description": "a probe", "parameters": {"type": "object", "properties": {}}}
     call = {"id": "call_0", "type": "function", "function": {"name": "probe", "arguments": {"marked": 1}}}
     messages = [
