@@ -1,4 +1,4 @@
-"""The mixture-of-experts decoder, which both generates_text text and denoises."""
+"""The mixture-of-experts decoder, which both generates text and denoises."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
