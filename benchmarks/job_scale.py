@@ -1,4 +1,4 @@
-"""How a caption job's time and memory grow with its items, on a tiny seeded model."""
+"""How a caption job's time and memory grow with its items, on a tiny model with random weights."""
 
 import tempfile
 import time
@@ -24,17 +24,21 @@ DECODER = {
 
 def main(counts: str = "10000,100000") -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        (source := Path(scratch, "model")).mkdir()
+        source = Path(scratch, "model")
+        source.mkdir()
         keye_model.write_config(
             source, "Keye", 1, tower={"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}, **DECODER
         )
         config = write_config(Path(scratch, "config.yaml"), tiny={"source": str(source), "weights": "random"})
         for count in map(int, counts.split(",")):
-            (inputs := Path(scratch, f"in-{count}")).mkdir()
+            inputs = Path(scratch, f"in-{count}")
+            inputs.mkdir()
             for n, image in enumerate(new_images(np.random.default_rng(0), count, (28, 28))):
                 image.save(inputs / f"{n}.png")
             command = [*TRIPTYCH, "caption", inputs, "--output", f"{inputs}-out", "--config", config, "--max-tokens", 2]
-            start, peak, process = time.monotonic(), 0, psutil.Popen(list(map(str, command)))
+            start = time.monotonic()
+            process = psutil.Popen(list(map(str, command)))
+            peak = 0
             while process.poll() is None:
                 time.sleep(2)
                 peak = max(peak, tree_memory(process))

@@ -26,5 +26,7 @@ def steady_rate(times: list[float], counts: list[int]) -> float:
 
 
 def committed_rate(output: Path) -> float:
+    """Rows a second. The name of each Parquet part has the time of its commit, in nanoseconds."""
     parts = sorted((output / "data").iterdir())
-    return steady_rate([int(p.name.split("-")[1]) / 1e9 for p in parts], [pq.read_metadata(p).num_rows for p in parts])
+    times = [int(part.name.split("-")[1]) / 1e9 for part in parts]
+    return steady_rate(times, [pq.read_metadata(part).num_rows for part in parts])

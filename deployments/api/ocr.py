@@ -1,4 +1,4 @@
-"""A parse task's pages as Mistral's reply, whole or streamed."""
+"""The /v1/ocr route, which answers with a parse task's pages in Mistral's shape, whole or streamed."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -31,7 +31,10 @@ async def recognise(catalog: Catalog, request: OcrRequest) -> Response:
 async def replies(
     catalog: Catalog, request: OcrRequest, timing: Timing, earlier: Sequence[Reply] = ()
 ) -> AsyncGenerator[Reply, None]:
-    """One for each page after the `earlier` ones, with the usage so far. If none is left, one without a page."""
+    """Yields a reply for each page, with the usage so far, or a single reply without pages if none is left.
+
+    `earlier` are the pages that a resumed batch already has.
+    """
     writer = PageWriter(request.writer_options(), sum(len(page["images"]) for page in earlier))
     done = len(earlier)
     with catalog.admit(request.model, ParseTask) as task:
@@ -42,10 +45,11 @@ async def replies(
             usage = {"pages_processed": done, "pages_total": len(wanted), "doc_size_bytes": document.size}
             return {"model": request.model, "pages": list(pages), "usage_info": usage}
 
-        if not (left := wanted[done:]):
+        remaining = wanted[done:]
+        if not remaining:
             yield reply()
         options = request.options(catalog.adapter(request.model))
-        async with aclosing(task.run(document, left, options, timing)) as pages:
+        async with aclosing(task.run(document, remaining, options, timing)) as pages:
             async for page in pages:
                 done += 1
                 yield reply(writer.write(page))

@@ -9,7 +9,7 @@ from deployments.api.body import Body
 from triptych.documents.writer import WriterOptions
 from triptych.types import FileUrl, PageOptions
 
-_MOST_SELECTIONS = 10_000
+_MAX_PAGE_RANGES = 10_000
 
 
 class Source(Body):
@@ -30,18 +30,18 @@ class Source(Body):
         return FileUrl(getattr(self, key), f"document.{key}")
 
 
-def _spans(pages: Any) -> Any:
-    """From [0, 2, 3] or "0, 2-3" to first and last pages."""
-    entries = pages.split(",", _MOST_SELECTIONS) if isinstance(pages, str) else pages
-    if not isinstance(entries, list) or not 0 < len(entries) <= _MOST_SELECTIONS:
-        raise ValueError(f"give a list of 1 to {_MOST_SELECTIONS:,} page numbers, or a string such as '0,2-4'")
-    spans = []
+def _page_ranges(pages: Any) -> Any:
+    """Reads [0, 2, 3] or "0, 2-3" as a list of ranges, each as its first and its last page."""
+    entries = pages.split(",", _MAX_PAGE_RANGES) if isinstance(pages, str) else pages
+    if not isinstance(entries, list) or not 0 < len(entries) <= _MAX_PAGE_RANGES:
+        raise ValueError(f"give a list of 1 to {_MAX_PAGE_RANGES:,} page numbers, or a string such as '0,2-4'")
+    ranges = []
     for entry in entries:
         match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[-\u2013]\s*([0-9]{1,9})\s*)?", str(entry))
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise ValueError("pages are whole numbers from 0, or rising ranges such as 2-4")
-        spans.append((int(match[1]), int(match[2] or match[1])))
-    return spans
+        ranges.append((int(match[1]), int(match[2] or match[1])))
+    return ranges
 
 
 class OcrRequest(Body):
@@ -49,7 +49,7 @@ class OcrRequest(Body):
 
     model: Annotated[str, Field(max_length=256)]
     document: Source
-    pages: Annotated[list[tuple[int, int]], BeforeValidator(_spans, list[NonNegativeInt] | str)] | None = None
+    pages: Annotated[list[tuple[int, int]], BeforeValidator(_page_ranges, list[NonNegativeInt] | str)] | None = None
     include_image_base64: bool = False
     image_limit: NonNegativeInt | None = None
     image_min_size: NonNegativeInt = 0

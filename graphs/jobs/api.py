@@ -1,4 +1,4 @@
-"""The Python API."""
+"""The jobs' Python API, which takes a Ray dataset and returns a lazy one."""
 
 import hashlib
 import io
@@ -37,7 +37,7 @@ def caption(
     schema: dict[str, Any] | None = None,
     max_tokens: int = 256,
 ) -> Dataset:
-    """Adds `status`, `error`, `caption` and `finish_reason` to each row. A row's own `prompt` comes before this one.
+    """Adds `status`, `error`, `caption` and `finish_reason` to each row. A row's own `prompt` overrides this one.
 
     `column` has paths, URLs, bytes or pixel arrays. `model` is a name in the `config` file, a hub id or a folder.
     """

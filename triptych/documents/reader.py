@@ -1,4 +1,4 @@
-"""The decoder stage's way with pages: it runs a parser over one, and stops it if it starts to repeat itself."""
+"""Runs a parser's decoder over one page, and stops it if it starts to repeat itself."""
 
 import asyncio
 import math
@@ -22,9 +22,9 @@ from triptych.types import (
     SamplingParams,
 )
 
-# After a loop, the model goes on from where the loop began, at each of these in turn.
+# After a loop, the model resumes from the loop's first repeat, with the next of these temperatures.
 _RETRY_TEMPERATURES = (0.5, 0.9)
-_CHECK_EVERY = 32
+_LOOP_CHECK_TOKENS = 32
 
 
 class PageReader:
@@ -32,19 +32,20 @@ class PageReader:
         self._processor = processor
         self._engine = engine
         self._vocabulary = processor.vocabulary
-        self.dialect = dialect
+        self._dialect = dialect
 
     async def read(self, media_info: MediaInfo, embeddings: Sequence[Embeddings], options: PageOptions) -> ParserOutput:
-        page_info, dialect = media_info.page, self.dialect
+        page_info = media_info.page
+        dialect = self._dialect
         assert page_info
         prompt = await asyncio.to_thread(self._processor.page_prompt, media_info)
-        room = max(min(options.max_tokens or dialect.max_tokens, self._engine.context - len(prompt.token_ids)), 1)
+        max_tokens = max(min(options.max_tokens or dialect.max_tokens, self._engine.context - len(prompt.token_ids)), 1)
         adapter = self._processor.model.decoder_adapter(options.adapter)
         sampling = SamplingParams(
-            room,
+            max_tokens,
             repetition_penalty=dialect.repetition_penalty,
             stop_token_ids=frozenset() if options.ignore_eos else self._vocabulary.stop_token_ids,
-            # Only a page that may be turned needs the model's confidence.
+            # Only a page that may be rotated needs the model's confidence.
             logprobs=0 if len(page_info.rotations) > 1 else None,
             adapter=adapter,
             background=options.background,
@@ -52,16 +53,17 @@ class PageReader:
         tokens: list[int] = []
         logprobs: list[float] = []
         for retries, temperature in enumerate((0.0, *_RETRY_TEMPERATURES)):
-            going_on = replace(
+            resumed = replace(
                 prompt, token_ids=prompt.token_ids + tokens, hint=DraftHint(page_info.text, dialect.opens)
             )
-            attempt = replace(sampling, max_tokens=room - len(tokens), temperature=temperature, seed=retries)
-            end = await self._extend(tokens, logprobs, going_on, embeddings, attempt)
+            attempt = replace(sampling, max_tokens=max_tokens - len(tokens), temperature=temperature, seed=retries)
+            end = await self._extend(tokens, logprobs, resumed, embeddings, attempt)
             if end != "repeated":
                 break
-        words = [math.exp(p) for p, word in zip(logprobs, self._words(tokens), strict=False) if word]
+        probabilities = [math.exp(p) for p, is_text in zip(logprobs, self._is_text(tokens), strict=False) if is_text]
         text = self._decode([token for token in tokens if token not in sampling.stop_token_ids])
-        return ParserOutput(text, end, len(tokens), retries, sum(words) / max(len(words), 1))
+        confidence = sum(probabilities) / max(len(probabilities), 1)
+        return ParserOutput(text, end, len(tokens), retries, confidence)
 
     async def _extend(
         self,
@@ -71,28 +73,29 @@ class PageReader:
         embeddings: Sequence[Embeddings],
         sampling: SamplingParams,
     ) -> ParserFinishReason:
-        """Adds to `tokens` and `logprobs`. Of a loop, one round is kept."""
+        """Generates, and appends to `tokens` and `logprobs`. A loop is cut after its first repeat."""
         # Checks fall at fixed lengths, so that the result does not depend on how the tokens arrive.
-        check = (len(tokens) // _CHECK_EVERY + 1) * _CHECK_EVERY
+        next_check = (len(tokens) // _LOOP_CHECK_TOKENS + 1) * _LOOP_CHECK_TOKENS
         async with aclosing(self._engine.generate(prompt, embeddings, sampling)) as chunks:
             async for chunk in chunks:
                 tokens += chunk.token_ids
                 logprobs += [scores.chosen for scores in chunk.scores]
-                while sampling.stop_token_ids and check <= len(tokens):
-                    if kept := loop_start(tokens[:check], self._decode, self.dialect):
+                while sampling.stop_token_ids and next_check <= len(tokens):
+                    if kept := loop_start(tokens[:next_check], self._decode, self._dialect):
                         del tokens[kept:], logprobs[kept:]
                         return "repeated"
-                    check += _CHECK_EVERY
+                    next_check += _LOOP_CHECK_TOKENS
         return "truncated" if chunk.finish_reason == "length" else "ok"
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._vocabulary.backend.decode(tokens, skip_special_tokens=False))
 
-    def _words(self, tokens: list[int]) -> Iterator[bool]:
+    def _is_text(self, tokens: list[int]) -> Iterator[bool]:
         """For each token, whether it is part of the page's words, and not of a tag."""
         in_tag = False
         for token in tokens:
             piece = self._decode([token])
-            outside = re.sub(r"<[^>]*>?", "", ("<" if in_tag else "") + piece)
-            in_tag = (in_tag or "<" in piece) and piece.rfind("<") >= piece.rfind(">")
-            yield bool(outside.strip())
+            if in_tag:
+                piece = f"<{piece}"
+            in_tag = piece.rfind("<") > piece.rfind(">")
+            yield bool(re.sub(r"<[^>]*>?", "", piece).strip())

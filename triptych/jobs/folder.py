@@ -1,4 +1,4 @@
-"""A job's output folder. The rows in data/ are the only record of what is done; all else follows from them."""
+"""A job's output folder. The rows in data/ are the only record of what is done. The rest is derived."""
 
 import json
 import secrets
@@ -18,12 +18,13 @@ from triptych.jobs.job import Job
 
 FORMAT_VERSION = 1
 _SCRATCH = ".triptych-drafts"
+_CONCURRENT_READS = 16
 
 Row = dict[str, Any]
 
 
 class JobFolder:
-    """`renew_lock` comes from the folder's lock. `counts` has the rows by status, once `prune` has read them."""
+    """`renew_lock` is the function that `locked` gives. `counts` has the rows by status, once `prune` has run."""
 
     def __init__(self, uri: str, job_type: type[Job], settings: dict[str, Any], renew_lock: Callable[[], None]) -> None:
         self.uri = uri
@@ -41,7 +42,7 @@ class JobFolder:
             yield from table.to_pylist()
 
     def prune(self, columns: list[str], keep: Callable[[Row], bool]) -> None:
-        """Shows `keep` each row once. A file is replaced whole, so a row is never there twice."""
+        """Removes the rows that `keep` rejects, and asks it once for each. A file is replaced atomically."""
         for name, table in self._tables(["status", *columns]):
             rows = table.to_pylist()
             kept = [keep(row) for row in rows]
@@ -84,8 +85,9 @@ class JobFolder:
 
     def _tables(self, columns: list[str]) -> Iterator[tuple[str, pa.Table]]:
         parts = self._parts()
-        with ThreadPoolExecutor(16) as pool:
-            for names in (parts[at : at + 16] for at in range(0, len(parts), 16)):
+        with ThreadPoolExecutor(_CONCURRENT_READS) as pool:
+            for start in range(0, len(parts), _CONCURRENT_READS):
+                names = parts[start : start + _CONCURRENT_READS]
                 self.renew_lock()
                 yield from zip(names, pool.map(self._read, names, [columns] * len(names)), strict=True)
 
@@ -98,7 +100,8 @@ class JobFolder:
             raise JobError(f"{self.uri}/{name} is damaged ({error}). Delete it to have its rows redone") from None
 
     def _write_table(self, name: str, table: pa.Table) -> None:
-        pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink, compression="zstd")
         self.write(name, sink.getvalue().to_pybytes())
 
     def _save_summary(self) -> None:
@@ -107,12 +110,13 @@ class JobFolder:
         self.write("job.json", json.dumps(summary, indent=2).encode() + b"\n")
 
     def _check_settings(self) -> None:
-        """A folder with no rows takes any."""
+        """A folder that has no rows yet accepts any settings."""
         if not self._parts():
             return
         try:
             summary = json.loads(storage.read(f"{self.uri}/job.json"))
-            if (version := summary["format_version"]) != FORMAT_VERSION:
+            version = summary["format_version"]
+            if version != FORMAT_VERSION:
                 raise JobError(f"{self.uri} has format version {version}, which needs a newer Triptych")
             stored = dict(summary["settings"])
         except (FileNotFoundError, ValueError, KeyError, TypeError):
@@ -120,5 +124,6 @@ class JobFolder:
         changed = [key for key in self._settings if stored.get(key) != self._settings[key]]
         changes = [f"{key} was {stored.get(key)!r}, and is now {self._settings[key]!r}" for key in changed]
         if changes:
-            listed = "; ".join(changes[:1] if "task" in changed else changes)
+            # If the kind of job differs, its other settings are beside the point.
+            listed = changes[0] if "task" in changed else "; ".join(changes)
             raise JobError(f"{self.uri} holds a job with other settings: {listed}. Choose another --output")

@@ -1,4 +1,4 @@
-"""From what a command names to its items: files, folders, globs, manifests and shards."""
+"""Lists the items in what a command names: files, folders, globs, manifests and shards."""
 
 import hashlib
 import posixpath
@@ -19,59 +19,63 @@ _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 @dataclass
 class Inputs:
-    """`skipped` counts the files in folders that are of no kind that the task reads."""
+    """`skipped` counts the files in folders whose suffix the job does not take."""
 
     job_type: type[Job]
     output: str
     max_bytes: int
     skipped: int = 0
 
-    def items(self, places: Sequence[str]) -> Iterator[Item]:
-        for place in places:
+    def items(self, paths: Sequence[str]) -> Iterator[Item]:
+        for path in paths:
             count = 0
             try:
-                for item in self._at(place):
+                for item in self._list(path):
                     count += 1
                     if item.prompt and self.job_type.takes_prompts:
                         item.version += f"+{hashlib.sha256(item.prompt.encode(errors='replace')).hexdigest()[:16]}"
                     yield _storable(item)
             except (OSError, ValueError, re.error) as error:
-                raise JobError(f"cannot read {place}: {error}") from None
+                raise JobError(f"cannot read {path}: {error}") from None
             if not count:
-                raise JobError(f"{place} has nothing to {self.job_type.name}")
+                raise JobError(f"{path} has nothing to {self.job_type.name}")
 
-    def _at(self, place: str) -> Iterator[Item]:
-        if is_url(place):
-            yield Item(place, name=posixpath.basename(place.partition("?")[0]))
+    def _list(self, path: str) -> Iterator[Item]:
+        if is_url(path):
+            yield Item(path, name=posixpath.basename(path.partition("?")[0]))
             return
-        uri = storage.to_uri(place)
+        uri = storage.to_uri(path)
         if uri == self.output or uri.startswith(f"{self.output}/metadata."):
-            raise JobError(f"the output would mix with the input {place}. Choose another --output")
-        if (info := storage.stat(uri)).type == FileType.File:
-            yield from self._file(uri, info.base_name, storage.version(info))
+            raise JobError(f"the output would mix with the input {path}. Choose another --output")
+        info = storage.stat(uri)
+        if info.type == FileType.File:
+            yield from self._file_items(uri, info.base_name, storage.version(info))
             return
-        root, pattern = uri, None
+        root = uri
+        pattern = None
         if info.type != FileType.Directory:
-            if not (wild := re.search(r"/[^/]*[*?\[]", uri)):
-                raise JobError(f"{place} does not exist")
-            root, pattern = uri[: wild.start()], uri[wild.start() + 1 :]
-        matches = _matcher(pattern or "**")
-        deep = not pattern or "/" in pattern or "**" in pattern
-        for name, version in storage.files_under(root or "/", deep).items():
+            first_wildcard = re.search(r"/[^/]*[*?\[]", uri)
+            if not first_wildcard:
+                raise JobError(f"{path} does not exist")
+            root = uri[: first_wildcard.start()]
+            pattern = uri[first_wildcard.start() + 1 :]
+        regex = _glob_to_regex(pattern or "**")
+        recursive = not pattern or "/" in pattern or "**" in pattern
+        for name, version in storage.files_under(root or "/", recursive).items():
             file = f"{root}/{name}"
             if is_hidden(name) or file.startswith(f"{self.output}/"):
                 continue
-            if version == storage.CLOSED:
+            if version == storage.FORBIDDEN:
                 yield Item(file, version, name, fault="this folder may not be read.")
-            elif matches.fullmatch(name):
-                # A folder's own metadata.csv is no input, unless a pattern asks for its kind.
+            elif regex.fullmatch(name):
+                # A folder's own metadata.csv is not an input, unless the glob ends in that suffix.
                 asked = pattern and suffix(pattern) == suffix(name)
                 if asked or suffix(name) in self.job_type.suffixes or name.lower().endswith(shards.SUFFIXES):
-                    yield from self._file(file, name, version)
+                    yield from self._file_items(file, name, version)
                 else:
                     self.skipped += 1
 
-    def _file(self, uri: str, name: str, version: str) -> Iterator[Item]:
+    def _file_items(self, uri: str, name: str, version: str) -> Iterator[Item]:
         if uri.lower().endswith(shards.SUFFIXES):
             yield from shards.shard_items(uri, version, self.job_type.suffixes, self.max_bytes)
         elif tables.is_manifest(uri):
@@ -81,8 +85,9 @@ class Inputs:
 
 
 def _storable(item: Item) -> Item:
-    """Python stands half a surrogate pair in for what is not Unicode, and Parquet cannot hold that."""
-    source, prompt = (text.encode(errors="backslashreplace").decode() for text in (item.source, item.prompt or ""))
+    """Python decodes bytes that are not UTF-8 to lone surrogates, which Parquet cannot store. Such an item fails."""
+    source = item.source.encode(errors="backslashreplace").decode()
+    prompt = (item.prompt or "").encode(errors="backslashreplace").decode()
     if (source, prompt) == (item.source, item.prompt or ""):
         return item
     return replace(
@@ -91,23 +96,25 @@ def _storable(item: Item) -> Item:
 
 
 def with_contents(items: Sequence[Item]) -> Iterator[Item]:
-    """All are inside one file, which is read once from start to end, or none is."""
-    if not (container := items[0].is_embedded and items[0].origin):
+    """Gives embedded items their `data`. Either all of the items are embedded in the same file, or none is."""
+    if not items[0].is_embedded:
         yield from items
         return
+    container = items[0].origin
     waiting = {item.source: item for item in items}
-    is_manifest = not container.lower().endswith(shards.SUFFIXES)
-    for source, data in manifest_contents(container) if is_manifest else shards.shard_contents(container, waiting):
+    is_shard = container.lower().endswith(shards.SUFFIXES)
+    contents = shards.shard_contents(container, waiting) if is_shard else manifest_contents(container)
+    for source, data in contents:
         if item := waiting.pop(source, None):
             yield replace(item, data=data)
     for item in waiting.values():
         yield replace(item, fault=f"{container} is cut off before the end of this item.")
 
 
-def _matcher(pattern: str) -> re.Pattern[str]:
-    def spelled(part: re.Match[str]) -> str:
+def _glob_to_regex(pattern: str) -> re.Pattern[str]:
+    def translate(part: re.Match[str]) -> str:
         if part[0].startswith("[") and len(part[0]) > 1:
             return part[0].replace("\\", "\\\\").replace("[!", "[^", 1)
         return _WILDCARDS.get(part[0]) or re.escape(part[0])
 
-    return re.compile(re.sub(r"(?s)\*\*/|\*\*|\[[^]/]+]|.", spelled, pattern), re.DOTALL)
+    return re.compile(re.sub(r"(?s)\*\*/|\*\*|\[[^]/]+]|.", translate, pattern), re.DOTALL)

@@ -65,7 +65,8 @@ async def read_item(item: Item, limits: Limits) -> bytes:
 
 def _read_file(uri: str, max_bytes: int) -> bytes:
     try:
-        if (info := storage.stat(uri)).type != FileType.File:
+        info = storage.stat(uri)
+        if info.type != FileType.File:
             raise BadRequest("there is no such file.")
         if info.size > max_bytes:
             raise BadRequest(f"the file is over the limit of {max_bytes:,} bytes.")

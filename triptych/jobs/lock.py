@@ -1,4 +1,4 @@
-"""One job at a time in an output folder."""
+"""Lets only one job at a time write to an output folder."""
 
 import fcntl
 import json
@@ -16,7 +16,9 @@ from triptych.errors import JobError
 from triptych.jobs import storage
 
 LOCK = ".lock"
-_LEASE_SECONDS, _SETTLE_SECONDS = 120, 2
+_LEASE_SECONDS = 120
+# Two jobs that write the lease at the same moment both see the final one after this long.
+_SETTLE_SECONDS = 2
 
 
 @contextmanager
@@ -41,13 +43,16 @@ def locked(folder: str) -> Iterator[Callable[[], None]]:
 
 
 class _Lease:
-    """pyarrow has no conditional write to S3. So a job writes its name, waits, and sees whose name has stayed."""
+    """pyarrow has no conditional write to S3. So a job writes its token, waits, and checks that it is still there."""
 
     def __init__(self, folder: str) -> None:
-        self._folder, self._token, self._renewed = folder, secrets.token_hex(8), 0.0
+        self._folder = folder
+        self._token = secrets.token_hex(8)
+        self._renewed = 0.0
         holder = self._holder()
         died = holder.get("host") == socket.gethostname() and not psutil.pid_exists(holder["pid"])
-        if (left := holder.get("until", 0) - time.time()) > 0 and not died:
+        left = holder.get("until", 0) - time.time()
+        if left > 0 and not died:
             raise JobError(f"a job on {holder['host']} is writing to {folder}. If it has died, retry in {left:.0f} s")
         self._write()
         time.sleep(_SETTLE_SECONDS)

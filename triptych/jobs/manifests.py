@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -17,43 +18,52 @@ from triptych.media.fetch import decode_data_url
 
 
 def manifest_items(uri: str) -> Iterator[Item]:
-    """Those that it holds come without their bytes."""
+    """Embedded items come without their bytes, which `manifest_contents` reads later."""
     items = (_item(uri, number, row) for number, row in enumerate(tables.rows(uri)))
-    # On S3, each file's version is a request.
+    # On S3, looking up each file's version takes a request.
     with ThreadPoolExecutor(32) as pool:
         while chunk := list(islice(items, 64)):
-            yield from (pool.map if chunk[0].source.startswith(storage.S3) else map)(_finished, chunk)
+            is_on_s3 = chunk[0].source.startswith(storage.S3)
+            yield from pool.map(_with_version, chunk) if is_on_s3 else map(_with_version, chunk)
 
 
 def manifest_contents(uri: str) -> Iterator[tuple[str, bytes]]:
-    """The source and the bytes of each item that it holds."""
+    """The source and the bytes of each embedded item."""
     for number, row in enumerate(tables.rows(uri)):
-        if (item := _item(uri, number, row)).data is not None:
+        item = _item(uri, number, row)
+        if item.data is not None:
             yield item.source, item.data
 
 
 def _item(uri: str, number: int, row: tables.Row) -> Item:
-    folder, own = posixpath.dirname(uri), f"{uri}#{number}"
-    item = Item(own, name=f"{posixpath.splitext(posixpath.basename(uri))[0]}/{number}", origin=uri)
+    folder = posixpath.dirname(uri)
+    stem, _ = posixpath.splitext(posixpath.basename(uri))
+    row_source = f"{uri}#{number}"
+    item = Item(row_source, name=f"{stem}/{number}", origin=uri)
     try:
         if isinstance(row, str):
             raise BadRequest(row)
         item.prompt = str(row.get(tables.PROMPT) or "").replace("\r\n", "\n").strip() or None
-        if isinstance(value := _media(row), bytes):
-            item.data, item.is_embedded, item.version = value, True, hashlib.sha256(value).hexdigest()[:16]
+        value = _media(row)
+        if isinstance(value, bytes):
+            item.data = value
+            item.is_embedded = True
+            item.version = hashlib.sha256(value).hexdigest()[:16]
         elif is_url(value):
-            item.source, item.name = value, unquote(posixpath.basename(urlsplit(value).path)) or item.name
+            item.source = value
+            item.name = unquote(posixpath.basename(urlsplit(value).path)) or item.name
         else:
             path = unquote(urlsplit(value).path) if value.startswith("file:") else value
             item.source = path if path.startswith(storage.S3) else _joined(folder, path)
             below = item.source.startswith(f"{folder}/")
             item.name = item.source.removeprefix(f"{folder}/") if below else posixpath.basename(item.source)
     except (BadRequest, ValueError) as error:
-        item.source, item.fault, item.version = own, str(error), "unreadable"
+        item = replace(item, source=row_source, version="unreadable", fault=str(error))
     return item
 
 
 def _media(row: dict[str, Any]) -> bytes | str:
+    """The row's bytes if it has any, and otherwise its first path or URL."""
     cells = [(name, row.get(name)) for name in tables.MEDIA_COLUMNS]
     if any(name in row for name in tables.TYPED_COLUMNS):
         cells = [(name, value) for name, value in cells if name != "source"]
@@ -62,10 +72,11 @@ def _media(row: dict[str, Any]) -> bytes | str:
     for column, value in sorted(cells, key=lambda cell: not isinstance(cell[1], bytes)):
         if isinstance(value, bytes) and value:
             return value
-        if isinstance(value, str) and (value := value.strip()):
-            if value.startswith("data:") or column == "bytes":
-                return decode_data_url(value if value.startswith("data:") else f"data:;base64,{value}")
-            return value
+        text = value.strip() if isinstance(value, str) else ""
+        if text.startswith("data:"):
+            return decode_data_url(text)
+        if text:
+            return decode_data_url(f"data:;base64,{text}") if column == "bytes" else text
     raise BadRequest("the row has no path, URL or bytes.")
 
 
@@ -75,7 +86,8 @@ def _joined(folder: str, path: str) -> str:
     return storage.to_uri(path if path.startswith("~/") else posixpath.join(folder, path))
 
 
-def _finished(item: Item) -> Item:
+def _with_version(item: Item) -> Item:
+    """Looks up the item's file, under other spellings of its path if need be. Embedded bytes are dropped."""
     item.data = None
     if item.is_embedded or item.fault or is_url(item.source):
         return item
@@ -88,6 +100,8 @@ def _finished(item: Item) -> Item:
             item.version = storage.MISSING
         if item.version != storage.MISSING:
             if source != item.source:
-                item.source, item.name = source, "/".join(source.split("/")[-len(re.split(r"[/\\]", item.name)) :])
+                depth = len(re.split(r"[/\\]", item.name))
+                item.source = source
+                item.name = "/".join(source.split("/")[-depth:])
             break
     return item

@@ -1,4 +1,4 @@
-"""Each item's own name for its output files: inside their folder, and apart from every other's."""
+"""Names for the items' output files, which are unique and cannot lead out of their folder."""
 
 import hashlib
 import posixpath
@@ -8,7 +8,8 @@ import unicodedata
 from triptych.jobs.items import Item
 
 # File systems take 255 bytes for a name.
-_MOST_BYTES, _MOST_DEPTH = 200, 12
+_MAX_BYTES = 200
+_MAX_DEPTH = 12
 
 
 class UniqueNames:
@@ -19,15 +20,16 @@ class UniqueNames:
         self._taken.add(_folded(name))
 
     def assign(self, item: Item) -> str:
-        """Its own name if that is free, and otherwise with a mark before the suffix."""
-        parts = [_safe(part) for part in item.name.split("/") if part.strip(". ")][-_MOST_DEPTH:]
+        """Returns the item's name, made safe. If that is taken, a digest is added before the suffix."""
+        parts = [_safe(part) for part in item.name.split("/") if part.strip(". ")][-_MAX_DEPTH:]
         # A folder must not take the name of another item's file.
         parts[:-1] = [re.sub(r"(?i)\.(md|txt)$", r"_\1", part) for part in parts[:-1]]
-        name, salt = "/".join(parts) or "item", f"{item.source}{item.prompt}"
+        name = "/".join(parts) or "item"
+        digest = f"{item.source}{item.prompt}"
         stem, ending = posixpath.splitext(name)
         while _folded(name) in self._taken:
-            salt = hashlib.sha256(salt.encode(errors="replace")).hexdigest()
-            name = f"{stem}-{salt[:8]}{ending}"
+            digest = hashlib.sha256(digest.encode(errors="replace")).hexdigest()
+            name = f"{stem}-{digest[:8]}{ending}"
         self.reserve(name)
         return name
 
@@ -37,7 +39,7 @@ def with_suffix(name: str, ending: str) -> str:
 
 
 def _safe(part: str) -> str:
-    return re.sub(r"[\x00-\x1f\\]|^\.", "_", part).encode(errors="replace")[-_MOST_BYTES:].decode(errors="ignore")
+    return re.sub(r"[\x00-\x1f\\]|^\.", "_", part).encode(errors="replace")[-_MAX_BYTES:].decode(errors="ignore")
 
 
 def _folded(name: str) -> str:

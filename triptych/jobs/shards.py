@@ -16,7 +16,7 @@ _DAMAGE = tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error
 
 
 def shard_items(uri: str, version: str, wanted: Collection[str], max_bytes: int) -> Iterator[Item]:
-    """Its members with one of the `wanted` suffixes. A damaged shard is one more item, which fails."""
+    """The members that have one of the `wanted` suffixes. A damaged shard is one more item, which fails."""
     try:
         for source, member, _ in _members(uri):
             if suffix(member.name) in wanted and not is_hidden(member.name):
@@ -27,7 +27,7 @@ def shard_items(uri: str, version: str, wanted: Collection[str], max_bytes: int)
 
 
 def shard_contents(uri: str, sources: Collection[str]) -> Iterator[tuple[str, bytes]]:
-    """As far as it can be read."""
+    """The source and the bytes of each of `sources`, up to the first damage in the shard."""
     with suppress(*_DAMAGE):
         for source, member, shard in _members(uri):
             if source in sources and (file := shard.extractfile(member)):
@@ -40,8 +40,11 @@ def _members(uri: str) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]
     with storage.open_file(uri) as file, tarfile.open(fileobj=file, errors="backslashreplace") as shard:
         for member in (member for member in shard if member.isfile()):
             seen[member.name] += 1
-            yield f"{uri}#{member.name}" + f"#{seen[member.name]}" * (seen[member.name] > 1), member, shard
-        # tarfile takes a bad header for the end, and gzip checks its sum only there.
+            source = f"{uri}#{member.name}"
+            if seen[member.name] > 1:
+                source += f"#{seen[member.name]}"
+            yield source, member, shard
+        # tarfile takes a bad header for the end of the archive, and gzip verifies its checksum only at the very end.
         stream: Any = shard.fileobj
         stream.seek(shard.offset)
         if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

@@ -24,8 +24,9 @@ from triptych.errors import JobError
 T = TypeVar("T")
 
 S3 = "s3://"
-# In place of a version: for a file that is not there, and for a folder that may not be read.
-MISSING, CLOSED = "missing", "closed"
+# These stand for the version of a file that is not there, and of a folder that may not be read. Rows store them.
+MISSING = "missing"
+FORBIDDEN = "closed"
 MAX_CONCURRENT_REQUESTS = 32
 
 # The pauses between attempts on S3. Within one attempt, pyarrow itself retries most errors for six seconds.
@@ -37,9 +38,9 @@ _DENIED = re.compile("ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MAT
 _MACHINE_FAULTS = {errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.ENOMEM, errno.EMFILE, errno.ENFILE}
 
 
-def to_uri(place: str) -> str:
+def to_uri(path: str) -> str:
     # Links are not resolved, so that a row's source is the path that its user knows.
-    return place.rstrip("/") if place.startswith(S3) else os.path.abspath(os.path.expanduser(place))  # noqa: PTH100, PTH111
+    return path.rstrip("/") if path.startswith(S3) else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
 
 def _call(verb: str, uri: str, operation: Callable[[FileSystem, str], T]) -> T:
@@ -101,27 +102,31 @@ def files_under(uri: str, recursive: bool = True) -> dict[str, str]:
     return dict(sorted((i.path[len(path) :].lstrip("/"), version(i)) for i in found if i.type == FileType.File))
 
 
-def _walk(folder: str, prefix: str, recursive: bool, above: set[tuple[int, int]]) -> Iterator[tuple[str, str]]:
-    """pyarrow's own listing follows links in circles, and gives up at one odd name."""
+def _walk(folder: str, prefix: str, recursive: bool, ancestors: set[tuple[int, int]]) -> Iterator[tuple[str, str]]:
+    """pyarrow's own listing follows symbolic links in circles, and gives up at a single odd name."""
     try:
-        own, entries = Path(folder).stat(), list(os.scandir(folder))
+        folder_stat = Path(folder).stat()
+        entries = list(os.scandir(folder))
     except FileNotFoundError:
         return
     except PermissionError:
         if not prefix:
             raise
-        yield prefix.rstrip("/"), CLOSED
+        yield prefix.rstrip("/"), FORBIDDEN
         return
-    for entry in entries if (own.st_dev, own.st_ino) not in above else ():
+    inode = (folder_stat.st_dev, folder_stat.st_ino)
+    if inode in ancestors:
+        return
+    for entry in entries:
         try:
-            facts = entry.stat()
+            entry_stat = entry.stat()
         except OSError:
             yield prefix + entry.name, MISSING
             continue
-        if S_ISREG(facts.st_mode):
-            yield prefix + entry.name, f"{facts.st_size}-{facts.st_mtime_ns}"
-        elif S_ISDIR(facts.st_mode) and recursive:
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", True, above | {(own.st_dev, own.st_ino)})
+        if S_ISREG(entry_stat.st_mode):
+            yield prefix + entry.name, f"{entry_stat.st_size}-{entry_stat.st_mtime_ns}"
+        elif S_ISDIR(entry_stat.st_mode) and recursive:
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", True, ancestors | {inode})
 
 
 class _RetryingFile(io.RawIOBase):
@@ -169,15 +174,16 @@ def write(uri: str, data: bytes, scratch: str, durable: bool = True) -> None:
     if uri.startswith(S3):
         _call("write", uri, upload)
         return
-    draft, target = Path(scratch, secrets.token_hex(8)), Path(uri)
-    for folder in (draft.parent, target.parent):
+    temporary = Path(scratch, secrets.token_hex(8))
+    target = Path(uri)
+    for folder in (temporary.parent, target.parent):
         folder.mkdir(parents=True, exist_ok=True)
-    with draft.open("wb") as file:
+    with temporary.open("wb") as file:
         file.write(data)
         if durable:
             file.flush()
             os.fsync(file.fileno())
-    draft.replace(target)
+    temporary.replace(target)
 
 
 def delete(uri: str) -> None:
