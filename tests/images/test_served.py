@@ -139,11 +139,12 @@ def test_a_decoder_rewrites_the_prompt_of_the_usual_model(graph, saved_pipeline)
 async def test_hunyuan_on_two_ranks_equals_one(graph, hunyuan, model):
     references, turns = [noise(0, (50, 30)), noise(1, (9, 9))], [("user", ["a pig"]), ("assistant", [noise(2)])]
     history = [Message("user", ("a pig",)), Message("assistant", (upload(noise(2)),))]
-    (one,) = await hunyuan("instruct").pictures("a cat", references, history=history, seed=3)
+    (one,) = await hunyuan("instruct").generate("a cat", references, history=history, seed=3)
     urls = [{"image_url": data_url(saved(each))} for each in references]
     body = {"model": model, "prompt": "a cat", "images": urls, "messages": messages(turns), "seed": 3}
     (two,) = graph.http.post("/v1/images/edits", json=body).json()["data"]
-    assert (two["reasoning"], two["revised_prompt"]) == (one.params.reasoning, one.params.revised_prompt)
+    texts = one.params.reply_texts
+    assert (two["reasoning"], two["revised_prompt"]) == (texts["reasoning"], texts["revised_prompt"])
     assert distance(opened(base64.b64decode(two["b64_json"])), opened(one.file)) < 0.01
     assert counts(graph, model)["handed_tokens"] > 3 * 256
 
