@@ -3,7 +3,7 @@
 import re
 from typing import Self
 
-# By the text, because these come wrapped in the errors of several libraries.
+# Advice for a failed load, by a pattern in the error's text, because several libraries wrap these errors in their own.
 _ADVICE = {
     "No space left on device|quota exceeded": ". Free some of the disk, or set HF_HOME to a folder on a larger one.",
     "CUDA out of memory": " Raise the stage's gpus, or give it a GPU of its own.",
@@ -23,7 +23,7 @@ class TriptychError(Exception):
         self.message, self.code, self.param = message, code, param
 
     def at(self, param: str) -> Self:
-        """A copy that names a part of the request. Requests that share one medium also share the original."""
+        """A copy that names a part of the request. The original may be shared by requests for the same image."""
         return type(self)(f"{param}: {self.message}", self.code, param)
 
 
@@ -64,7 +64,7 @@ class MediaLost(Interrupted):
 
 
 class Abandoned(TriptychError):
-    """A call that was interrupted too often. It may be the cause, so no one should send it again unasked."""
+    """A call whose replicas died too often. It may be what kills them, so clients are told not to retry it."""
 
     status = 503
 

@@ -82,7 +82,7 @@ class StageSettings(Replicas):
 
     @property
     def fixed_gpus(self) -> float | None:
-        """The GPUs that a replica needs, unless that is left to its pool."""
+        """The GPUs that a replica needs, or None if its pool decides that."""
         return self.gpus
 
     @model_validator(mode="after")

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 
 class Timing:
+    """The seconds that one request has spent in each stage."""
+
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
@@ -24,14 +26,15 @@ class Stopwatch:
     """How long a stage has worked, summed over its threads."""
 
     def __init__(self) -> None:
-        self._seconds, self._lock = 0.0, threading.Lock()
+        self._seconds = 0.0
+        self._lock = threading.Lock()
 
     @property
     def milliseconds(self) -> int:
         return round(self._seconds * 1000)
 
     def stats(self, queued: int, done: int) -> dict[str, int]:
-        """`queued` and `done` are in any one unit of work. What is done sets the price of what is queued."""
+        """Estimates the time for the queued work from the time of what is done. Both counts are in the same unit."""
         return {"busy_ms": self.milliseconds, "queued_ms": queued * self.milliseconds // max(done, 1)}
 
     @contextmanager

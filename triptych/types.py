@@ -1,4 +1,4 @@
-"""What crosses stages. Nothing here imports torch, so the ingress can hold all of it."""
+"""The values that pass between stages. Nothing here imports torch, so the ingress can hold all of them."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -15,7 +15,10 @@ Box = tuple[float, float, float, float]
 
 @dataclass(frozen=True)
 class Document:
-    """A file with pages, or a recording. `data` is its bytes, or between deployments a reference to them."""
+    """A file with pages, or a video or audio file.
+
+    In a task, `data` is a `Ref` to the file's bytes. In a processor, it is the bytes.
+    """
 
     digest: str
     size: int
@@ -25,7 +28,10 @@ class Document:
 
 @dataclass(frozen=True)
 class PageRef:
-    """A page to parse has an `attempt`, which picks one of its likely turns. Any other is shown as it is."""
+    """One page of a document.
+
+    For parsing, `attempt` is an index into `PageInfo.rotations`. With None, the page is rendered as it is displayed.
+    """
 
     document: Document
     index: int
@@ -53,7 +59,7 @@ class PageInfo:
 
 @dataclass(frozen=True)
 class ImageUrl:
-    """An image as a request names or uploads it. `param` is its place in the request, for error messages."""
+    """An image part of a request, as a URL or as uploaded bytes. `param` is its place there, for error messages."""
 
     url: str | bytes | PageRef
     detail: Detail
@@ -62,13 +68,18 @@ class ImageUrl:
 
 @dataclass(frozen=True)
 class FileUrl:
+    """A PDF or another file with pages, as a part of a request."""
+
     url: str
     param: str
 
 
 @dataclass(frozen=True)
 class ClipOptions:
-    """What to take from a recording. Each None is the model's choice. It is one of `among` that share the context."""
+    """How to sample a video or audio clip. For each None, the model's default applies.
+
+    `among` is the number of videos in the request, which share the model's context equally.
+    """
 
     kind: Literal["video", "audio"]
     fps: float | None = None
@@ -79,6 +90,8 @@ class ClipOptions:
 
 @dataclass(frozen=True)
 class ClipUrl:
+    """A video or audio part of a request."""
+
     url: str | bytes
     detail: Detail
     options: ClipOptions
@@ -93,7 +106,10 @@ class ClipRef:
 
 @dataclass(frozen=True)
 class VideoStep:
-    """One time step of a video: its rows and columns of tokens, and when it is shown. Keye shrinks `fast` ones."""
+    """One time step of a video: its grid of tokens, and its time in the video.
+
+    Keye-VL 1.5 marks a frame that barely differs from the last key frame as `fast`, and gives it fewer tokens.
+    """
 
     rows: int
     columns: int
@@ -103,7 +119,7 @@ class VideoStep:
 
 @dataclass(frozen=True)
 class ClipInfo:
-    """A recording as a model sees it. Sound alone has no steps. The sound's rows follow those of the steps."""
+    """The layout of a clip's tokens. An audio clip has no steps. The audio's embeddings follow those of the steps."""
 
     steps: tuple[VideoStep, ...] = ()
     step_seconds: float = 0.0
@@ -113,17 +129,24 @@ class ClipInfo:
 
 @dataclass(frozen=True)
 class MediaSource:
-    """A medium's source. `key` covers its bytes, the model's revision and all else that changes its embeddings."""
+    """An image, a page or a clip that is yet to be decoded.
+
+    `key` is its cache key. It covers the bytes, the model's revision, and every option that changes the embeddings.
+    """
 
     key: str
     data: bytes | PageRef | ClipRef
     detail: Detail
-    adapter: str | None = None  # only one that changes the encoder
+    adapter: str | None = None  # set only if the adapter changes the encoder
 
 
 @dataclass(frozen=True)
 class MediaInfo:
-    """What a prompt must know of a medium. The family gives `grid` its meaning: rows and columns of tiles, say."""
+    """What is needed to put a decoded image, page or clip into a prompt.
+
+    `tokens` is its number of embeddings. The meaning of `grid` depends on the family: rows and columns of tiles, for
+    example.
+    """
 
     key: str
     grid: tuple[int, ...]
@@ -138,13 +161,13 @@ class MediaInfo:
 
     @property
     def nbytes(self) -> int:
-        """Roughly what a cache spends on it."""
+        """A rough size, for the cache's budget."""
         return 1024 + len(self.page.text) + sum(len(value) for value, _ in self.page.fields) if self.page else 0
 
 
 @dataclass(frozen=True)
 class Tool:
-    """`definition` is for the chat template, as the request spells it. `schema` is that of the arguments."""
+    """`definition` goes to the chat template as the request gave it. `schema` is the JSON schema of the arguments."""
 
     name: str
     definition: dict[str, Any]
@@ -154,7 +177,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class Message:
-    """`extras` are keys that chat templates read: `tool_calls`, `tool_call_id` and `reasoning_content`."""
+    """`extras` has the further keys that chat templates read: `tool_calls`, `tool_call_id`, `reasoning_content`."""
 
     role: str
     parts: tuple[str | ImageUrl | FileUrl | ClipUrl | MediaInfo, ...]
@@ -163,7 +186,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Embeddings:
-    """One medium's rows, [tokens, width]. numpy has no bfloat16, so `data` holds the bytes of `dtype`."""
+    """A tensor on the host, usually [tokens, width]. numpy has no bfloat16, so `data` has the bytes of `dtype`."""
 
     data: np.ndarray
     dtype: str
@@ -171,7 +194,11 @@ class Embeddings:
 
 @dataclass(frozen=True)
 class MediaSpan:
-    """The medium's rows replace the prompt's tokens at `indices`, which ascend, with gaps. `order` shuffles them."""
+    """Where one image's or clip's embeddings go in a prompt.
+
+    They replace the tokens at `indices`, which ascend and may have gaps. If `order` is set, embedding `order[i]` goes
+    to `indices[i]`.
+    """
 
     key: str
     indices: np.ndarray
@@ -184,11 +211,12 @@ class MediaSpan:
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """What an answer may be, as an llguidance `grammar`, and how to take it apart.
+    """How an answer is constrained, and how its text is split into content, reasoning and tool calls.
 
-    `reasoning` says whether the answer may open a thought, or begins inside one. `calls` has a tool's name under the
-    text that begins a call of it. Those follow other text only if `text_before_calls`. A `wrapped` answer may also
-    open with an analysis, and have tags around its content.
+    `grammar` is for llguidance. `reasoning` says whether the answer may begin with reasoning, or starts inside it
+    (`open`). `calls` maps the text that begins a tool call to the tool's name. Other text may precede calls only with
+    `text_before_calls`. A `wrapped` answer, as Keye-VL writes, may begin with an analysis and has tags around its
+    content.
     """
 
     grammar: str | None = None
@@ -200,7 +228,10 @@ class OutputFormat:
 
 @dataclass(frozen=True)
 class DraftHint:
-    """Text that the answer may quote. It speeds an engine up, and changes no token. `opens` is as in `Dialect`."""
+    """Text that the answer is likely to quote, for speculative decoding. It changes the speed, not the tokens.
+
+    `opens` is the pattern that `Dialect` describes.
+    """
 
     text: str
     opens: str
@@ -225,9 +256,10 @@ class Prompt:
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """Settled decoding options. A temperature of 0 is greedy, and a `top_k` of 0 is no limit.
+    """What an engine needs to sample one answer. A temperature of 0 is greedy, and a `top_k` of 0 is no limit.
 
-    `logprobs` is the number of alternatives to report. Those are taken after the grammar, and before all else here.
+    `logprobs` is the number of alternatives to report. They are computed after the grammar's mask, and before
+    penalties, bias and temperature.
     """
 
     max_tokens: int
@@ -241,14 +273,14 @@ class SamplingParams:
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
-    adapter: str | None = None  # only one that changes the decoder
-    background: bool = False  # it gives way to all other requests
-    resume_tokens: tuple[int, ...] = ()  # the answer goes on after these, which count towards `max_tokens`
+    adapter: str | None = None  # set only if the adapter changes the decoder
+    background: bool = False  # a batch's request, which runs after all live ones
+    resume_tokens: tuple[int, ...] = ()  # already generated; they count towards `max_tokens`
 
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """Decoding options as a request gives them. The decoder settles each None from the checkpoint.
+    """Decoding options as a request gives them. The decoder fills in each None from the checkpoint's defaults.
 
     After an interruption, `resume_tokens` has the chunks of tokens so far of each unfinished answer, by its index.
     """
@@ -311,7 +343,7 @@ class Logprob:
 
 @dataclass
 class CallPiece:
-    """More of the arguments of an answer's call number `index`. Only a call's first piece has its `name`."""
+    """A further part of the arguments of tool call number `index`. Only a call's first part has its `name`."""
 
     index: int
     name: str | None
@@ -329,7 +361,7 @@ class Delta:
 
 @dataclass(frozen=True)
 class TextChunk:
-    """More of answer number `choice`, and the tokens behind it. `usage` covers all answers so far."""
+    """The next part of answer number `choice`, with its tokens. `usage` covers all the answers so far."""
 
     choice: int
     delta: Delta
@@ -341,7 +373,10 @@ class TextChunk:
 
 @dataclass(frozen=True)
 class PageOptions:
-    """With `ignore_eos`, each page runs to `max_tokens`, whatever it writes."""
+    """`with_images` crops the page's pictures, and `with_page` adds an image of the whole page.
+
+    With `ignore_eos`, each page runs to `max_tokens`, whatever the model writes.
+    """
 
     max_tokens: int | None = None
     ignore_eos: bool = False
@@ -353,9 +388,10 @@ class PageOptions:
 
 @dataclass(frozen=True)
 class ParserOutput:
-    """A parser's output for a page. `confidence` is its mean probability for the tokens outside tags.
+    """What a document parser wrote for a page.
 
-    It is 0 for a page that has only one likely turn.
+    `confidence` is its mean probability for the tokens outside tags. It is computed only for a page that has several
+    likely rotations, and is otherwise 0.
     """
 
     text: str
