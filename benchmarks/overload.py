@@ -12,7 +12,7 @@ import typer
 
 from benchmarks.client import new_images
 from benchmarks.server import Server, serving
-from cluster.planning.files import Kind
+from cluster.planning.files import RequestType
 from graphs.planning.samples import Samples
 
 MODEL = {"source": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "decoder": {"max_running": 8}}
@@ -58,7 +58,7 @@ async def phase(server: Server, samples: Samples, seconds: float, rate: float | 
 def main(seconds: float = 80) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         new_images(np.random.default_rng(0), 1, (384, 384))[0].save(Path(scratch, "a.jpg"))
-        samples = Samples("vision", Kind(files=(Path("a.jpg"),), output_tokens=16), Path(scratch))
+        samples = Samples("vision", RequestType(files=(Path("a.jpg"),), output_tokens=16), Path(scratch))
     config = {"models": {"vision": MODEL}, "limits": {"max_requests": ROOM}, "cache": {"max_bytes": 2**24}}
     with serving(config) as server:
         peak = asyncio.run(phase(server, samples, seconds, None))

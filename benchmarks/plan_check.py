@@ -21,7 +21,7 @@ from benchmarks.client import new_images
 from benchmarks.jobs import steady_rate
 from benchmarks.keye_model import write_config
 from benchmarks.server import serving
-from cluster.planning.files import DAY_SECONDS, Kind, Profile, Traffic
+from cluster.planning.files import DAY_SECONDS, Profile, RequestType, Traffic
 from cluster.planning.search import layouts
 from cluster.planning.simulation import our_policy, simulate
 from graphs.planning.measure import connect, fit_text, measure
@@ -31,9 +31,9 @@ from triptych.settings import ModelSettings
 # Requests, in the order of the kinds.
 MIXES = {"mostly images": (4, 3, 1), "mostly text": (1, 1, 2)}
 SMALL_KINDS = {
-    "tags": Kind(files=(traces.PICTURE,) * 2, output_tokens=8),
-    "caption": Kind(files=(traces.PICTURE,), output_tokens=48),
-    "essay": Kind(prompt_tokens=128, output_tokens=160),
+    "tags": RequestType(files=(traces.PICTURE,) * 2, output_tokens=8),
+    "caption": RequestType(files=(traces.PICTURE,), output_tokens=48),
+    "essay": RequestType(prompt_tokens=128, output_tokens=160),
 }
 
 
@@ -41,7 +41,7 @@ def predicted(traffic: Traffic, profile: Profile, settings: ModelSettings, mix: 
     """All the stages share one device, which gets more than it can serve."""
     (host,) = next(layouts(traffic, [profile], settings))
     flood = traffic.model_copy(update={"hours": {0: dict(zip(traffic.kinds, 100.0 * np.array(mix), strict=True))}})
-    alone = replace(host, stage=replace(host.stage, least=1, most=1))
+    alone = replace(host, stage=replace(host.stage, min_replicas=1, max_replicas=1))
     return simulate([alone], flood, our_policy({})).served / DAY_SECONDS
 
 

@@ -19,10 +19,10 @@ from ray.serve.config import AutoscalingConfig
 
 from benchmarks import traces
 from cluster.planning.files import Profile, Traffic, read
-from cluster.planning.queue import Host
-from cluster.planning.search import ON_TIME, Plan, layouts, leanest, priced, tuned
+from cluster.planning.queue import Deployment
+from cluster.planning.search import ON_TIME, Plan, best_by_bisection, layouts, price, tune
 from cluster.planning.simulation import TICK_SECONDS, Policy, simulate
-from cluster.scaling import Stage
+from cluster.scaling import StageState
 from triptych.settings import ModelSettings
 
 PROFILE = Path(__file__).with_name("keye_h100.json")
@@ -42,7 +42,7 @@ def serves_policy(config: AutoscalingConfig) -> Policy:
     recent: deque[float] = deque(maxlen=int(config.look_back_period_s // TICK_SECONDS))
     state: dict[str, Any] = {}
 
-    def policy(now: float, stages: dict[str, Stage]) -> dict[str, int]:
+    def policy(now: float, stages: dict[str, StageState]) -> dict[str, int]:
         ((name, stage),) = stages.items()
         recent.append(stage.calls + stage.waiting)
         seen = {"current_num_replicas": stage.running, "target_num_replicas": stage.target, "policy_state": {}}
@@ -50,23 +50,28 @@ def serves_policy(config: AutoscalingConfig) -> Policy:
         wanted = _apply_scaling_factors(replica_queue_length_autoscaling_policy(context)[0], stage.running, config)
         if stage.running:
             wanted = _apply_delay_logic(wanted, stage.target, config, state, _now=now)[0]
-        return {name: min(wanted, stage.most)}
+        return {name: min(wanted, stage.max_replicas)}
 
     return policy
 
 
-def under_serve(hosts: list[Host], traffic: Traffic, grid: dict[str, Any]) -> tuple[Plan, AutoscalingConfig]:
+def under_serve(
+    deployments: list[Deployment], traffic: Traffic, grid: dict[str, Any]
+) -> tuple[Plan, AutoscalingConfig]:
     configs = {}
 
     def run(knobs: tuple[float, ...], target: float) -> Plan:
         config = AutoscalingConfig(
             target_ongoing_requests=target, metrics_interval_s=1, **dict(zip(KNOBS, knobs, strict=True))
         )
-        plan = priced(simulate(hosts, traffic, serves_policy(config)), traffic)
+        plan = price(simulate(deployments, traffic, serves_policy(config)), traffic)
         configs[plan.rank] = config
         return plan
 
-    best = min((leanest(partial(run, knobs), TARGETS) for knobs in product(*grid.values())), key=lambda plan: plan.rank)
+    best = min(
+        (best_by_bisection(partial(run, knobs), TARGETS) for knobs in product(*grid.values())),
+        key=lambda plan: plan.rank,
+    )
     return best, configs[best.rank]
 
 
@@ -80,11 +85,11 @@ def main(profile: Path = PROFILE) -> None:
             peer, config = under_serve(together, traffic, grid)
             found = config.model_dump(include={"target_ongoing_requests", *KNOBS})
             print(f"  Serve's policy, {label}: {peer.cost:,.0f} GPU-hours, {peer.day.on_time:.1%} on time; {found}")
-        for hosts in (together, split):
-            plan = tuned(hosts, traffic)
+        for deployments in (together, split):
+            plan = tune(deployments, traffic)
             verdict = f"{plan.cost / peer.cost - 1:+.0%}" if plan.day.on_time >= ON_TIME else "misses the target"
             print(f"  Ours, {plan.placement}: {plan.cost:,.0f} ({verdict}), {plan.day.on_time:.1%}", end="; ")
-            print(plan.day.hosts[0].stage.rules, flush=True)
+            print(plan.day.deployments[0].stage.rules, flush=True)
 
 
 if __name__ == "__main__":

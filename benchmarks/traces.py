@@ -4,15 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from cluster.planning.files import Kind, Offer, Profile, Traffic
+from cluster.planning.files import Offer, Profile, RequestType, Traffic
 
 GPUS, PEAK, P95_SECONDS, START_SECONDS = 100, 70, 2.0, 60.0
 PICTURE = Path("picture.jpg")
 PICTURE_SIZE = (896, 896)
 KINDS = {
-    "tags": Kind(files=(PICTURE,) * 2, output_tokens=16),
-    "caption": Kind(files=(PICTURE,), output_tokens=128),
-    "essay": Kind(prompt_tokens=512, output_tokens=768),
+    "tags": RequestType(files=(PICTURE,) * 2, output_tokens=16),
+    "caption": RequestType(files=(PICTURE,), output_tokens=128),
+    "essay": RequestType(prompt_tokens=512, output_tokens=768),
 }
 # Shares of the work, in the order of the kinds.
 _EVEN, _IMAGES, _TEXT = (1 / 3, 1 / 3, 1 / 3), (0.8, 0.15, 0.05), (0.05, 0.15, 0.8)

@@ -1,39 +1,42 @@
-"""Which decoder replica a conversation goes to."""
+"""Chooses the decoder replica for a conversation, so that it finds its prefix cache."""
 
 import hashlib
 import random
 from collections import OrderedDict
 
-_REMEMBERED = 50_000
+_MAX_REMEMBERED_KEYS = 50_000
 
 
 class Affinity:
-    """A topic ranks the replicas by a hash, so all ingress replicas agree, and most topics stay put as replicas change.
+    """Each key ranks the replicas by a hash, so ingress replicas agree, and few keys move when the replicas change.
 
-    A new topic takes the less loaded of its first two. It then stays wherever it last ran.
+    A new key takes the less loaded of its first two replicas. After that it stays where it last ran.
     """
 
     def __init__(self) -> None:
-        self._last: OrderedDict[str, str] = OrderedDict()
+        self._last_replica: OrderedDict[str, str] = OrderedDict()
 
-    def rank(self, affinity_key: str, loads: dict[str, int], batch: int) -> list[str]:
-        """`loads` has each replica's requests, of which it runs `batch` at once."""
+    def rank(self, affinity_key: str, loads: dict[str, int], batch_size: int) -> list[str]:
+        """Returns the replicas, best first. `loads` counts each one's requests, of which `batch_size` run at once."""
         salt = affinity_key or random.random()
         order = sorted(loads, key=lambda replica: hashlib.blake2b(f"{salt}:{replica}".encode()).digest())
-        if (last := self._last.get(affinity_key)) in loads:
+        last = self._last_replica.get(affinity_key)
+        if last in loads:
             order.sort(key=lambda replica: replica != last)
         else:
             order[:2] = sorted(order[:2], key=loads.__getitem__)
-        least = min(loads.values())
+        min_load = min(loads.values())
 
-        def overloaded(replica: str) -> bool:
-            return loads[replica] > least + max(batch // 4, 2) or loads[replica] >= batch > least
+        def is_overloaded(replica: str) -> bool:
+            far_above_another = loads[replica] > min_load + max(batch_size // 4, 2)
+            full_while_another_is_not = loads[replica] >= batch_size > min_load
+            return far_above_another or full_while_another_is_not
 
-        return sorted(order, key=overloaded)
+        return sorted(order, key=is_overloaded)
 
-    def note(self, affinity_key: str, replica: str) -> None:
+    def remember(self, affinity_key: str, replica: str) -> None:
         if affinity_key:
-            self._last[affinity_key] = replica
-            self._last.move_to_end(affinity_key)
-            if len(self._last) > _REMEMBERED:
-                self._last.popitem(last=False)
+            self._last_replica[affinity_key] = replica
+            self._last_replica.move_to_end(affinity_key)
+            if len(self._last_replica) > _MAX_REMEMBERED_KEYS:
+                self._last_replica.popitem(last=False)

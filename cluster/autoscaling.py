@@ -6,67 +6,81 @@ from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
-from cluster.scaling import Autoscaling, Stage, decide
+from cluster.scaling import Autoscaling, StageState, decide
 
 POLICY = "cluster.autoscaling:policy"
-# An ingress reports under this, and a deployment's name, the calls that its requests have yet to make or finish there.
+# An ingress reports its `PendingCalls` for each deployment under this prefix and the deployment's name.
 EXPECTED = "expected:"
 
 
 @dataclass(frozen=True)
 class Budget:
-    """What the builder tells the policy. `stages` has each deployment's pool, GPUs a replica, and least replicas."""
+    """What the builder tells the policy. `stages` has each deployment's pool, GPUs a replica and minimum replicas."""
 
     rules: Autoscaling
     pools: dict[str, int]
     stages: dict[str, tuple[str, float, int]]
 
     def options(self, has_policy: bool) -> dict[str, Any]:
-        """For Serve's `autoscaling_config`. Its own delays would hold up the policy, which has its own."""
+        """Returns keys for Serve's `autoscaling_config`. The policy has delays of its own, so Serve's are off."""
         if not has_policy:
             return {"upscale_delay_s": 5, "downscale_delay_s": self.rules.idle_seconds}
         # Serve passes these on to no function, but shows them to the application's policy.
-        told = {"rules": self.rules.model_dump(), "pools": self.pools, "stages": self.stages}
+        kwargs = {"rules": self.rules.model_dump(), "pools": self.pools, "stages": self.stages}
         timing = {"upscale_delay_s": 0, "downscale_delay_s": 0, "metrics_interval_s": 1, "look_back_period_s": 2.5}
-        return timing | {"policy": {"policy_kwargs": told}}
+        return timing | {"policy": {"policy_kwargs": kwargs}}
 
 
 def policy(contexts: dict[Any, AutoscalingContext]) -> tuple[dict[Any, int], dict[Any, dict[str, Any]]]:
-    named: dict[str, Any] = {context.deployment_name: context for context in contexts.values()}
-    if not named:
+    """Returns the targets that change, and the state that Serve keeps for the next call, both by deployment id."""
+    by_name: dict[str, Any] = {context.deployment_name: context for context in contexts.values()}
+    if not by_name:
         return {}, {}
-    # An `autoscaling_config` in the file replaces all of the builder's, so each deployment carries the whole budget.
-    told: Any = next((kwargs for c in named.values() if (kwargs := c.config.policy.policy_kwargs)), {})
-    budget = Budget(Autoscaling(**told.get("rules", {})), told.get("pools", {}), told.get("stages", {}))
-    stages = {name: Stage(n, n, n, n, pool, gpus) for name, (pool, gpus, n) in budget.stages.items()}
-    stages |= {name: _stage(context, budget, list(named.values())) for name, context in named.items()}
-    before = {name: context.policy_state.get("memory") for name, context in named.items()}
-    targets, memories = decide(max(c.current_time for c in named.values()), stages, budget.pools, before)
+    all_contexts = list(by_name.values())
+    budget = _find_budget(all_contexts)
+    # A deployment of a fixed size has no context, but holds its GPUs.
+    stages = {name: StageState(n, n, n, n, pool, gpus) for name, (pool, gpus, n) in budget.stages.items()}
+    stages |= {name: _stage_state(context, budget, all_contexts) for name, context in by_name.items()}
+    previous = {name: context.policy_state.get("memory") for name, context in by_name.items()}
+    now = max(context.current_time for context in all_contexts)
+    targets, histories = decide(now, stages, budget.pools, previous)
     # Serve would wake any stage that is named here and has a request waiting, whatever its target.
-    changed = {c.deployment_id: targets[name] for name, c in named.items() if targets[name] != c.target_num_replicas}
-    return changed, {context.deployment_id: {"memory": memories[name]} for name, context in named.items()}
+    changed = {c.deployment_id: targets[name] for name, c in by_name.items() if targets[name] != c.target_num_replicas}
+    return changed, {context.deployment_id: {"memory": histories[name]} for name, context in by_name.items()}
 
 
-def _stage(context: Any, budget: Budget, everyone: list[Any]) -> Stage:
-    def reported(key: str, by: Any = context) -> list[float]:
-        return list((by.aggregated_metrics or {}).get(key, {}).values())
+def _find_budget(contexts: list[Any]) -> Budget:
+    """An `autoscaling_config` in the file replaces all of the builder's, so each deployment carries the budget."""
+    for context in contexts:
+        if kwargs := context.config.policy.policy_kwargs:
+            return Budget(Autoscaling(**kwargs.get("rules", {})), kwargs.get("pools", {}), kwargs.get("stages", {}))
+    return Budget(Autoscaling(), {}, {})
 
-    name, rules = context.deployment_name, budget.rules
+
+def _stage_state(context: Any, budget: Budget, all_contexts: list[Any]) -> StageState:
+    rules = budget.rules
     if context.config.downscale_delay_s:
         rules = rules.model_copy(update={"hold_seconds": 0, "idle_seconds": 0})
-    calls, expected = sum(reported("calls")), sum(sum(reported(EXPECTED + name, each)) for each in everyone)
-    pool, gpus, _ = budget.stages.get(name, ("", 0.0, 0))
-    return Stage(
-        least=context.capacity_adjusted_min_replicas,
-        most=context.capacity_adjusted_max_replicas,
+    calls = sum(_reported(context, "calls"))
+    expected = sum(sum(_reported(other, EXPECTED + context.deployment_name)) for other in all_contexts)
+    call_seconds = [seconds for seconds in _reported(context, "call_seconds") if seconds]
+    pool, gpus, _ = budget.stages.get(context.deployment_name, ("", 0.0, 0))
+    return StageState(
+        min_replicas=context.capacity_adjusted_min_replicas,
+        max_replicas=context.capacity_adjusted_max_replicas,
         target=context.target_num_replicas,
         running=context.current_num_replicas,
         pool=pool,
         gpus=gpus,
         rules=rules,
-        load=sum(reported("load")),
+        load=sum(_reported(context, "load")),
         calls=calls,
-        queued_seconds=sum(reported("queued_seconds")),
+        queued_seconds=sum(_reported(context, "queued_seconds")),
         waiting=max(context.total_queued_requests or 0, expected - calls),
-        call_seconds=fmean(list(filter(None, reported("call_seconds"))) or [0]),
+        call_seconds=fmean(call_seconds or [0]),
     )
+
+
+def _reported(context: Any, key: str) -> list[float]:
+    """Each replica's value, from its `record_autoscaling_stats`."""
+    return list((context.aggregated_metrics or {}).get(key, {}).values())

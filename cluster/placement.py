@@ -1,4 +1,4 @@
-"""A replica's share, as the options by which Serve places it."""
+"""Turns a replica's share of the GPUs into the options by which Serve places it."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _REPLICA_CPUS = 0.1
 
 
 def placement(share: Share, span_nodes: bool = False) -> dict[str, Any]:
-    """A replica holds its GPUs itself, on one node. With `span_nodes`, a group holds them, for its engine's workers."""
+    """A replica holds its own GPUs. With `span_nodes`, a placement group holds them for the engine's workers."""
     actor: dict[str, Any] = {"num_cpus": _REPLICA_CPUS}
     if share.gpus and span_nodes:
         # vLLM wants a bundle for each GPU. The replica lives in the first, beside the first worker.
@@ -24,12 +24,12 @@ def placement(share: Share, span_nodes: bool = False) -> dict[str, Any]:
 
 
 def on_head() -> dict[str, Any]:
-    """For what no other replica can stand in for. Workers come and go, and a head often offers no CPUs."""
+    """Pins a deployment's only replica to the head, since workers come and go. A head often offers no CPUs."""
     return {"ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}}
 
 
 def rank_placement(share: Share, ranks: int, span_nodes: bool) -> dict[str, Any]:
-    """A group with a bundle for each rank. The replica is the first rank, and starts the others in theirs."""
+    """A placement group with a bundle for each rank. The replica is rank 0, and starts the other ranks."""
     bundle = {"CPU": _REPLICA_CPUS} | (_gpu_bundle(share) if share.gpus else {})
     return {
         "ray_actor_options": {"num_cpus": _REPLICA_CPUS, "num_gpus": bundle.get("GPU", 0)},

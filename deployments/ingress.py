@@ -50,9 +50,10 @@ class Ingress:
         database = Database(home)
         batches = Batches(database, Files(database, limits.max_stored_bytes))
         runner = BatchRunner(batches, partial(answer, batch_catalog), max_batch_requests, limits.max_body_bytes)
-        self._running = asyncio.create_task(runner.run(), context=contextvars.Context())
+        self._runner_task = asyncio.create_task(runner.run(), context=contextvars.Context())
         monitor = Monitor(serve.get_replica_context().app_name, topology, handles)
-        self._sampled = (time.monotonic(), time.process_time())
+        self._sampled_at = time.monotonic()
+        self._cpu_seconds = time.process_time()
         self._api = create_app(
             self._catalog, monitor, limits, key_digest, [stored_routes(batches, limits, topology.build_id)]
         )
@@ -67,11 +68,14 @@ class Ingress:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """An ingress is full at its limit of requests, or when it takes a whole core."""
-        (then, before), (now, spent) = self._sampled, (time.monotonic(), time.process_time())
-        self._sampled, load = (now, spent), max((spent - before) / max(now - then, 1e-3), self._catalog.fullness)
-        return {"load": min(load, 1), "calls": self._catalog.requests} | {
-            # A replica that holds all of an image model's stages gets one call for them.
-            EXPECTED + spec.name: max(map(self._models[spec.model].pending.count, spec.stages))
-            for spec in self._specs
-            if spec.model
-        }
+        now = time.monotonic()
+        cpu_seconds = time.process_time()
+        cpu_load = (cpu_seconds - self._cpu_seconds) / max(now - self._sampled_at, 1e-3)
+        self._sampled_at = now
+        self._cpu_seconds = cpu_seconds
+        stats = {"load": min(max(cpu_load, self._catalog.utilization), 1), "calls": self._catalog.requests}
+        for spec in self._specs:
+            if spec.model:
+                # A replica that holds several stages may get one call for all of them, so their counts are not added.
+                stats[EXPECTED + spec.name] = max(map(self._models[spec.model].pending.count, spec.stages))
+        return stats

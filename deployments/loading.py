@@ -36,7 +36,7 @@ def retry_pauses() -> Iterator[float]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Torch and transformers make millions of lasting objects. Searching them for cycles meanwhile adds a third."""
+    """Pauses the garbage collector. With it on, torch and transformers take a third longer to import."""
     gc.disable()
     try:
         yield
@@ -45,26 +45,27 @@ def importing() -> Iterator[None]:
 
 
 class Loaded(Generic[T]):
-    """A fault in the checkpoint is final. Other causes, such as a hub outage or full memory, are tried again."""
+    """A value, or why it failed to load. A bad checkpoint is final, while a hub outage or full memory is retried."""
 
     def __init__(self, model: str, load: Callable[[], T]) -> None:
         self.value: T | None = None
         self.failure = ""
-        tried = threading.Event()
-        # A thread of its own also takes its OpenMP team with it when it ends. With more OpenMP threads than cores,
-        # they would all sleep between operations.
-        threading.Thread(target=self._keep_trying, args=(model, load, tried), daemon=True).start()
-        tried.wait()
+        first_attempt_ended = threading.Event()
+        # The loading thread's OpenMP threads end with it. If they stayed, there would be more OpenMP threads than
+        # cores, and all of them would sleep between operations.
+        threading.Thread(target=self._keep_trying, args=(model, load, first_attempt_ended), daemon=True).start()
+        first_attempt_ended.wait()
 
     def get(self) -> T:
         if self.value is None:
             raise Unavailable(self.failure, "model_load_failed")
         return self.value
 
-    def _keep_trying(self, model: str, load: Callable[[], T], tried: threading.Event) -> None:
+    def _keep_trying(self, model: str, load: Callable[[], T], first_attempt_ended: threading.Event) -> None:
         for pause in retry_pauses():
             try:
-                self.value, self.failure = load(), ""
+                self.value = load()
+                self.failure = ""
                 return
             except Exception as error:
                 self.failure = failure_message(model, error)
@@ -72,5 +73,5 @@ class Loaded(Generic[T]):
                 if WILL_RETRY not in self.failure:
                     return
             finally:
-                tried.set()
+                first_attempt_ended.set()
             time.sleep(pause)

@@ -1,4 +1,4 @@
-"""A replica's work, as the autoscaler, Prometheus and the log are told of it."""
+"""Measures a replica's work, for the autoscaler, Prometheus and the log."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from triptych.graph.calls import StageCall, StreamCall
 from triptych.graph.client import Replies, Send
 
 Counts = dict[str, int]
-# A call's work is the mean of about this many.
+# A call's work is a moving average over about this many calls.
 _RECENT_CALLS = 200
 
 
@@ -20,11 +20,17 @@ class Meter:
     """`stats` gives the counts of each stage in the replica, which works on `threads` things at once."""
 
     def __init__(self, model: str, stats: Callable[[], dict[str, Counts]], threads: int = 1) -> None:
-        self._model, self._stats, self._threads = model, stats, threads
-        self._calls = self._begun = 0
-        self._recent_work = self._recent_calls = 0.0
-        self._sampled = (time.monotonic(), 0.0)
-        self._published: tuple[float, dict[str, Counts]] = (time.monotonic(), {})
+        self._model = model
+        self._stats = stats
+        self._threads = threads
+        self._calls = 0
+        self._begun = 0  # calls since the last sample
+        self._recent_work = 0.0
+        self._recent_calls = 0.0
+        self._sampled_at = time.monotonic()
+        self._sampled_work = 0.0
+        self._published_at = time.monotonic()
+        self._published: dict[str, Counts] = {}
 
     async def __call__(self, send: Send, call: StageCall[Any, Any]) -> Replies:
         """As middleware, it counts and times each call."""
@@ -50,29 +56,42 @@ class Meter:
             log(f"{call.stage}: {outcome} in {seconds * 1000:.0f} ms")
 
     def sample(self) -> dict[str, float]:
-        """For `cluster.autoscaling`. A call that came and went since the last sample counts as one."""
-        stages, (then, before), begun = self._stats().values(), self._sampled, self._begun
-        self._sampled, self._begun = (time.monotonic(), sum(map(self._work, stages))), 0
-        work, fading = self._sampled[1] - before, _RECENT_CALLS / (_RECENT_CALLS + begun)
-        self._recent_work, self._recent_calls = self._recent_work * fading + work, self._recent_calls * fading + begun
-        return {
-            "load": work / max(self._sampled[0] - then, 1e-3),
-            "calls": max(self._calls, min(begun, 1)),
+        """For `cluster.autoscaling`. Calls that came and went since the last sample count as one."""
+        stages = self._stats().values()
+        now = time.monotonic()
+        total_work = sum(map(self._work, stages))
+        work = total_work - self._sampled_work
+        decay = _RECENT_CALLS / (_RECENT_CALLS + self._begun)
+        self._recent_work = self._recent_work * decay + work
+        self._recent_calls = self._recent_calls * decay + self._begun
+        sample = {
+            "load": work / max(now - self._sampled_at, 1e-3),
+            "calls": max(self._calls, min(self._begun, 1)),
             "queued_seconds": sum(map(self._queued, stages)),
             "call_seconds": self._recent_work / max(self._recent_calls, 1),
         }
+        self._sampled_at = now
+        self._sampled_work = total_work
+        self._begun = 0
+        return sample
 
     def publish(self) -> None:
-        then, published = self._published
-        now, stages = self._published = (time.monotonic(), self._stats())
+        """Records the Prometheus metrics for the time since the last call."""
+        now = time.monotonic()
+        stages = self._stats()
         for stage, counts in stages.items():
-            before = published.get(stage, {})
-            values = {name: counts[name] - before.get(name, 0) for name in metrics.COUNTERS if name in counts}
-            gauges = {"load": min((self._work(counts) - self._work(before)) / max(now - then, 1e-3), 1)}
-            gauges |= {"queued_seconds": self._queued(counts)}
-            gauges |= {"kv_use": counts["kv_pages_held"] / counts["kv_pages"]} if counts.get("kv_pages") else {}
-            for name, value in (values | gauges).items():
+            before = self._published.get(stage, {})
+            values: dict[str, float] = {
+                name: counts[name] - before.get(name, 0) for name in metrics.COUNTERS if name in counts
+            }
+            values["load"] = min((self._work(counts) - self._work(before)) / max(now - self._published_at, 1e-3), 1)
+            values["queued_seconds"] = self._queued(counts)
+            if counts.get("kv_pages"):
+                values["kv_use"] = counts["kv_pages_held"] / counts["kv_pages"]
+            for name, value in values.items():
                 metrics.record(name, self._model, stage, value)
+        self._published_at = now
+        self._published = stages
 
     def _work(self, counts: Counts) -> float:
         return work_ms(counts) / 1000 / self._threads

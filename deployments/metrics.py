@@ -21,13 +21,14 @@ COUNTERS = {
     "cache_lookups": "Media, or a decoder's prompt tokens, that were looked for.",
     "generated": "Output tokens.",
     "drafted": "Drafted tokens.",
-    "accepted": "Drafted tokens that stood.",
+    "accepted": "Drafted tokens that were accepted.",
     "retries": "Calls that were tried again after a replica or its node died.",
 }
 
 
 def record(name: str, model: str, stage: str, value: float) -> None:
-    metric, tags = _metric(name), {"model": model, "stage": stage}
+    metric = _metric(name)
+    tags = {"model": model, "stage": stage}
     if name in HISTOGRAMS:
         metric.observe(value, tags)
     elif name in GAUGES:
@@ -41,5 +42,5 @@ def _metric(name: str) -> Any:
     tags: Any = ("model", "stage")
     if name in HISTOGRAMS:
         return metrics.Histogram(f"triptych_{name}", HISTOGRAMS[name], _SECONDS, tags)
-    kind = metrics.Gauge if name in GAUGES else metrics.Counter
-    return kind(f"triptych_{name}", (GAUGES | COUNTERS)[name], tags)
+    metric_type = metrics.Gauge if name in GAUGES else metrics.Counter
+    return metric_type(f"triptych_{name}", (GAUGES | COUNTERS)[name], tags)

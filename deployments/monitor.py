@@ -1,4 +1,4 @@
-"""The graph's state, for /health and /v1/graph. Looking never wakes a deployment."""
+"""The graph's state, for /health and /v1/graph. Reading it never wakes a deployment."""
 
 import asyncio
 from collections import Counter
@@ -14,43 +14,46 @@ from deployments.loading import WILL_RETRY
 from deployments.ray_private import serve_details
 from deployments.report import Report
 from deployments.topology import CACHE, INGRESS, DeploymentSpec, Topology
+from triptych.chat.calls import Encode
 
-_PATIENCE_SECONDS = 3
+_REPORT_TIMEOUT_SECONDS = 3
 
 
 class Monitor:
     def __init__(self, app: str, topology: Topology, handles: dict[str, DeploymentHandle]) -> None:
-        self._app, self._topology, self._handles = app, topology, handles
+        self._app = app
+        self._topology = topology
+        self._handles = handles
+        # The latest from each deployment's replicas.
         self._reports: dict[str, list[Report]] = {}
-        # Serve's client is not safe in threads.
+        # Serve's client is not thread-safe.
         self._thread = ThreadPoolExecutor(1, "status")
 
     async def health(self) -> tuple[bool, dict[str, Any]]:
-        running, broken = await self._survey(ask_all=False)
-        failures, states = dict(self._topology.failures), {}
+        running, start_failures = await self._refresh(ask_all=False)
+        failures = dict(self._topology.failures)
+        states = {}
         for model in self._topology.models:
             specs = [spec for spec in self._topology.deployments if spec.model in (None, model)]
-            # A model has failed once a deployment has no replica that loaded it.
-            reports = filter(None, (self._reports.get(spec.name) for spec in specs))
-            causes = [rs[0].failures[model] for rs in reports if all(model in report.failures for report in rs)]
-            causes += [f"{n.name} could not start: {broken[n.name]}" for n in specs if n.name in broken]
-            down = [n for n in specs if not (self._reports.get(n.name) if _reports(n) else running[n.name])]
-            if causes:
-                failures[model] = causes[0]
-            states[model] = "loading" if any(n.min_replicas for n in down) else "idle" if down else "ready"
+            if failure := self._failure(model, specs, start_failures):
+                failures[model] = failure
+            states[model] = self._state(specs, running)
         states |= dict.fromkeys(failures, "failed")
         if "loading" in states.values():
             status = "loading"
+        elif len(failures) == len(states):
+            status = "failed"
         else:
-            status = "failed" if len(failures) == len(states) else "degraded" if failures else "ok"
+            status = "degraded" if failures else "ok"
         return status in ("ok", "degraded"), {"status": status, "models": states, "failures": failures}
 
     async def graph(self) -> dict[str, Any]:
-        running, _ = await self._survey(ask_all=True)
-        size, media = 0, {}
+        running, _ = await self._refresh(ask_all=True)
+        cache_bytes = 0
+        cache_counts = {}
         if running[CACHE]:
             with suppress(RayError, RayServeException):
-                size, media = await self._handles[CACHE].stats.remote()
+                cache_bytes, cache_counts = await self._handles[CACHE].stats.remote()
         stages = {}
         for spec in self._topology.deployments:
             reports = self._reports.get(spec.name, [])
@@ -58,9 +61,9 @@ class Monitor:
             for report in reports:
                 counts.update(report.counts)
             # An encoder's cache is the media cache, and a decoder's is its prefix cache.
-            for model, tally in media.items():
-                if spec.name == CACHE or (spec.model == model and spec.stages == ("encoder",)):
-                    counts.update(tally)
+            for model, model_counts in cache_counts.items():
+                if spec.name == CACHE or (spec.model == model and spec.stages == (Encode.stage,)):
+                    counts.update(model_counts)
             stages[spec.name] = {
                 "model": spec.model,
                 "pool": spec.pool,
@@ -72,19 +75,39 @@ class Monitor:
                 **(reports[0].runtime_info if reports else {}),
                 **counts,
             }
-        stages[CACHE]["bytes"] = size
+        stages[CACHE]["bytes"] = cache_bytes
         return {"stages": stages}
 
-    async def _survey(self, ask_all: bool) -> tuple[Counter[str], dict[str, str]]:
-        """Running replicas by deployment, and Serve's message for those that it has given up on."""
+    def _failure(self, model: str, specs: list[DeploymentSpec], start_failures: dict[str, str]) -> str | None:
+        """A model has failed once one of its deployments has no replica that loaded it."""
+        for spec in specs:
+            reports = self._reports.get(spec.name)
+            if reports and all(model in report.failures for report in reports):
+                return reports[0].failures[model]
+        for spec in specs:
+            if spec.name in start_failures:
+                return f"{spec.name} could not start: {start_failures[spec.name]}"
+        return None
+
+    def _state(self, specs: list[DeploymentSpec], running: Counter[str]) -> str:
+        state = "ready"
+        for spec in specs:
+            is_up = self._reports.get(spec.name) if _sends_reports(spec) else running[spec.name]
+            if not is_up:
+                if spec.min_replicas:
+                    return "loading"
+                state = "idle"
+        return state
+
+    async def _refresh(self, ask_all: bool) -> tuple[Counter[str], dict[str, str]]:
+        """Updates the reports. Returns the running replicas, and Serve's message for deployments that it gave up on."""
         details = await asyncio.wrap_future(self._thread.submit(serve_details))
-        deployments = details["applications"][self._app]["deployments"]
-        running = Counter(name for name, d in deployments.items() for r in d["replicas"] if r["state"] == "RUNNING")
-        broken = {
-            name: d["message"]
-            for name, d in deployments.items()
-            if d["status"] == "DEPLOY_FAILED" and not running[name]
-        }
+        running: Counter[str] = Counter()
+        start_failures = {}
+        for name, deployment in details["applications"][self._app]["deployments"].items():
+            running[name] = sum(replica["state"] == "RUNNING" for replica in deployment["replicas"])
+            if deployment["status"] == "DEPLOY_FAILED" and not running[name]:
+                start_failures[name] = deployment["message"]
 
         async def ask(spec: DeploymentSpec) -> None:
             if not running[spec.name]:
@@ -94,16 +117,16 @@ class Monitor:
                 # A broadcast goes to running replicas only. If one is slow or gone, its last report stands.
                 with suppress(TimeoutError, RayError, RayServeException):
                     response = self._handles[spec.name].broadcast("report")
-                    self._reports[spec.name] = await asyncio.wait_for(response.results_async(), _PATIENCE_SECONDS)
+                    self._reports[spec.name] = await asyncio.wait_for(response.results_async(), _REPORT_TIMEOUT_SECONDS)
 
-        await asyncio.gather(*(ask(spec) for spec in self._topology.deployments if _reports(spec)))
-        return running, broken
+        await asyncio.gather(*(ask(spec) for spec in self._topology.deployments if _sends_reports(spec)))
+        return running, start_failures
 
     def _is_settled(self, spec: DeploymentSpec) -> bool:
-        """Whether its replicas have reported, and none of them is still trying to load."""
+        """Whether a deployment's replicas have reported, and none of them is still trying to load."""
         failures = (cause for report in self._reports.get(spec.name, ()) for cause in report.failures.values())
         return spec.name in self._reports and not any(WILL_RETRY in cause for cause in failures)
 
 
-def _reports(spec: DeploymentSpec) -> bool:
+def _sends_reports(spec: DeploymentSpec) -> bool:
     return spec.name not in (INGRESS, CACHE)

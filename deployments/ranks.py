@@ -22,6 +22,9 @@ class _Rank:
     def __init__(self, rank: int, size: int) -> None:
         self._ranks = Ranks(rank, size)
 
+    def ping(self) -> None:
+        """Returns once the actor has started, and fails if it has died."""
+
     def join(self, address: str, on_gpu: bool) -> None:
         self._ranks.join(address, on_gpu)
 
@@ -40,27 +43,27 @@ class RankGroup:
     def __init__(self, size: int, on_gpu: bool, span_nodes: bool) -> None:
         self._actors: list[Any] = []
         for rank in range(1, size):
-            place = PlacementGroupSchedulingStrategy(get_current_placement_group(), rank)  # type: ignore[arg-type]
+            strategy = PlacementGroupSchedulingStrategy(get_current_placement_group(), rank)  # type: ignore[arg-type]
             actor: Any = ray.remote(_Rank)
             self._actors.append(
-                actor.options(num_cpus=0, num_gpus=on_gpu, scheduling_strategy=place).remote(rank, size)
+                actor.options(num_cpus=0, num_gpus=on_gpu, scheduling_strategy=strategy).remote(rank, size)
             )
         self.ranks = Ranks(0, size, [partial(_send, actor) for actor in self._actors])
-        self._looks = [actor.__ray_ready__.remote() for actor in self._actors]
+        self._pings = [actor.ping.remote() for actor in self._actors]
         if self._actors:
-            ray.get(self._looks)
-            address = _meeting_place(span_nodes)
+            ray.get(self._pings)
+            address = _rendezvous_address(span_nodes)
             joined = [actor.join.remote(address, on_gpu) for actor in self._actors]
             self.ranks.join(address, on_gpu)
             ray.get(joined)
 
     def check_health(self) -> None:
-        """It never waits: a rank's death shows at the next check."""
+        """It never waits for a ping, so a rank's death shows at the next check."""
         self.ranks.check_health()
-        for index, look in enumerate(self._looks):
-            if ray.wait([look], timeout=0)[0]:
-                look.future().result()
-                self._looks[index] = self._actors[index].__ray_ready__.remote()
+        for index, ping in enumerate(self._pings):
+            if ray.wait([ping], timeout=0)[0]:
+                ping.future().result()
+                self._pings[index] = self._actors[index].ping.remote()
 
     def close(self) -> None:
         for actor in self._actors:
@@ -73,8 +76,9 @@ def _send(actor: Any, message: bytes) -> Callable[[], object]:
     return partial(ray.get, actor.obey.remote(message))
 
 
-def _meeting_place(span_nodes: bool) -> str:
+def _rendezvous_address(span_nodes: bool) -> str:
     if not span_nodes:
         return (Path(ray.get_runtime_context().get_temp_dir()) / f"triptych-ranks-{secrets.token_hex(8)}").as_uri()
-    with socket.create_server((host := ray.util.get_node_ip_address(), 0)) as probe:
+    host = ray.util.get_node_ip_address()
+    with socket.create_server((host, 0)) as probe:
         return f"tcp://{host}:{probe.getsockname()[1]}"

@@ -1,11 +1,11 @@
-"""What a replica says of itself."""
+"""What a replica reports to the monitor."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Report:
-    """`failures` is by model, and `counts` add up across replicas. `runtime_info` are the same on all of them."""
+    """`failures` is by model, and `counts` add up across replicas. `runtime_info` is the same on all of them."""
 
     failures: dict[str, str] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
@@ -13,5 +13,5 @@ class Report:
 
 
 def work_ms(counts: dict[str, int]) -> int:
-    """Only a decoder can be busy and yet have room."""
+    """A stage's work is its busy time, unless it reports `work_ms`. A decoder does, as it can be busy and not full."""
     return counts.get("work_ms", counts.get("busy_ms", 0))

@@ -8,11 +8,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from ray.experimental import internal_kv
-
+from deployments.ray_private import add_cluster_key, list_cluster_keys
+from triptych.batches.database import storage_failed
 from triptych.errors import Unavailable
-
-_NAMESPACE = b"triptych"
 
 
 class SharedHome:
@@ -31,8 +29,7 @@ class SharedHome:
     def check(self) -> None:
         if not self._registered:
             self._register()
-        names = internal_kv._internal_kv_list(self._build_id, namespace=_NAMESPACE)
-        if not all((self._markers / name.decode()).exists() for name in names):
+        if not all((self._markers / name).exists() for name in list_cluster_keys(self._build_id)):
             raise Unavailable(
                 f"Files and batches are refused, because the ingress replicas do not share TRIPTYCH_HOME ({self._home})"
                 ". Mount one volume there on all their nodes, or run them all on the head, and deploy the graph again.",
@@ -45,6 +42,6 @@ class SharedHome:
             self._markers.mkdir(exist_ok=True)
             (self._markers / self._name).touch()
         except OSError as error:
-            raise Unavailable(f"TRIPTYCH_HOME cannot be used: {error}", "storage_failed") from error
-        internal_kv._internal_kv_put(self._name, b"", namespace=_NAMESPACE)
+            raise storage_failed(error) from error
+        add_cluster_key(self._name)
         self._registered = True

@@ -29,17 +29,18 @@ def load_stages(kind: ModelKind, group: StageGroup, gpu_memory: float) -> tuple[
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     logger.info(f"Loading the {' and '.join(group.stages)} of '{model.name}' from {model.settings.source}")
     with importing():
-        hardware = Hardware(_usable(gpu_memory, model.name), Path(ray.get_runtime_context().get_temp_dir()))
+        hardware = Hardware(_usable_gpu_memory(gpu_memory, model.name), Path(ray.get_runtime_context().get_temp_dir()))
         if group.needs_ranks:
             loaded, ranks = _load_sharded(kind, group, hardware)
         else:
-            loaded, ranks = kind.load_stages(group.stages, hardware), None
+            loaded = kind.load_stages(group.stages, hardware)
+            ranks = None
     logger.info(f"Loaded '{model.name}' in {time.monotonic() - start:.0f} s")
     logger.info(f"'{model.name}' runs with {loaded.runtime_info}")
     return loaded, ranks
 
 
-def _usable(gpu_memory: float, model: str) -> float:
+def _usable_gpu_memory(gpu_memory: float, model: str) -> float:
     if not gpu_memory:
         return 0
     from triptych.runtime.devices.device import finds_gpu

@@ -18,7 +18,7 @@ cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 # Typer takes a list of choices only as an enumeration.
 Export = StrEnum("Export", ["txt", "jsonl", "csv"])
-Places = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs, manifests or shards.")]
+Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs, manifests or shards.")]
 Output = Annotated[str, typer.Option(metavar="DIR", help="A folder, or s3://. A job that is already there goes on.")]
 ModelName = Annotated[str | None, typer.Option(help="A name in the config, a hub id or a folder.")]
 ConfigFile = Annotated[Path | None, typer.Option(help="A Serve config file, for its models, pools and limits.")]
@@ -32,7 +32,7 @@ SkipUnreachable = Annotated[
 @cli.callback()
 def main(context: typer.Context) -> None:
     """Multimodal models as a Ray Serve graph, and as bulk jobs."""
-    # Ray reads these on import, so commands import it themselves.
+    # Ray reads these variables when it is imported, so each command imports it only after this has run.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
@@ -42,7 +42,7 @@ def main(context: typer.Context) -> None:
     # Once a job is stopped, its pipeline's thread must not start another Ray.
     if context.invoked_subcommand != "serve":
         os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")
-    # On a few cores, the stages must not give way to other programs.
+    # On a few cores, the stages must not run at a lower priority than other programs.
     os.environ.setdefault("RAY_worker_niceness", "0")
 
 
@@ -55,18 +55,18 @@ def serve(
 ) -> None:
     """Serve a graph on this machine."""
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    # On a few cores, the stages must not give way to Serve's idle controller.
+    # On a few cores, the stages must not lose time to the loop of Serve's controller.
     os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.4")
     from graphs.launch import launch
     from graphs.serve_file import read_serve_file
 
-    with _reporting(ValueError):
+    with _exit_on(ValueError):
         launch(*read_serve_file(config, host, port), metrics_port)
 
 
 @cli.command()
 def caption(
-    inputs: Places,
+    inputs: Inputs,
     output: Output,
     model: ModelName = None,
     prompt: Annotated[str | None, typer.Option(help="For each row that has none of its own.")] = None,
@@ -82,14 +82,14 @@ def caption(
     from graphs.jobs.command import run
     from graphs.jobs.job import caption_job
 
-    with _reporting(JobError, OSError):
+    with _exit_on(JobError, OSError):
         job = caption_job(config, model, prompt, detail, _read_schema(schema) if schema else None, max_tokens)
         run(job, inputs, output, retry_failed, export or (), skip_unreachable)
 
 
 @cli.command()
 def parse(
-    inputs: Places,
+    inputs: Inputs,
     output: Output,
     model: ModelName = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="For each page.")] = None,
@@ -101,7 +101,7 @@ def parse(
     from graphs.jobs.command import run
     from graphs.jobs.job import parse_job
 
-    with _reporting(JobError, OSError):
+    with _exit_on(JobError, OSError):
         run(parse_job(config, model, max_tokens), inputs, output, retry_failed, skip_unreachable=skip_unreachable)
 
 
@@ -117,7 +117,7 @@ def profile(
     from cluster.planning.files import Traffic, read
     from graphs.planning.measure import measure
 
-    with _reporting(ValueError, OSError):
+    with _exit_on(ValueError, OSError):
         output.parent.mkdir(parents=True, exist_ok=True)
         measured = asyncio.run(measure(url, read(Traffic, traffic), traffic.parent, accelerator, burst, typer.echo))
         output.write_text(measured.model_dump_json(indent=1) + "\n", "utf-8")
@@ -133,7 +133,7 @@ def plan(
     """Find the GPUs that a day's traffic needs, and write a config for them."""
     from graphs.planning.command import run
 
-    with _reporting(ValueError, OSError):
+    with _exit_on(ValueError, OSError):
         run(traffic, profile, config, output)
 
 
@@ -145,11 +145,12 @@ def _read_schema(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _reporting(*kinds: type[Exception]) -> Iterator[None]:
-    kinds = (*kinds, RayStartError)
+def _exit_on(*error_types: type[Exception]) -> Iterator[None]:
+    """Ends the command with one line and no traceback, for errors that the user can mend."""
+    error_types = (*error_types, RayStartError)
     try:
         yield
-    except kinds as error:
+    except error_types as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
 

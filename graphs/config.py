@@ -31,8 +31,9 @@ class GraphConfig(Settings):
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
         names = [*self.models, *(name for model in self.models.values() for name in model.adapters)]
-        if twice := sorted({name for name in names if names.count(name) > 1}):
-            raise ValueError(f"requests choose a model or an adapter by name, but {', '.join(twice)} names several")
+        repeated = sorted({name for name in names if names.count(name) > 1})
+        if repeated:
+            raise ValueError(f"requests choose a model or an adapter by name, but {', '.join(repeated)} names several")
         return self
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The first requests to a new server: our own health poll, and one for the reader to paste."""
+"""The first requests to a new server: the launcher's health poll, and an example for the user to paste."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ from triptych.graph.kind import ModelKind
 
 
 def poll_health(url: str) -> dict[str, Any] | None:
-    """None until the ingress answers."""
+    """Returns the body of /health, or None if the ingress does not answer yet."""
     try:
         try:
             response = build_opener(ProxyHandler({})).open(f"{url}/health", timeout=5)
@@ -23,7 +23,8 @@ def poll_health(url: str) -> dict[str, Any] | None:
 
 def example_request(url: str, kind: ModelKind, has_key: bool) -> str:
     key = ' -H "Authorization: Bearer $TRIPTYCH_API_KEY"' if has_key else ""
-    if not (example := kind.example_request()):
+    example = kind.example_request()
+    if not example:
         return f"curl {url}/v1/models{key}"
     route, fields = example
     body = json.dumps({"model": kind.model.name, **fields})

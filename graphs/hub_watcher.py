@@ -10,10 +10,10 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from deployments.loading import retry_pauses
+from deployments.ray_private import deploy_apps, serve_details
 from graphs.config import GraphConfig
 from graphs.layout import plan
 
@@ -23,7 +23,7 @@ HUB_WATCHER = "hub_watcher"
 
 
 class HubWatcher:
-    """A deployment that a graph has only while it has `waiting` models."""
+    """A graph has this deployment only while some models are `waiting` for the hub."""
 
     async def __init__(self, config: GraphConfig, waiting: set[str]) -> None:  # type: ignore[misc]
         self._task = asyncio.create_task(self._watch(serve.get_replica_context().app_name, config, waiting))
@@ -43,8 +43,7 @@ class HubWatcher:
 
 def _rebuild(app: str) -> None:
     """Serve builds an application again only if its config changes, and deletes those that a new config leaves out."""
-    client: Any = _get_global_client()
-    details = client.get_serve_details()
+    details = serve_details()
     configs = {name: each.get("deployed_app_config") for name, each in details["applications"].items()}
     if not configs[app]:
         logger.error("The hub is back, but this graph has no Serve config to be built from. Deploy it again.")
@@ -53,5 +52,5 @@ def _rebuild(app: str) -> None:
     variables = configs[app].setdefault("runtime_env", {}).setdefault("env_vars", {})
     variables["TRIPTYCH_REBUILD"] = uuid.uuid4().hex
     applications = [config for config in configs.values() if config]
-    kept = {"target_capacity": details.get("target_capacity"), "config_id": details.get("applied_config_id")}
-    client.deploy_apps(ServeDeploySchema(applications=applications, **kept))
+    kept: Any = {"target_capacity": details.get("target_capacity"), "config_id": details.get("applied_config_id")}
+    deploy_apps(ServeDeploySchema(applications=applications, **kept))

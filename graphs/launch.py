@@ -28,7 +28,8 @@ console = Console(highlight=False, markup=False, soft_wrap=True)
 
 def launch(schema: ServeDeploySchema, config: GraphConfig, metrics_port: int | None) -> None:
     """Raises ValueError with a message for the operator."""
-    host, port = schema.http_options.host, schema.http_options.port
+    host = schema.http_options.host
+    port = schema.http_options.port
     has_key = key_digest_from_environment() is not None
     config.check_exposure(host, has_key)
     _check_port(host, port, "--port or --host")
@@ -75,7 +76,8 @@ def _check_port(host: str, port: int, flags: str) -> None:
 
 def _check_and_download(config: GraphConfig) -> Topology:
     gpus = int(ray.cluster_resources().get("GPU", 0))
-    if (wanted := sum(pool.gpus for pool in config.pools.values())) > gpus:
+    wanted = sum(pool.gpus for pool in config.pools.values())
+    if wanted > gpus:
         raise ValueError(f"the pools have {wanted} GPUs, but this machine has {gpus}. On a cluster, use `serve deploy`")
     for pool in config.pools.values():
         if pool.accelerator and f"accelerator_type:{pool.accelerator}" not in ray.cluster_resources():
@@ -95,7 +97,7 @@ def _check_and_download(config: GraphConfig) -> Topology:
 
 
 def _deploy(schema: ServeDeploySchema) -> None:
-    """As `serve run` does, so that the file means the same to both."""
+    """It takes the same steps as `serve run`, so that a file means the same to both."""
     with console.status("Starting Serve"):
         serve.start(
             proxy_location=schema.proxy_location,
@@ -107,27 +109,34 @@ def _deploy(schema: ServeDeploySchema) -> None:
 
 
 def _wait_until_loaded(url: str, app: str) -> dict[str, Any]:
-    start, announced = time.monotonic(), set[str]()
+    """Shows progress, and returns the body of /health."""
+    start = time.monotonic()
+    announced: set[str] = set()
+
+    def warn_once(message: str) -> None:
+        if message not in announced:
+            console.print(message, style="yellow")
+            announced.add(message)
+
     with console.status("Loading") as spinner:
         while True:
-            status, health = serve_details()["applications"][app], poll_health(url)
+            status = serve_details()["applications"][app]
+            health = poll_health(url)
             deployments = status["deployments"]
             loading = {name for name, deployment in deployments.items() if deployment["status"] == "UPDATING"}
             for name in sorted(deployments.keys() - loading - announced):
                 console.print(f"{name}: started after {time.monotonic() - start:.0f} s")
                 announced.add(name)
-            # Serve says here why a replica has not started, such as too few CPUs.
             for name in loading:
-                if "to be scheduled" in (message := deployments[name]["message"]) and message not in announced:
-                    console.print(message, style="yellow")
-                    announced.add(message)
+                # Serve says here why a replica has not started, such as too few CPUs.
+                if "to be scheduled" in deployments[name]["message"]:
+                    warn_once(deployments[name]["message"])
             spinner.update(f"Loading {', '.join(sorted(loading))}")
             # With no model to serve yet, an outage at the hub is waited out.
             failures = health["failures"].values() if health and health["status"] == "failed" else ()
-            outages = {cause for cause in failures if WAITS_FOR_HUB in cause}
-            for cause in sorted(outages - announced):
-                console.print(cause, style="yellow")
-                announced.add(cause)
+            outages = sorted(cause for cause in failures if WAITS_FOR_HUB in cause)
+            for cause in outages:
+                warn_once(cause)
             if health and health["status"] != "loading" and not outages:
                 break
             if not health and status["status"] == "DEPLOY_FAILED":

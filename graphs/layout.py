@@ -1,4 +1,4 @@
-"""From a config to the graph's deployments and their share of the GPUs."""
+"""Turns a config into the graph's deployments and their shares of the GPUs."""
 
 from cluster.pools import Demand, Share, divide
 from deployments.loading import failure_message
@@ -10,7 +10,8 @@ from triptych.runtime.checkpoints.source import is_hub_outage
 
 
 def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Share]]:
-    models, failures = {}, {}
+    models = {}
+    failures = {}
     for name, settings in config.models.items():
         try:
             models[name] = resolve_model(name, settings)

@@ -14,11 +14,11 @@ from triptych.settings import unknown_key
 from triptych.settings_file import reading
 
 _BUILDERS = ("graphs.app:build", "graphs.app.build")
-_INNER: dict[str, type[BaseModel]] = {"http_options": HTTPOptionsSchema, "applications": ServeApplicationSchema}
+_NESTED: dict[str, type[BaseModel]] = {"http_options": HTTPOptionsSchema, "applications": ServeApplicationSchema}
 
 
 def read_serve_file(path: Path | None, host: str | None, port: int | None) -> tuple[ServeDeploySchema, GraphConfig]:
-    """With no path, the built-in default graph. Raises ValueError with a message for the operator."""
+    """With no path, it reads the default graph. Raises ValueError with a message for the operator."""
     with reading(path, "config"):
         document = yaml.safe_load((path or files("graphs") / "default.yaml").read_bytes())
         _check_keys(document, ServeDeploySchema, path)
@@ -36,10 +36,13 @@ def read_serve_file(path: Path | None, host: str | None, port: int | None) -> tu
 
 def _check_keys(given: Any, schema: type[BaseModel], path: Path | None) -> None:
     """Serve would ignore a key that it does not know."""
-    for key, value in given.items() if isinstance(given, dict) else ():
+    if not isinstance(given, dict):
+        return
+    for key, value in given.items():
         if key in GraphConfig.model_fields:
             raise ValueError(f"{path} has {key} in the wrong place. It goes under the application's args")
         if key not in schema.model_fields:
             raise ValueError(f"{path} has the {unknown_key(key, schema)}")
-        for inner in (value if isinstance(value, list) else [value]) if key in _INNER else ():
-            _check_keys(inner, _INNER[key], path)
+        if key in _NESTED:
+            for item in value if isinstance(value, list) else [value]:
+                _check_keys(item, _NESTED[key], path)

@@ -15,7 +15,7 @@ DAY_SECONDS = 86_400
 S = TypeVar("S", bound=Settings)
 
 
-class Kind(Settings):
+class RequestType(Settings):
     """A typical request. `files` are samples, beside the traffic file, and `options` go into its body as they are."""
 
     route: Literal["chat", "ocr", "images"] = "chat"
@@ -26,61 +26,67 @@ class Kind(Settings):
 
     @model_validator(mode="after")
     def _has_its_files(self) -> Self:
-        if self.route != "chat" and len(self.files) != (self.route == "ocr"):
+        if (self.route == "ocr" and len(self.files) != 1) or (self.route == "images" and self.files):
             raise ValueError("the route ocr takes one file, and images none")
         return self
 
 
 class Offer(Settings):
+    """The price of one GPU for an hour, and how many can be had."""
+
     price: NonNegativeFloat = 1.0
     gpus: PositiveInt = 1024
 
 
 class Traffic(Settings):
-    """`hours` has requests a second by kind. Between its hours, and round midnight, they change evenly."""
+    """`kinds` has the request types. `hours` has their rates a second, which are interpolated, also over midnight."""
 
     model: str
-    kinds: Annotated[dict[str, Kind], Field(min_length=1)]
+    kinds: Annotated[dict[str, RequestType], Field(min_length=1)]
     hours: Annotated[dict[Annotated[float, Field(ge=0, lt=24)], dict[str, NonNegativeFloat]], Field(min_length=1)]
     p95_seconds: PositiveFloat
     start_seconds: PositiveFloat = 60.0
     accelerators: dict[str, Offer] = {}
 
     @model_validator(mode="after")
-    def _known_kinds(self) -> Self:
-        if unknown := {kind for rates in self.hours.values() for kind in rates} - self.kinds.keys():
+    def _known_request_types(self) -> Self:
+        if unknown := {name for rates in self.hours.values() for name in rates} - self.kinds.keys():
             raise ValueError(f"hours has {', '.join(sorted(unknown))}, but the kinds are {', '.join(self.kinds)}")
         if not any(rate for rates in self.hours.values() for rate in rates.values()):
             raise ValueError("hours has no requests")
         return self
 
     def rates(self, times: np.ndarray) -> np.ndarray:
-        """[times, kinds]"""
+        """[times, request types]: requests a second."""
         known = [hour * 3600 for hour in self.hours]
-        series = ([rates.get(kind, 0) for rates in self.hours.values()] for kind in self.kinds)
+        series = ([rates.get(name, 0) for rates in self.hours.values()] for name in self.kinds)
         return np.stack([np.interp(times, known, values, period=DAY_SECONDS) for values in series], axis=1)
+
+    def offer(self, accelerator: str) -> Offer:
+        return self.accelerators.get(accelerator, Offer())
 
 
 class Cost(Settings):
-    """A request in a stage, in seconds: its `work` at a full batch, its time `alone`, and of that the `first` part.
+    """What one request costs one stage, in seconds."""
 
-    That is the time until its first token, or all of it where nothing streams.
-    """
-
-    work: NonNegativeFloat = 0.0
-    alone: NonNegativeFloat = 0.0
-    first: NonNegativeFloat = 0.0
+    work: NonNegativeFloat = 0.0  # its share of a replica's time at a full batch
+    alone: NonNegativeFloat = 0.0  # its latency with no other requests
+    first: NonNegativeFloat = 0.0  # the part of `alone` until the first token, or all of it if nothing streams
 
 
 class Profile(Settings):
-    """`stages` has each stage's costs, by kind."""
+    """`stages` has each stage's costs, by request type."""
 
     format: Literal[1]
     accelerator: str
     stages: dict[str, dict[str, Cost]]
 
+    def costs(self, stage: str, traffic: Traffic) -> list[Cost]:
+        """In the order of the traffic's request types."""
+        return [self.stages.get(stage, {}).get(name, Cost()) for name in traffic.kinds]
 
-def read(kind: type[S], path: Path) -> S:
-    """YAML or JSON. Raises ValueError with a message for the operator."""
-    with reading(path, f"{kind.__name__.lower()} file"):
-        return kind.model_validate(yaml.safe_load(path.read_bytes()))
+
+def read(schema: type[S], path: Path) -> S:
+    """Reads YAML or JSON. Raises ValueError with a message for the operator."""
+    with reading(path, f"{schema.__name__.lower()} file"):
+        return schema.model_validate(yaml.safe_load(path.read_bytes()))

@@ -6,45 +6,49 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cluster.scaling import Stage
+from cluster.scaling import StageState
 
-# Above this, it is the backlog that makes requests wait.
-_FULLEST = 0.98
+# The formulas for a wait diverge at a load of 1. Above this load, the backlog accounts for the wait.
+_MAX_LOAD = 0.98
 
 
 @dataclass(frozen=True)
-class Host:
-    """`work`, `alone` and `first` are as in `Cost`, by kind, and `delay` is the time in `media` before it.
-
-    `stage` has its limits, its pool and its rules.
-    """
+class Deployment:
+    """`stage` has its limits, pool and rules. Each array has seconds by request type, and three are as in `Cost`."""
 
     name: str
-    stage: Stage
-    batch: int
+    stage: StageState
+    batch_size: int
     work: np.ndarray
     alone: np.ndarray
     first: np.ndarray
-    delay: np.ndarray
+    media_seconds: np.ndarray  # the time in `media` before this deployment
 
 
 class Tick(NamedTuple):
-    passed: np.ndarray  # requests that go on to the next stage, by kind
-    backlog_seconds: float  # what a new request waits for certain
-    wait_seconds: float = 0.0  # the mean of what it waits by chance
-    chance: float = 0.0  # that it waits so at all
+    passed: np.ndarray  # requests that go on to the next stage, by type
+    backlog_seconds: float  # the certain wait of a new request
+    wait_seconds: float = 0.0  # the mean of its further, random wait
+    wait_probability: float = 0.0  # that it has such a wait at all
 
 
 class Queue:
-    def __init__(self, host: Host, replicas: int) -> None:
-        self.host, self.running, self.starting = host, replicas, list[float]()
-        self.waiting, self.load, self.calls, self.call_seconds = np.zeros(len(host.work)), 0.0, 0.0, 0.0
-        self.uses = host.work > 0
-        # Work that no batch makes cheaper, and of that what others must wait for, such as a prompt.
-        shared = np.clip((host.alone - host.work) / max(host.batch - 1, 1), 0, host.work) * (host.alone > host.first)
-        blocking = np.minimum(host.first, host.work - shared)
-        self._counted = np.stack([host.work, self.uses, host.alone])
-        self._rated = np.stack([host.work, host.work - shared, blocking, blocking**2])
+    def __init__(self, deployment: Deployment, replicas: int) -> None:
+        self.deployment = deployment
+        self.running = replicas
+        self.starting: list[float] = []  # when each starting replica will be ready
+        work, alone, first = deployment.work, deployment.alone, deployment.first
+        self.waiting = np.zeros(len(work))
+        self.load = 0.0
+        self.calls = 0.0
+        self.call_seconds = 0.0
+        self.is_used_by = work > 0
+        # A stream's share of the fixed cost of a step, which its whole batch pays once.
+        shared = np.clip((alone - work) / max(deployment.batch_size - 1, 1), 0, work) * (alone > first)
+        # The part of the other work that other requests must wait for, such as a prefill.
+        blocking = np.minimum(first, work - shared)
+        self._per_request = np.stack([work, self.is_used_by, alone])
+        self._per_rate = np.stack([work, work - shared, blocking, blocking**2])
         self._streams = bool(shared.any())
 
     @property
@@ -52,40 +56,49 @@ class Queue:
         return self.running + len(self.starting)
 
     def scale(self, target: int, ready_at: float) -> None:
-        """Serve stops replicas that are still starting first."""
-        self.starting = (self.starting + [ready_at] * max(target - self.target, 0))[: max(target - self.running, 0)]
+        """Like Serve, it first stops the replicas that are still starting."""
+        self.starting += [ready_at] * max(target - self.target, 0)
+        del self.starting[max(target - self.running, 0) :]
         self.running = min(self.running, target)
 
     def serve(self, now: float, seconds: float, arrived: np.ndarray, rates: np.ndarray) -> Tick:
-        """`rates` are those by which `arrived` was drawn."""
+        """`arrived` counts this tick's requests by type, and `rates` has their expected numbers a second."""
         while self.starting and self.starting[0] <= now:
             self.running += 1
             self.starting.pop(0)
-        wanting, room = self.waiting + arrived * self.uses, self.running * seconds
-        work, count, alone = (self._counted @ wanting).tolist()
-        done = min(room / work, 1) if work else 1.0
-        self.waiting, self.load, self.calls = wanting * (1 - done), done * work / seconds, 0.0
-        passed = wanting * done + arrived * ~self.uses
-        if not (room and work):
-            return Tick(passed, 0.0 if room else math.inf)
-        # The shares of a replica's time, and the mean of what is left of the call that another finds there.
-        full, own, blocking, squares = (self._rated @ rates / self.running).tolist()
-        rest = squares / (2 * blocking) if blocking else 0.0
-        full, own, blocking = (min(each, _FULLEST) for each in (full, own, blocking))
+        pending = self.waiting + arrived * self.is_used_by
+        capacity = self.running * seconds
+        work, count, alone = (self._per_request @ pending).tolist()
+        share_done = min(capacity / work, 1) if work else 1.0
+        self.waiting = pending * (1 - share_done)
+        self.load = share_done * work / seconds
+        self.calls = 0.0
+        passed = pending * share_done + arrived * ~self.is_used_by
+        if not (capacity and work):
+            return Tick(passed, 0.0 if capacity else math.inf)
+
+        # Each load is a share of one replica's time.
+        load, unshared_load, blocking_load, second_moment = (self._per_rate @ rates / self.running).tolist()
+        # The mean time that is left of a call which a new one finds running.
+        residual = second_moment / (2 * blocking_load) if blocking_load else 0.0
         # Serve chooses the shorter of two queues, which does not help a prompt that waits among many streams.
-        chance, wait = _waiting(blocking, 1 if self._streams else min(self.running, 2), rest)
-        inside = alone / count + wait
+        probability, wait = _queueing_wait(blocking_load, 1 if self._streams else min(self.running, 2), residual)
+        seconds_in_replica = alone / count + wait
         if self._streams:
-            inside = alone / count / (1 - own)
-            for_a_place = _waiting(full, self.host.batch, inside / 2)
-            chance, wait = max(chance, for_a_place[0]), wait + for_a_place[1]
+            seconds_in_replica = alone / count / (1 - min(unshared_load, _MAX_LOAD))
+            # A stream also waits for a slot in the batch.
+            slot_probability, slot_wait = _queueing_wait(load, self.deployment.batch_size, seconds_in_replica / 2)
+            probability = max(probability, slot_probability)
+            wait += slot_wait
         self.call_seconds = work / count
-        self.calls = done * count / seconds * inside
-        # A call that outlasts the tick is in service, and not waiting.
-        return Tick(passed, max(work * (1 - done) / self.running - self.call_seconds, 0), wait, chance)
+        self.calls = share_done * count / seconds * seconds_in_replica
+        # A call that outlasts the tick is running, and so is no backlog.
+        backlog_seconds = max(work * (1 - share_done) / self.running - self.call_seconds, 0)
+        return Tick(passed, backlog_seconds, wait, probability)
 
 
-def _waiting(load: float, servers: int, rest: float) -> tuple[float, float]:
-    """The chance of a wait, and its mean, by Sakasegawa's approximation. For one server it is exact."""
-    chance = load ** (math.sqrt(2 * servers + 2) - 1)
-    return chance, chance * rest / (servers * (1 - load))
+def _queueing_wait(load: float, servers: int, residual: float) -> tuple[float, float]:
+    """The probability of a wait, and its mean, by Sakasegawa's approximation. For one server it is exact."""
+    load = min(load, _MAX_LOAD)
+    probability = load ** (math.sqrt(2 * servers + 2) - 1)
+    return probability, probability * residual / (servers * (1 - load))

@@ -1,4 +1,4 @@
-"""A day of traffic through a model's deployments, under an autoscaling policy."""
+"""Simulates a day of traffic through a model's deployments, under an autoscaling policy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,26 +6,26 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cluster.planning.files import DAY_SECONDS, Traffic
-from cluster.planning.queue import Host, Queue
-from cluster.scaling import Memory, Stage, decide
+from cluster.planning.queue import Deployment, Queue
+from cluster.scaling import StageHistory, StageState, decide
 
 TICK_SECONDS = 10
-# Simulated before the day and not counted, so that it begins as the day before would have left it.
-_LEAD_TICKS = 720
+# These ticks come before the day and are not counted, so that it begins as the day before would have left it.
+_WARMUP_TICKS = 720
 
-Policy = Callable[[float, dict[str, Stage]], dict[str, int]]
+Policy = Callable[[float, dict[str, StageState]], dict[str, int]]
 
 
 @dataclass(frozen=True)
 class Day:
-    """The arrays are [ticks, hosts]. Both count replicas that are starting, and `gpus` also those that drain."""
+    """The arrays are [ticks, deployments]. Both count replicas that are starting, and `gpus` also those that drain."""
 
-    hosts: list[Host]
+    deployments: list[Deployment]
     replicas: np.ndarray
     gpus: np.ndarray
-    on_time: float
+    on_time: float  # the share of requests that meet the latency target
     served: float
-    most_requests: float
+    peak_requests: float  # in flight at once
 
     @property
     def gpu_hours(self) -> np.ndarray:
@@ -33,52 +33,55 @@ class Day:
 
 
 def our_policy(pools: dict[str, int]) -> Policy:
-    memories: dict[str, Memory] = {}
+    histories: dict[str, StageHistory] = {}
 
-    def policy(now: float, stages: dict[str, Stage]) -> dict[str, int]:
-        targets, new = decide(now, stages, pools, memories)
-        memories.update(new)
+    def policy(now: float, stages: dict[str, StageState]) -> dict[str, int]:
+        targets, updated = decide(now, stages, pools, histories)
+        histories.update(updated)
         return targets
 
     return policy
 
 
-def simulate(hosts: list[Host], traffic: Traffic, policy: Policy) -> Day:
+def simulate(deployments: list[Deployment], traffic: Traffic, policy: Policy) -> Day:
     """Arrivals are Poisson, and the same in every run."""
-    times = np.arange(-_LEAD_TICKS, DAY_SECONDS // TICK_SECONDS) * float(TICK_SECONDS)
+    times = np.arange(-_WARMUP_TICKS, DAY_SECONDS // TICK_SECONDS) * float(TICK_SECONDS)
     rates = traffic.rates(times)
     arrivals = np.random.default_rng(0).poisson(rates * TICK_SECONDS).astype(float)
-    queues = [Queue(host, host.stage.least) for host in hosts]
-    # By tick and host.
-    replicas, drains, requests = np.zeros((3, len(times), len(hosts)))
-    waits = np.zeros((len(times), len(hosts), 3))
+    queues = [Queue(deployment, deployment.stage.min_replicas) for deployment in deployments]
+    replicas, draining, in_flight = np.zeros((3, len(times), len(deployments)))
+    waits = np.zeros((len(times), len(deployments), 3))  # the last three fields of each `Tick`
     served = np.zeros(len(times))
     for tick, (now, flow) in enumerate(zip(times.tolist(), arrivals, strict=True)):
-        stages, upstream = {}, np.zeros(len(flow))
+        stages = {}
+        waiting_so_far = np.zeros(len(flow))
         for index, queue in enumerate(queues):
             flow, *waits[tick, index] = queue.serve(now, TICK_SECONDS, flow, rates[tick])
-            upstream = upstream + queue.waiting
-            stages[queue.host.name] = stage = _seen(queue, float(upstream @ queue.uses))
-            requests[tick, index] = stage.calls + queue.waiting.sum()
-        served[tick], targets = flow.sum(), policy(now + TICK_SECONDS, stages)
+            waiting_so_far = waiting_so_far + queue.waiting
+            stages[queue.deployment.name] = _stage_state(queue, float(waiting_so_far @ queue.is_used_by))
+            in_flight[tick, index] = queue.calls + queue.waiting.sum()
+        served[tick] = flow.sum()
+        targets = policy(now + TICK_SECONDS, stages)
         for index, queue in enumerate(queues):
-            target, replicas[tick, index] = targets[queue.host.name], queue.target
+            replicas[tick, index] = queue.target
+            target = targets[queue.deployment.name]
             if target and not queue.running and queue.waiting.any():
-                target = max(queue.target, 1)  # Serve's rule for a deployment that has requests and no replica.
+                target = max(queue.target, 1)  # Serve starts one replica of a deployment with requests and none.
             if target < queue.running and queue.load:
-                a_call = queue.calls * queue.call_seconds / queue.load
-                drains[tick, index] = (queue.running - target) * a_call / TICK_SECONDS
+                drain_seconds = queue.calls * queue.call_seconds / queue.load
+                draining[tick, index] = (queue.running - target) * drain_seconds / TICK_SECONDS
             queue.scale(target, now + TICK_SECONDS + traffic.start_seconds)
     day = times >= 0
-    late = _late(hosts, traffic.p95_seconds, *waits[day].transpose(2, 0, 1))
+    late = _share_late(deployments, traffic.p95_seconds, *waits[day].transpose(2, 0, 1))
     on_time = 1 - float((late * arrivals[day]).sum() / max(arrivals[day].sum(), 1))
-    gpus, most = (replicas + drains) * [host.stage.gpus for host in hosts], float(requests[day].sum(axis=1).max())
-    return Day(hosts, replicas[day].astype(int), gpus[day], on_time, float(served[day].sum()), most)
+    gpus = (replicas + draining) * [deployment.stage.gpus for deployment in deployments]
+    peak_requests = float(in_flight[day].sum(axis=1).max())
+    return Day(deployments, replicas[day].astype(int), gpus[day], on_time, float(served[day].sum()), peak_requests)
 
 
-def _seen(queue: Queue, waiting: float) -> Stage:
+def _stage_state(queue: Queue, waiting: float) -> StageState:
     return replace(
-        queue.host.stage,
+        queue.deployment.stage,
         target=queue.target,
         running=queue.running,
         load=queue.load,
@@ -88,9 +91,13 @@ def _seen(queue: Queue, waiting: float) -> Stage:
     )
 
 
-def _late(hosts: list[Host], limit: float, certain: np.ndarray, mean: np.ndarray, chance: np.ndarray) -> np.ndarray:
-    """[ticks, kinds]: the share of requests whose first token is late, if a wait by chance is exponential."""
-    uses = np.stack([host.work > 0 for host in hosts]).astype(float)
-    slack = limit - sum(host.first + host.delay for host in hosts) - np.minimum(certain, 2 * limit) @ uses
-    waiting = 1 - np.exp(np.log1p(-chance) @ uses)
-    return np.where(slack < 0, 1, waiting * np.exp(-waiting * np.maximum(slack, 0) / np.maximum(mean @ uses, 1e-9)))
+def _share_late(
+    deployments: list[Deployment], limit: float, backlog: np.ndarray, mean_wait: np.ndarray, probability: np.ndarray
+) -> np.ndarray:
+    """[ticks, request types]: the share of requests whose first token is late, if random waits are exponential."""
+    uses = np.stack([deployment.work > 0 for deployment in deployments]).astype(float)
+    unloaded_seconds = sum(deployment.first + deployment.media_seconds for deployment in deployments)
+    slack = limit - unloaded_seconds - np.minimum(backlog, 2 * limit) @ uses
+    waits_anywhere = 1 - np.exp(np.log1p(-probability) @ uses)
+    outlasts_slack = np.exp(-waits_anywhere * np.maximum(slack, 0) / np.maximum(mean_wait @ uses, 1e-9))
+    return np.where(slack < 0, 1, waits_anywhere * outlasts_slack)

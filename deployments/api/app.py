@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI app, with all its routes."""
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,7 +20,7 @@ from deployments.api.errors import error_response
 from deployments.api.image_schema import EditRequest, ImageRequest, read_edit
 from deployments.api.ocr import recognise
 from deployments.api.ocr_schema import OcrRequest
-from deployments.api.spec import FILE, REFUSALS, describe, takes
+from deployments.api.spec import FILE, REFUSALS, add_schemas, request_body
 from deployments.api.stored import BatchRequest
 from deployments.console.routes import add_console
 from deployments.monitor import Monitor
@@ -30,7 +30,7 @@ from triptych.settings import Limits
 
 
 def create_app(
-    catalog: Catalog, monitor: Monitor, limits: Limits, key_digest: bytes | None, more: Sequence[APIRouter]
+    catalog: Catalog, monitor: Monitor, limits: Limits, key_digest: bytes | None, routers: Sequence[APIRouter]
 ) -> FastAPI:
     started = int(time.time())
 
@@ -40,23 +40,23 @@ def create_app(
 
     app = FastAPI(title="Triptych", docs_url=None, redoc_url=None)  # Those pages load their code from elsewhere.
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authenticate)], responses=REFUSALS)
-    for kind in (TriptychError, HTTPException, RequestValidationError, Exception):
-        app.add_exception_handler(kind, error_response)
+    for error_type in (TriptychError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(error_type, error_response)
 
-    @v1.post("/chat/completions", openapi_extra=takes(ChatRequest))
+    @v1.post("/chat/completions", openapi_extra=request_body(ChatRequest))
     async def chat_completions(request: Request) -> Response:
         return await complete(catalog, await read_body(ChatRequest, request, limits.max_body_bytes))
 
-    @v1.post("/ocr", openapi_extra=takes(OcrRequest))
+    @v1.post("/ocr", openapi_extra=request_body(OcrRequest))
     async def ocr(request: Request) -> Response:
         return await recognise(catalog, await read_body(OcrRequest, request, limits.max_body_bytes))
 
-    @v1.post("/images/generations", openapi_extra=takes(ImageRequest))
+    @v1.post("/images/generations", openapi_extra=request_body(ImageRequest))
     async def generations(request: Request) -> Response:
         body = await read_body(ImageRequest, request, limits.max_body_bytes)
         return await images.create(catalog, body, body.inputs())
 
-    @v1.post("/images/edits", openapi_extra=takes(EditRequest, {"image": FILE, "prompt": {"type": "string"}}))
+    @v1.post("/images/edits", openapi_extra=request_body(EditRequest, {"image": FILE, "prompt": {"type": "string"}}))
     async def edits(request: Request) -> Response:
         return await images.create(catalog, *await read_edit(request, limits.max_body_bytes))
 
@@ -82,25 +82,18 @@ def create_app(
         return JSONResponse(body, 200 if healthy else 503)
 
     for route in catalog.routes:
-        endpoint = _endpoint(route, catalog, limits)
-        v1.add_api_route(route.path, endpoint, methods=["POST"], openapi_extra=takes(route.request))
-    for router in more:
+        endpoint = _kind_endpoint(route, catalog, limits)
+        v1.add_api_route(route.path, endpoint, methods=["POST"], openapi_extra=request_body(route.request))
+    for router in routers:
         v1.include_router(router)
     add_console(app, v1)
     app.include_router(v1)
-    describe(
-        app,
-        ChatRequest,
-        OcrRequest,
-        ImageRequest,
-        EditRequest,
-        BatchRequest,
-        *(route.request for route in catalog.routes),
-    )
+    kind_requests = [route.request for route in catalog.routes]
+    add_schemas(app, ChatRequest, OcrRequest, ImageRequest, EditRequest, BatchRequest, *kind_requests)
     return app
 
 
-def _endpoint(route: Route, catalog: Catalog, limits: Limits) -> Callable[[Request], Awaitable[dict[str, Any]]]:
+def _kind_endpoint(route: Route, catalog: Catalog, limits: Limits) -> Callable[[Request], Awaitable[dict[str, Any]]]:
     async def endpoint(request: Request) -> dict[str, Any]:
         body: Any = await read_body(route.request, request, limits.max_body_bytes)
         with catalog.admit(body.model, route.task) as task:

@@ -1,4 +1,4 @@
-"""One request of a batch, through the same code as the live routes."""
+"""Answers one request of a batch, through the same code as the live routes."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -20,15 +20,16 @@ Json = dict[str, Any]
 async def answer(
     catalog: Catalog, endpoint: str, body: Json, pages: list[Json], save: Callable[[Json], Awaitable[None]]
 ) -> Json:
-    """A document goes on after its `pages`, and `save` gets each further one."""
+    """A document is resumed after its finished `pages`, and `save` gets each further page."""
     if body.get("stream"):
         raise unsupported("stream", "a batch's requests cannot stream")
     if endpoint == "/v1/chat/completions":
-        return await chat.whole(catalog, validated(ChatRequest, json.dumps(body)), Timing())
+        return await chat.completion(catalog, validated(ChatRequest, json.dumps(body)), Timing())
     if endpoint.startswith("/v1/images/"):
         params = validated(EditRequest if endpoint.endswith("edits") else ImageRequest, json.dumps(body))
         return await images.whole(catalog, params, params.inputs(), Timing(), background=True)
-    request, pages = validated(OcrRequest, json.dumps(body)), list(pages)
+    request = validated(OcrRequest, json.dumps(body))
+    pages = list(pages)
     async with aclosing(ocr.replies(catalog, request, Timing(), tuple(pages))) as replies:
         async for reply in replies:
             for page in reply["pages"]:

@@ -14,14 +14,15 @@ from deployments.api.errors import refusal
 from triptych.errors import BadRequest, TooLarge
 
 # Validation runs on the event loop, so its work is bounded.
-_MOST_KEYS = 100
+_MAX_KEYS = 100
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    # Keys that never change the answer, and keys that do not with one of the listed values.
+    # These keys never change the answer.
     ignored: ClassVar[set[str]] = set()
+    # These keys do not change it if they have one of the listed values.
     neutral: ClassVar[dict[str, list[Any]]] = {}
 
     @model_validator(mode="before")
@@ -29,8 +30,8 @@ class Body(BaseModel):
     def _without_no_ops(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        if len(data) > _MOST_KEYS:
-            raise ValueError(f"an object may have at most {_MOST_KEYS} keys")
+        if len(data) > _MAX_KEYS:
+            raise ValueError(f"an object may have at most {_MAX_KEYS} keys")
         return {
             key: value
             for key, value in data.items()
@@ -42,7 +43,7 @@ B = TypeVar("B", bound=BaseModel)
 
 
 async def read_body(schema: type[B], request: Request, limit: int) -> B:
-    return validated(schema, b"".join([chunk async for chunk in limited(request, limit)]))
+    return validated(schema, b"".join([chunk async for chunk in _limited_stream(request, limit)]))
 
 
 def validated(schema: type[B], text: str | bytes) -> B:
@@ -54,10 +55,12 @@ def validated(schema: type[B], text: str | bytes) -> B:
 
 @asynccontextmanager
 async def read_form(
-    request: Request, limit: int, most_files: int, most_fields: int, hint: str
+    request: Request, limit: int, max_files: int, max_fields: int, hint: str
 ) -> AsyncIterator[FormData]:
     """`hint` says what the form should have."""
-    parser = MultiPartParser(request.headers, limited(request, limit), max_files=most_files, max_fields=most_fields)
+    parser = MultiPartParser(
+        request.headers, _limited_stream(request, limit), max_files=max_files, max_fields=max_fields
+    )
     try:
         form = await parser.parse()
     except (MultiPartException, KeyError, ValueError):
@@ -68,7 +71,7 @@ async def read_form(
         await form.close()
 
 
-async def limited(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+async def _limited_stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     too_large = TooLarge(
         f"The request's body is over the limit of {limit:,} bytes. Base64 adds a third, and earlier turns count. Send "
         "less, or raise limits.max_body_bytes, or for /v1/files limits.max_file_bytes.",
@@ -76,9 +79,11 @@ async def limited(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     )
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
+    size = 0
     try:
         async for chunk in request.stream():
-            if (limit := limit - len(chunk)) < 0:
+            size += len(chunk)
+            if size > limit:
                 raise too_large
             yield chunk
     except ClientDisconnect:

@@ -25,7 +25,7 @@ class Catalog:
 
     @property
     def routes(self) -> list[Route]:
-        """Those that the models' kinds declare."""
+        """The routes that the models' kinds declare."""
         return list(dict.fromkeys(route for kind in self._kinds.values() for route in kind.routes))
 
     def check_known(self, name: str) -> None:
@@ -49,8 +49,8 @@ class Catalog:
         return self._active.total()
 
     @property
-    def fullness(self) -> float:
-        """How near its limit the busiest model is."""
+    def utilization(self) -> float:
+        """The share of `max_requests` that the busiest model uses."""
         return max(self._active.values(), default=0) / self._max_requests
 
     @contextmanager

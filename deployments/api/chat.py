@@ -20,19 +20,23 @@ from triptych.types import TextChunk, Usage
 async def complete(catalog: Catalog, request: ChatRequest) -> Response:
     timing = Timing()
     if not request.stream:
-        return timed(await whole(catalog, request, timing), timing)
-    source = _chunks(catalog, request, timing)
-    # Headers wait for the first token, so that a refusal has its own status.
-    return EventStream(_events(request, _head(request), await anext(source), source), source)
+        return timed(await completion(catalog, request, timing), timing)
+    common = _common_fields(request)
+    chunks = _chunks(catalog, request, timing)
+    # The headers wait for the first token, so that a refusal has its own status.
+    first = await anext(chunks)
+    return EventStream(_events(request, common, first, chunks), chunks)
 
 
-async def whole(catalog: Catalog, request: ChatRequest, timing: Timing) -> dict[str, Any]:
-    head, chunks = _head(request), [chunk async for chunk in _chunks(catalog, request, timing)]
+async def completion(catalog: Catalog, request: ChatRequest, timing: Timing) -> dict[str, Any]:
+    """The body of a reply that is not streamed."""
+    common = _common_fields(request)
+    chunks = [chunk async for chunk in _chunks(catalog, request, timing)]
     answers = [choices.whole([c for c in chunks if c.choice == i], request.logprobs) for i in range(request.n)]
-    return {**head, "object": "chat.completion", "choices": answers, "usage": _usage(chunks[-1].usage)}
+    return {**common, "object": "chat.completion", "choices": answers, "usage": _usage(chunks[-1].usage)}
 
 
-def _head(request: ChatRequest) -> dict[str, Any]:
+def _common_fields(request: ChatRequest) -> dict[str, Any]:
     return {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model}
 
 
@@ -45,33 +49,38 @@ async def _chunks(catalog: Catalog, request: ChatRequest, timing: Timing) -> Asy
 
 
 async def _events(
-    request: ChatRequest, head: dict[str, Any], chunk: TextChunk, rest: AsyncGenerator[TextChunk, None]
+    request: ChatRequest, common: dict[str, Any], chunk: TextChunk, rest: AsyncGenerator[TextChunk, None]
 ) -> AsyncGenerator[str, None]:
-    """What is ready together goes out as one write."""
+    """Events that are ready together go out in one write."""
     options = request.stream_options
 
     def event(choice: dict[str, Any] | None) -> str:
-        data = {**head, "object": "chat.completion.chunk", "choices": [choice] if choice else []}
+        data = {**common, "object": "chat.completion.chunk", "choices": [choice] if choice else []}
         if options.include_usage:
             data["usage"] = _usage(chunk.usage) if choice is None or options.continuous_usage_stats else None
         return responses.event(data)
 
-    out, unfinished = "".join(event(choices.opening(index)) for index in range(request.n)), request.n
+    unsent = "".join(event(choices.opening(index)) for index in range(request.n))
+    unfinished = request.n
     try:
         while True:
-            out += "".join(map(event, choices.streamed(chunk)))
-            unfinished -= bool(chunk.finish_reason)
+            unsent += "".join(map(event, choices.streamed(chunk)))
+            if chunk.finish_reason:
+                unfinished -= 1
             if not unfinished:
                 break
-            if out:
-                yield out
-            out, chunk = "", await anext(rest)
+            if unsent:
+                yield unsent
+                unsent = ""
+            chunk = await anext(rest)
         # Let the task end, so that its call is not cancelled.
         await anext(rest, None)
     except Exception as error:
-        yield out + failure_event(error)
+        yield unsent + failure_event(error)
         return
-    yield out + (event(None) if options.include_usage else "") + DONE
+    if options.include_usage:
+        unsent += event(None)
+    yield unsent + DONE
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

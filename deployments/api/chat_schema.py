@@ -5,13 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt, model_validator
 
 from deployments.api.body import Body
-from deployments.api.tool_schema import MOST_TOOLS, ResponseFormat, ToolCall, ToolChoice, ToolDefinition
+from deployments.api.tool_schema import MAX_TOOLS, ResponseFormat, ToolCall, ToolChoice, ToolDefinition
 from triptych.errors import invalid
 from triptych.types import ChatOptions, ClipOptions, ClipUrl, Detail, FileUrl, ImageUrl, Message
 
 # Validation runs on the event loop, so its work is bounded.
-_MOST_PARTS, _MOST_BIASES = 4096, 1024
+_MAX_PARTS = 4096
+_MAX_BIASES = 1024
 
+# These go into `ChatOptions` as they are.
 _SAME_IN_OPTIONS = {
     "temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty",
     "logit_bias", "ignore_eos", "n", "parallel_tool_calls",
@@ -20,6 +22,7 @@ _SAME_IN_OPTIONS = {
 _BARE_URL = BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)
 
 _Choice = Literal["none", "auto", "required"] | ToolChoice
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -89,7 +92,7 @@ class ChatMessage(Body):
         BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v, str | list[AnyPart]),
     ] = []
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -133,28 +136,35 @@ def _as_url(data: str) -> str:
     return data if ":" in data[:16] else f"data:;base64,{data}"
 
 
-def _choice(choice: Any) -> Any:
-    """`any` is Mistral's word."""
-    return {"type": "required" if choice == "any" else choice} if isinstance(choice, str) else choice
+def _choice_as_object(choice: Any) -> Any:
+    if choice == "any":  # Mistral's word
+        choice = "required"
+    return {"type": choice} if isinstance(choice, str) else choice
 
 
-def _few_parts(messages: Any) -> Any:
-    if isinstance(messages, list):
-        objects = [message for message in messages[:_MOST_PARTS] if isinstance(message, dict)]
-        contents = (message.get("content") for message in objects)
-        calls = sum(len(c) for message in objects if isinstance(c := message.get("tool_calls"), list))
-        if max(len(messages), sum(len(c) if isinstance(c, list) else 1 for c in contents) + calls) > _MOST_PARTS:
-            raise ValueError(f"the messages may have at most {_MOST_PARTS} parts in all")
+def _limit_parts(messages: Any) -> Any:
+    """It runs before validation, so any value may have the wrong type."""
+    if not isinstance(messages, list):
+        return messages
+    parts = 0
+    for message in messages[:_MAX_PARTS]:
+        if isinstance(message, dict):
+            content = message.get("content")
+            calls = message.get("tool_calls")
+            parts += len(content) if isinstance(content, list) else 1
+            parts += len(calls) if isinstance(calls, list) else 0
+    if max(len(messages), parts) > _MAX_PARTS:
+        raise ValueError(f"the messages may have at most {_MAX_PARTS} parts in all")
     return messages
 
 
-def _few_biases(biases: Any) -> Any:
-    if isinstance(biases, dict) and len(biases) > _MOST_BIASES:
-        raise ValueError(f"at most {_MOST_BIASES} tokens may have a bias")
+def _limit_biases(biases: Any) -> Any:
+    if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
+        raise ValueError(f"at most {_MAX_BIASES} tokens may have a bias")
     return biases
 
 
-Messages = Annotated[list[ChatMessage], Field(fail_fast=True), BeforeValidator(_few_parts)]
+Messages = Annotated[list[ChatMessage], Field(fail_fast=True), BeforeValidator(_limit_parts)]
 
 
 def conversation(messages: list[ChatMessage]) -> list[Message]:
@@ -175,7 +185,7 @@ class ChatRequest(Body):
     neutral: ClassVar = {"functions": [[]], "modalities": [["text"]], "safe_prompt": [False]}
 
     model: Annotated[str, Field(max_length=256)]
-    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True), BeforeValidator(_few_parts)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True), BeforeValidator(_limit_parts)]
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: PositiveInt | None = None
@@ -187,9 +197,7 @@ class ChatRequest(Body):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)] | None = (
-        None
-    )
+    logit_bias: Annotated[dict[int, Bias], BeforeValidator(_limit_biases)] | None = None
     stop: Annotated[
         list[Stop],
         Field(max_length=16, fail_fast=True),
@@ -200,20 +208,20 @@ class ChatRequest(Body):
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     response_format: ResponseFormat = ResponseFormat(type="text")
-    tools: Annotated[list[ToolDefinition], Field(max_length=MOST_TOOLS, fail_fast=True)] = []
-    tool_choice: Annotated[ToolChoice, BeforeValidator(_choice, _Choice)] = ToolChoice(type="auto")
+    tools: Annotated[list[ToolDefinition], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_choice_as_object, _Choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 
     def options(self, adapter: str | None) -> ChatOptions:
-        self._check_together()
+        self._check_combinations()
         choice = self.tool_choice
         return ChatOptions(
             **self.model_dump(include=_SAME_IN_OPTIONS),
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=tuple(self.stop),
             logprobs=self.top_logprobs if self.logprobs else None,
-            schema=self.response_format.wanted,
+            schema=self.response_format.output_schema,
             tools=tuple(definition.tool() for definition in self.tools),
             tool_choice="required" if choice.type == "function" else choice.type,
             only_tool=choice.function.name if choice.function else None,
@@ -221,18 +229,15 @@ class ChatRequest(Body):
             adapter=adapter,
         )
 
-    def _check_together(self) -> None:
-        names, choice = [definition.function.name for definition in self.tools], self.tool_choice
-        for param, wrong, cause in (
-            ("top_logprobs", self.top_logprobs and not self.logprobs, "it needs logprobs: true"),
-            ("tools", len(set(names)) < len(names), "two tools have the same name"),
-            ("tool_choice", choice.type == "required" and not names, "there are no tools"),
-            ("tool_choice", choice.function and choice.function.name not in names, "no tool has that name"),
-            (
-                "ignore_eos",
-                self.ignore_eos and (names or self.response_format.wanted is not None),
-                "it does not go with tools or response_format",
-            ),
-        ):
-            if wrong:
-                raise invalid(param, cause)
+    def _check_combinations(self) -> None:
+        names = [definition.function.name for definition in self.tools]
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "it needs logprobs: true")
+        if len(set(names)) < len(names):
+            raise invalid("tools", "two tools have the same name")
+        if self.tool_choice.type == "required" and not names:
+            raise invalid("tool_choice", "there are no tools")
+        if self.tool_choice.function and self.tool_choice.function.name not in names:
+            raise invalid("tool_choice", "no tool has that name")
+        if self.ignore_eos and (names or self.response_format.output_schema is not None):
+            raise invalid("ignore_eos", "it does not go with tools or response_format")

@@ -7,16 +7,19 @@ from typing import Any
 from triptych.types import CallPiece, Logprob, TextChunk
 
 # OpenAI's value for a token that is as good as impossible. JSON has no infinity.
-_LEAST_LOGPROB = -9999.0
+_MIN_LOGPROB = -9999.0
 
 
 def whole(chunks: list[TextChunk], logprobs: bool) -> dict[str, Any]:
-    content, reasoning = "".join(c.delta.content for c in chunks), "".join(c.delta.reasoning for c in chunks)
+    """The entry for a reply that is not streamed, from all of one answer's chunks."""
+    content = "".join(chunk.delta.content for chunk in chunks)
+    reasoning = "".join(chunk.delta.reasoning for chunk in chunks)
     pieces = [piece for chunk in chunks for piece in chunk.delta.calls]
-    message: dict[str, Any] = {"role": "assistant", "content": content or (None if pieces else ""), "refusal": None}
+    message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
     if reasoning:
         message["reasoning_content"] = reasoning
     if pieces:
+        message["content"] = content or None
         message["tool_calls"] = [
             _call(CallPiece(first.index, first.name, "".join(p.arguments for p in pieces if p.index == first.index)))
             for first in pieces
@@ -59,4 +62,4 @@ def _logprobs(entries: list[Logprob]) -> dict[str, Any]:
 
 def _token(entry: Logprob) -> dict[str, Any]:
     text = entry.token.decode(errors="replace")
-    return {"token": text, "bytes": list(entry.token), "logprob": max(_LEAST_LOGPROB, entry.value)}
+    return {"token": text, "bytes": list(entry.token), "logprob": max(_MIN_LOGPROB, entry.value)}

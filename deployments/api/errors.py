@@ -18,13 +18,15 @@ def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
     if isinstance(error, RequestValidationError):
         error = invalid(error.errors()[0]["loc"][-1], error.errors()[0]["msg"])
     if isinstance(error, TriptychError):
-        status, message, code, param = error.status, error.message, error.code, error.param
-    elif isinstance(error, HTTPException):
-        status, message, code, param = error.status_code, f"{error.detail}.", None, None
-    else:
-        status, message, code, param = 500, "The server failed on this request; see its log.", None, None
-    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        return _body(error.status, error.message, error.code, error.param)
+    if isinstance(error, HTTPException):
+        return _body(error.status_code, f"{error.detail}.")
+    return _body(500, "The server failed on this request; see its log.")
+
+
+def _body(status: int, message: str, code: str | None = None, param: str | None = None) -> tuple[int, dict[str, Any]]:
+    error_type = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    return status, {"error": {"message": message, "type": error_type, "param": param, "code": code}}
 
 
 async def error_response(request: Request, error: Exception) -> JSONResponse:
@@ -33,7 +35,7 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
 
 def error_json(error: Exception) -> JSONResponse:
     status, body = error_body(error)
-    # OpenAI's clients would otherwise send it twice more.
+    # OpenAI's clients would otherwise send an abandoned request twice more.
     headers = {"X-Should-Retry": "false"} if isinstance(error, Abandoned) else getattr(error, "headers", None)
     return JSONResponse(body, status, headers or _HEADERS.get(status))
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 Json = dict[str, Any]
-_PLACE = "#/components/schemas/{model}"
+_REF_TEMPLATE = "#/components/schemas/{model}"
 FILE = {"type": "string", "format": "binary"}
 
 
@@ -25,15 +25,17 @@ class Refusal(BaseModel):
 REFUSALS: dict[int | str, Json] = {"default": {"model": Refusal, "description": "An error, in OpenAI's shape."}}
 
 
-def takes(body: type[BaseModel] | None, form: Json | None = None) -> Json:
-    """For a route's `openapi_extra`. `form` has a form's required fields."""
-    content = {"application/json": {"schema": {"$ref": _PLACE.format(model=body.__name__)}}} if body else {}
+def request_body(body: type[BaseModel] | None, form: Json | None = None) -> Json:
+    """Returns a route's `openapi_extra`. `form` has a form's required fields."""
+    content: Json = {}
+    if body:
+        content["application/json"] = {"schema": {"$ref": _REF_TEMPLATE.format(model=body.__name__)}}
     if form:
-        content["multipart/form-data"] = {"schema": {"type": "object", "properties": form, "required": list(form)}}  # type: ignore[dict-item]
+        content["multipart/form-data"] = {"schema": {"type": "object", "properties": form, "required": list(form)}}
     return {"requestBody": {"required": True, "content": content}}
 
 
-def describe(app: FastAPI, *bodies: type[BaseModel]) -> None:
+def add_schemas(app: FastAPI, *bodies: type[BaseModel]) -> None:
     """Call it once the app has all its routes."""
-    schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_PLACE)[1]["$defs"]
+    schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_REF_TEMPLATE)[1]["$defs"]
     app.openapi()["components"]["schemas"] |= schemas

@@ -1,7 +1,7 @@
-"""/v1/files and /v1/batches. A route that is no coroutine runs in a thread."""
+"""/v1/files and /v1/batches. FastAPI runs the routes that are not coroutines in threads."""
 
 import asyncio
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request
 from fastapi.responses import FileResponse
@@ -9,14 +9,13 @@ from pydantic import Field
 from starlette.datastructures import UploadFile
 
 from deployments.api.body import Body, read_body, read_form
-from deployments.api.spec import FILE, takes
+from deployments.api.spec import FILE, request_body
 from deployments.shared_home import SharedHome
 from triptych.batches.batches import Batches
+from triptych.batches.database import Json
 from triptych.batches.files import Files
 from triptych.errors import invalid, unsupported
 from triptych.settings import MIB, Limits
-
-Json = dict[str, Any]
 
 
 class BatchRequest(Body):
@@ -29,7 +28,7 @@ class BatchRequest(Body):
 
 
 def stored_routes(batches: Batches, limits: Limits, build_id: str | None) -> APIRouter:
-    """With a `build_id`, they refuse every request unless all the ingress replicas of that build share this home."""
+    """With a `build_id`, the routes refuse every request unless all of that build's ingress replicas share a home."""
     checks = [Depends(SharedHome(batches.database.home, build_id).check)] if build_id else []
     router = APIRouter(dependencies=checks)
     router.include_router(file_routes(batches.files, limits))
@@ -40,10 +39,11 @@ def stored_routes(batches: Batches, limits: Limits, build_id: str | None) -> API
 def file_routes(files: Files, limits: Limits) -> APIRouter:
     router = APIRouter(prefix="/files")
 
-    @router.post("", openapi_extra=takes(None, {"file": FILE, "purpose": {"const": "batch"}}))
+    @router.post("", openapi_extra=request_body(None, {"file": FILE, "purpose": {"const": "batch"}}))
     async def upload(request: Request) -> Json:
         async with read_form(request, limits.max_file_bytes, 1, 8, "with one file and a purpose") as form:
-            if not isinstance(file := form.get("file"), UploadFile):
+            file = form.get("file")
+            if not isinstance(file, UploadFile):
                 raise invalid("file", "a file is required")
             if form.get("purpose") != "batch":
                 raise invalid("purpose", "only 'batch' is supported")
@@ -52,7 +52,7 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
             for key in form.keys() - {"file", "purpose"} - neutral:
                 raise unsupported(key, "this parameter is not supported")
             chunks = iter(lambda: file.file.read(MIB), b"")
-            return _file(await asyncio.to_thread(files.upload, (file.filename or "file")[:255], chunks))
+            return _with_mistral_keys(await asyncio.to_thread(files.upload, (file.filename or "file")[:255], chunks))
 
     @router.get("")
     def listing(
@@ -64,18 +64,19 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
         page_size: Annotated[int, Query(ge=1, le=10_000)] | None = None,
     ) -> Json:
         """Mistral's client asks by `page` and `page_size`."""
-        skipped = page * (limit := page_size or limit)
-        found = files.page(after, skipped + limit, order == "asc", purpose)
-        return found | {"data": list(map(_file, found["data"][skipped:]))}
+        limit = page_size or limit
+        skipped = page * limit
+        found = files.listing(after, skipped + limit, order == "asc", purpose)
+        return found | {"data": list(map(_with_mistral_keys, found["data"][skipped:]))}
 
     @router.get("/{name}")
     def get(name: str) -> Json:
-        return _file(files.get(name))
+        return _with_mistral_keys(files.get(name))
 
     @router.get("/{name}/content")
     def content(name: str) -> FileResponse:
-        facts = files.get(name)
-        return FileResponse(files.path(facts["id"]), media_type="application/octet-stream", filename=facts["filename"])
+        file = files.get(name)
+        return FileResponse(files.path(file["id"]), media_type="application/octet-stream", filename=file["filename"])
 
     @router.delete("/{name}")
     def delete(name: str) -> Json:
@@ -85,24 +86,24 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
     return router
 
 
-def _file(facts: Json) -> Json:
-    """With the keys that Mistral's client needs."""
-    kind, source = ("batch_request", "upload") if facts["purpose"] == "batch" else ("batch_result", "repository")
-    return facts | {"sample_type": kind, "source": source, "deleted": False}
+def _with_mistral_keys(file: Json) -> Json:
+    if file["purpose"] == "batch":
+        return file | {"sample_type": "batch_request", "source": "upload", "deleted": False}
+    return file | {"sample_type": "batch_result", "source": "repository", "deleted": False}
 
 
 def batch_routes(batches: Batches) -> APIRouter:
     router = APIRouter(prefix="/batches")
 
-    @router.post("", openapi_extra=takes(BatchRequest))
+    @router.post("", openapi_extra=request_body(BatchRequest))
     async def create(request: Request) -> Json:
         body = await read_body(BatchRequest, request, MIB)
         hours = int(body.completion_window[:-1])
         return await asyncio.to_thread(batches.create, body.input_file_id, body.endpoint, hours, body.metadata)
 
     @router.get("")
-    def page(after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20) -> Json:
-        return batches.page(after, limit)
+    def listing(after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20) -> Json:
+        return batches.listing(after, limit)
 
     @router.get("/{name}")
     def get(name: str) -> Json:

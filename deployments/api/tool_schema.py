@@ -8,17 +8,17 @@ from pydantic import AfterValidator, BeforeValidator, Field, Json, model_validat
 from deployments.api.body import Body
 from triptych.types import Tool
 
-MOST_TOOLS = 128
-_MOST_SCHEMA_LETTERS = 100_000
+MAX_TOOLS = 128
+_MAX_SCHEMA_CHARACTERS = 100_000
 
 
-def _small(schema: dict[str, Any]) -> dict[str, Any]:
-    if len(json.dumps(schema, ensure_ascii=False)) > _MOST_SCHEMA_LETTERS:
-        raise ValueError(f"a schema may have at most {_MOST_SCHEMA_LETTERS:,} characters")
+def _check_size(schema: dict[str, Any]) -> dict[str, Any]:
+    if len(json.dumps(schema, ensure_ascii=False)) > _MAX_SCHEMA_CHARACTERS:
+        raise ValueError(f"a schema may have at most {_MAX_SCHEMA_CHARACTERS:,} characters")
     return schema
 
 
-Schema = Annotated[dict[str, Any], AfterValidator(_small)]
+Schema = Annotated[dict[str, Any], AfterValidator(_check_size)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 
@@ -78,7 +78,7 @@ class ToolCall(Body):
 
 
 class JsonSchema(Body):
-    """Every schema is kept strictly. None is shown to the model."""
+    """A schema is always enforced strictly, and is never shown to the model."""
 
     ignored: ClassVar = {"name", "description", "strict"}
 
@@ -96,7 +96,7 @@ class ResponseFormat(Body):
         return self
 
     @property
-    def wanted(self) -> dict[str, Any] | None:
+    def output_schema(self) -> dict[str, Any] | None:
         if self.json_schema:
             return self.json_schema.given
         return {"type": "object"} if self.type == "json_object" else None

@@ -19,7 +19,7 @@ _POLICY = (
     "default-src 'self'; img-src data:; media-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
 _FORMULA = re.compile(MATH)
-_MOST_BYTES = 256 * 1024
+_MAX_MARKDOWN_BYTES = 256 * 1024
 
 
 class Markdown(Body):
@@ -28,7 +28,7 @@ class Markdown(Body):
 
 def add_console(app: FastAPI, guarded: APIRouter) -> None:
     renderer = MarkdownIt("commonmark").enable("table")
-    renderer.inline.ruler.before("escape", "formula", _formula)
+    renderer.inline.ruler.before("escape", "formula", _keep_formula)
 
     @app.get("/", include_in_schema=False)
     async def page() -> FileResponse:
@@ -36,14 +36,18 @@ def add_console(app: FastAPI, guarded: APIRouter) -> None:
 
     @guarded.post("/console/markdown", include_in_schema=False)
     async def markdown(request: Request) -> dict[str, str]:
-        text = (await read_body(Markdown, request, _MOST_BYTES)).text
+        text = (await read_body(Markdown, request, _MAX_MARKDOWN_BYTES)).text
         return {"html": await asyncio.to_thread(renderer.render, text)}
 
     app.mount("/console", StaticFiles(directory=_FILES))
 
 
-def _formula(state: StateInline, silent: bool) -> bool:
-    """It stays as it is written, and is not read as Markdown."""
-    if match := _FORMULA.match(state.src, state.pos, state.posMax):
-        state.pending, state.pos = state.pending + match[0] * (not silent), match.end()
-    return bool(match)
+def _keep_formula(state: StateInline, silent: bool) -> bool:
+    """A rule that keeps a formula as it is written, so that it is not read as Markdown."""
+    match = _FORMULA.match(state.src, state.pos, state.posMax)
+    if not match:
+        return False
+    if not silent:
+        state.pending += match[0]
+    state.pos = match.end()
+    return True

@@ -85,7 +85,7 @@ class BodyBudget:
     @asynccontextmanager
     async def hold(self, size: int) -> AsyncIterator[None]:
         is_modest = size <= self._max_bytes // 64
-        semaphore = self._reserve if is_modest and not self._main.has_room(size) else self._main
+        semaphore = self._reserve if is_modest and not self._main.can_grant(size) else self._main
         if semaphore.waiting >= MAX_WAITING_BODIES:
             raise Overloaded(
                 f"The server holds its limit of {self._max_bytes:,} bytes of request bodies "
@@ -108,7 +108,7 @@ class _ByteSemaphore:
     def waiting(self) -> int:
         return len(self._waiters)
 
-    def has_room(self, size: int) -> bool:
+    def can_grant(self, size: int) -> bool:
         return not self._waiters and self._used + size <= self._capacity
 
     @asynccontextmanager

@@ -1,4 +1,4 @@
-"""`triptych plan`: the table, the plot, and a config that serves the best plan."""
+"""`triptych plan`: prints the plans, and writes the best one's plot and config."""
 
 import math
 from pathlib import Path
@@ -9,22 +9,25 @@ import yaml
 from rich.console import Console
 
 from cluster.planning import report
-from cluster.planning.files import Cost, Profile, Traffic, read
-from cluster.planning.search import ON_TIME, Plan, plans
+from cluster.planning.files import Profile, Traffic, read
+from cluster.planning.search import ON_TIME, Plan, plans, stages_with_own_keys
 from deployments.topology import CACHE, INGRESS, MEDIA
 from graphs.config import GraphConfig
 from graphs.serve_file import read_serve_file
-from triptych.settings import ModelSettings, Replicas, StageSettings
+from triptych.settings import ModelSettings, Replicas
 
-_PLACING = {"pool", "gpus", "gpu_memory", *Replicas.model_fields}
-_SHARDING = {"tensor_parallel", "span_nodes"}
-# What one replica of each is given.
-_INGRESS_REQUESTS, _MEDIA_CORES = 512, 2
+# A plan replaces these keys in every stage's settings.
+_PLACEMENT_KEYS = {"pool", "gpus", "gpu_memory", *Replicas.model_fields}
+# It also drops these from a stage that has no deployment of its own.
+_SHARDING_KEYS = {"tensor_parallel", "span_nodes"}
+_REQUESTS_PER_INGRESS = 512
+_CORES_PER_MEDIA_REPLICA = 2
 
 
 def run(traffic_file: Path, profile_files: list[Path], config_file: Path | None, output: Path) -> None:
     """Raises ValueError with a message for the operator."""
-    traffic, profiles = read(Traffic, traffic_file), [read(Profile, path) for path in profile_files]
+    traffic = read(Traffic, traffic_file)
+    profiles = [read(Profile, path) for path in profile_files]
     schema, config = read_serve_file(config_file, None, None)
     if traffic.model not in config.models:
         raise ValueError(f"the traffic is for '{traffic.model}', but the config has {', '.join(config.models)}")
@@ -40,17 +43,22 @@ def run(traffic_file: Path, profile_files: list[Path], config_file: Path | None,
             f"no plan answers {ON_TIME:.0%} of the requests within {traffic.p95_seconds:g} s. Allow more time or GPUs"
         )
     report.plot(best, traffic, output / "plan.png")
+
     document = schema.model_dump(mode="json", exclude_unset=True)
     (application,) = document["applications"]
-    application["args"] = _args(best, traffic, profiles[0], config)
+    application["args"] = _planned_args(best, traffic, profiles[0], config)
     overrides = application.pop("deployments", [])
-    if kept := [each for each in overrides if each["name"] in (INGRESS, MEDIA, CACHE)]:
+    kept = [override for override in overrides if override["name"] in (INGRESS, MEDIA, CACHE)]
+    if kept:
         application["deployments"] = kept
     (output / "serve_config.yaml").write_text(yaml.safe_dump(document, sort_keys=False))
     console.print(f"\nThe first plan is in {output / 'serve_config.yaml'}, and its day in {output / 'plan.png'}")
+
     left_out = [f"the model {name}" for name in config.models if name != traffic.model]
-    left_out += [f"Serve's options for {each['name']}" for each in overrides if each not in kept]
-    if left_out := left_out + ["rewrite"] * bool(config.models[traffic.model].rewrite):
+    left_out += [f"Serve's options for {override['name']}" for override in overrides if override not in kept]
+    if config.models[traffic.model].rewrite:
+        left_out.append("rewrite")
+    if left_out:
         console.print(f"That config leaves out {', '.join(left_out)}.")
     if application["args"]["ingress"]["max_replicas"] > 1:
         console.print(
@@ -58,29 +66,33 @@ def run(traffic_file: Path, profile_files: list[Path], config_file: Path | None,
         )
 
 
-def _args(plan: Plan, traffic: Traffic, profile: Profile, config: GraphConfig) -> dict[str, Any]:
-    """The config's own, but for the one model alone."""
-    costs = [profile.stages.get("media", {}).get(kind, Cost()).work for kind in traffic.kinds]
-    cores = float((traffic.rates(np.array(list(traffic.hours)) * 3600) @ costs).max())
+def _planned_args(plan: Plan, traffic: Traffic, profile: Profile, config: GraphConfig) -> dict[str, Any]:
+    """The config's own `args`, with the planned model as the only one, and the shared deployments sized for it."""
+    media_work = [cost.work for cost in profile.costs(MEDIA, traffic)]
+    media_cores = float((traffic.rates(np.array(list(traffic.hours)) * 3600) @ media_work).max())
+    ingress_replicas = max(math.ceil(plan.day.peak_requests / _REQUESTS_PER_INGRESS), 1)
+    max_requests = max(math.ceil(2 * plan.day.peak_requests / ingress_replicas), config.limits.max_requests)
     args = config.model_dump(mode="json", exclude_unset=True)
-    ingresses = max(math.ceil(plan.day.most_requests / _INGRESS_REQUESTS), 1)
-    room = max(math.ceil(2 * plan.day.most_requests / ingresses), config.limits.max_requests)
     return args | {
         "pools": {pool: {"accelerator": pool, "gpus": size} for pool, size in report.pool_sizes(plan).items()},
-        "autoscaling": plan.day.hosts[0].stage.rules.model_dump(),
-        "models": {traffic.model: _model(plan, config.models[traffic.model])},
-        "media": {"max_replicas": max(math.ceil(cores / _MEDIA_CORES), 1)},
-        "ingress": {"max_replicas": ingresses},
-        "limits": args.get("limits", {}) | {"max_requests": room},
+        "autoscaling": plan.day.deployments[0].stage.rules.model_dump(),
+        "models": {traffic.model: _planned_model(plan, config.models[traffic.model])},
+        "media": {"max_replicas": max(math.ceil(media_cores / _CORES_PER_MEDIA_REPLICA), 1)},
+        "ingress": {"max_replicas": ingress_replicas},
+        "limits": args.get("limits", {}) | {"max_requests": max_requests},
     }
 
 
-def _model(plan: Plan, settings: ModelSettings) -> dict[str, Any]:
-    hosts = {host.name for host in plan.day.hosts}
-    stages = [key for key, value in settings if isinstance(value, StageSettings)]
-    placing: dict[str, Any] = {stage: _PLACING if stage in hosts else _PLACING | _SHARDING for stage in stages}
-    model = settings.model_dump(mode="json", exclude_unset=True, exclude={"rewrite": True, **placing})
-    for host, most in zip(plan.day.hosts, plan.day.replicas.max(axis=0).tolist(), strict=True):
-        placed = {"pool": host.stage.pool, "gpus": host.stage.gpus, "min_replicas": 0, "max_replicas": max(most, 1)}
-        model[host.name] = model.get(host.name, {}) | placed
+def _planned_model(plan: Plan, settings: ModelSettings) -> dict[str, Any]:
+    deployed = {deployment.name for deployment in plan.day.deployments}
+    built_in = stages_with_own_keys(settings)
+    exclude: dict[str, Any] = {"rewrite": True, "stages": {"__all__": _PLACEMENT_KEYS}}
+    for stage in built_in:
+        exclude[stage] = _PLACEMENT_KEYS if stage in deployed else _PLACEMENT_KEYS | _SHARDING_KEYS
+    model = settings.model_dump(mode="json", exclude_unset=True, exclude=exclude)
+    for deployment, peak in zip(plan.day.deployments, plan.day.replicas.max(axis=0).tolist(), strict=True):
+        section = model if deployment.name in built_in else model.setdefault("stages", {})
+        section.setdefault(deployment.name, {}).update(
+            pool=deployment.stage.pool, gpus=deployment.stage.gpus, min_replicas=0, max_replicas=max(peak, 1)
+        )
     return {key: value for key, value in model.items() if value != {}} | {"placement": plan.placement}

@@ -59,9 +59,9 @@ KEY_SECTIONS = {
     "CacheSettings": ["configuration#`media`"],
     "Limits": ["configuration#`limits`"],
     "Autoscaling": ["scaling#The policy"],
-    "Traffic": ["planning#Planning"],
-    "Kind": ["planning#Planning"],
-    "Offer": ["planning#Planning"],
+    "Traffic": ["planning#The traffic file"],
+    "RequestType": ["planning#The traffic file"],
+    "Offer": ["planning#The traffic file"],
 }
 
 

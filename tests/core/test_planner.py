@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import yaml
+from aiohttp import test_utils, web
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -14,6 +15,7 @@ from cluster.planning.files import Profile, Traffic
 from cluster.planning.simulation import our_policy, simulate
 from graphs.cli import cli
 from graphs.layout import plan
+from graphs.planning.measure import measure
 from graphs.serve_file import read_serve_file
 from triptych.settings import ModelSettings
 
@@ -40,7 +42,9 @@ def test_one_replica_agrees_with_the_exact_queue():
     """M/D/1 at a load of 0.6: by the formula of Erlang, the share that waits less than three service times."""
     day = Traffic(**traffic(hours={0: {"caption": 30}}, p95_seconds=0.08))
     _, (encoder, _) = search.layouts(day, [Profile(**profile(encoder=0.02))], ModelSettings(source="x"))
-    result = simulate([replace(encoder, stage=replace(encoder.stage, least=1, most=1))], day, our_policy({}))
+    result = simulate(
+        [replace(encoder, stage=replace(encoder.stage, min_replicas=1, max_replicas=1))], day, our_policy({})
+    )
     exact = 0.4 * sum((0.6 * (k - 3)) ** k / np.prod(range(1, k + 1)) * np.exp(-0.6 * (k - 3)) for k in range(4))
     assert result.on_time == pytest.approx(exact, abs=0.04)
     assert (result.served / 86_400, result.gpu_hours[0]) == pytest.approx((30, 24), rel=0.01)
@@ -50,7 +54,7 @@ def test_a_call_that_outlasts_a_tick_does_not_wait_for_itself():
     """At a load of 0.03, about half of the 3% that find the replica busy wait over half a call."""
     day = Traffic(**traffic(hours={0: {"caption": 0.001}}, p95_seconds=45))
     _, (slow, _) = search.layouts(day, [Profile(**profile(encoder=30))], ModelSettings(source="x"))
-    result = simulate([replace(slow, stage=replace(slow.stage, least=1, most=1))], day, our_policy({}))
+    result = simulate([replace(slow, stage=replace(slow.stage, min_replicas=1, max_replicas=1))], day, our_policy({}))
     assert result.on_time == pytest.approx(0.985, abs=0.015)
 
 
@@ -70,7 +74,10 @@ def run(tmp_path, checkpoints, monkeypatch):
     config = {"applications": [{"name": "t", "import_path": "graphs.app:build", "args": {"models": {"v": model}}}]}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
 
-    def run(day, *profiles):
+    def run(day, *profiles, model=None):
+        if model:
+            config["applications"][0]["args"]["models"]["v"] = model
+            (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
         (tmp_path / "day.yaml").write_text(yaml.safe_dump(day), "utf-8-sig", newline="\r\n")
         words = ["plan", tmp_path / "day.yaml", "--config", tmp_path / "config.yaml", "--output", tmp_path / "out"]
         for n, each in enumerate(profiles):
@@ -98,6 +105,66 @@ def test_it_splits_where_a_cheaper_gpu_can_encode_and_writes_a_config_that_fits(
     assert 40 * work / 0.7 <= config.pools["H100"].gpus <= 1.5 * 40 * work / 0.7
     assert config.models["v"].dtype == "float32" and config.media.replica_limit == 2
     assert Image.open(tmp_path / "out/plan.png").size == (900, 500)
+
+
+def named_profile(accelerator, **work):
+    stages = {stage: {"caption": dict.fromkeys(("work", "alone", "first"), seconds)} for stage, seconds in work.items()}
+    return {"format": 1, "accelerator": accelerator, "stages": stages}
+
+
+@pytest.mark.parametrize(("price", "pools"), [(0.5, {"spell": "L4", "speak": "H100"}), (9, {"speak": "H100"})])
+def test_it_plans_stages_of_any_name_without_the_kind_or_its_checkpoint(run, tmp_path, price, pools):
+    stages = {"spell": {"dtype": "float16", "min_replicas": 3}, "speak": {"gpus": 0.5}}
+    model = {"source": str(tmp_path / "absent"), "kind": "absent:Kind", "stages": stages}
+    day = traffic(accelerators={"H100": {"price": 3}, "L4": {"price": price}})
+    profiles = named_profile("H100", spell=0.2, speak=0.1), named_profile("L4", spell=0.4, speak=2)
+    result = run(day, *profiles, model=model)
+    assert result.exit_code == 0, result.output
+    planned = read_serve_file(tmp_path / "out/serve_config.yaml", None, None)[1].models["v"]
+    assert {name: stage.pool for name, stage in planned.stages.items() if stage.pool} == pools
+    assert planned.placement == ("split" if len(pools) == 2 else "together")
+    assert (planned.stage("spell").dtype, planned.stage("speak").gpus) == ("float16", 1)
+    assert planned.stage("spell").min_replicas < 3 < planned.stage("speak").max_replicas
+
+
+@pytest.mark.parametrize(
+    ("measured", "together", "split"),
+    [
+        ("encoder vae diffusion", "diffusion", "encoder diffusion vae"),
+        ("encoder decoder vae diffusion", "diffusion", "encoder decoder diffusion vae"),
+        ("decoder encoder", "decoder", "encoder decoder"),
+        ("spell decoder speak", "speak", "spell decoder speak"),
+    ],
+)
+def test_built_in_stages_have_one_order_and_others_that_of_the_profile(measured, together, split):
+    costs = Profile(**named_profile("H100", media=0.5, **dict.fromkeys(measured.split(), 0.1)))
+    (one,), several = search.layouts(Traffic(**traffic()), [costs], ModelSettings(source="x"))
+    assert (one.name, [each.name for each in several]) == (together, split.split())
+    assert [each.media_seconds[0] for each in several] == [0.5] + [0] * (len(several) - 1)
+
+
+async def test_it_measures_stages_of_any_name(tmp_path):
+    """The stage `trim` has no deployment of its own, so its time goes to the last one."""
+    work_ms = {"media": 1, "v-2-spell-out": 20, "v-2-speak": 300}
+    requests = []
+
+    async def graph(_):
+        stages = {name: {"model": "v-2", "busy_ms": each * len(requests)} for name, each in work_ms.items()}
+        stages["media"]["model"] = None
+        return web.json_response({"stages": stages | {"w-speak": {"model": "w", "busy_ms": 0}}})
+
+    async def answer(request):
+        requests.append(request)
+        timing = "media;dur=2, spell-out;dur=30, trim;dur=5, speak;dur=400"
+        return web.json_response({}, headers={"Server-Timing": timing})
+
+    app = web.Application()
+    app.add_routes([web.get("/v1/graph", graph), web.post("/v1/images/generations", answer)])
+    day = Traffic(**traffic(model="v-2", kinds={"caption": {"route": "images"}}))
+    async with test_utils.TestServer(app) as server:
+        measured = await measure(str(server.make_url("")), day, tmp_path, "CPU", 4, print)
+    costs = [(stage, *by_type["caption"].model_dump().values()) for stage, by_type in measured.stages.items()]
+    assert costs == [("media", 0.001, 0.002, 0.002), ("spell-out", 0.02, 0.03, 0.03), ("speak", 0.3, 0.405, 0.405)]
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,13 @@ from ray.serve.config import AutoscalingConfig, AutoscalingContext
 from cluster.affinity import Affinity
 from cluster.autoscaling import EXPECTED, Budget, policy
 from cluster.pools import fits
-from cluster.scaling import Autoscaling, Stage, decide
+from cluster.scaling import Autoscaling, StageState, decide
 from triptych.engines.load_estimator import LoadEstimator
 
 
 def history(seconds, size, start=20, least=0, **arriving):
     """Each stage's targets, by the second. `arriving` gives its work a second, which comes in calls of 0.1 s."""
-    stages = dict.fromkeys(arriving, Stage(least, size, least, least, "p", 1, call_seconds=0.1))
+    stages = dict.fromkeys(arriving, StageState(least, size, least, least, "p", 1, call_seconds=0.1))
     memories, ready, out = {}, {name: [0] * least for name in arriving}, {name: [] for name in arriving}
     for now in range(seconds):
         for name, stage in stages.items():
@@ -72,12 +72,12 @@ def test_a_backlog_that_will_be_gone_before_a_replica_starts_adds_none():
 
 
 def test_a_policy_that_has_lost_its_memory_keeps_the_replicas():
-    for stage in (Stage(0, 30, 20, 20), Stage(0, 30, 20, 20, load=16, calls=900)):
+    for stage in (StageState(0, 30, 20, 20), StageState(0, 30, 20, 20, load=16, calls=900)):
         assert decide(5000, {"a": stage}, {}, {})[0] == {"a": 20}
 
 
 def test_one_long_call_adds_no_replica():
-    stage, memories = Stage(1, 4, 1, 1, load=1, calls=1, queued_seconds=100), {}
+    stage, memories = StageState(1, 4, 1, 1, load=1, calls=1, queued_seconds=100), {}
     for now in range(100):
         targets, memories = decide(now, {"a": stage}, {}, memories)
         assert targets == {"a": 1}
@@ -100,7 +100,9 @@ def test_an_idle_replica_makes_way_at_once():
     st.integers(2, 9),
 )
 def test_no_decision_exceeds_the_budget_or_changes_its_input(given_stages, size):
-    stages = {str(n): Stage(0, 6, 0, 0, "p", gpus, waiting=50 * work) for n, (gpus, work) in enumerate(given_stages)}
+    stages = {
+        str(n): StageState(0, 6, 0, 0, "p", gpus, waiting=50 * work) for n, (gpus, work) in enumerate(given_stages)
+    }
     memories = {}
     for now in range(0, 300, 10):
         before = dict(memories)
@@ -136,13 +138,13 @@ def test_under_serve_a_requests_stages_wake_together_but_not_past_the_budget():
     assert under_serve(2, asleep, queued="ab", overridden=["a", "ingress"]) == {"a": 1}
 
 
-def test_a_topic_stays_where_it_ran_unless_that_replica_is_overloaded():
+def test_a_conversation_stays_where_it_ran_unless_that_replica_is_overloaded():
     affinity, idle = Affinity(), dict.fromkeys("abcd", 0)
     homes = [affinity.rank(str(n), idle, 64)[0] for n in range(400)]
     assert homes == [Affinity().rank(str(n), idle, 64)[0] for n in range(400)]
     assert min(Counter(homes).values()) > 70
     assert affinity.rank("0", idle | {homes[0]: 1}, 64)[0] != homes[0]
-    affinity.note("0", "c")
+    affinity.remember("0", "c")
     assert affinity.rank("0", idle | {"c": 16, "e": 0}, 64)[0] == "c"
     assert affinity.rank("0", idle | {"c": 17}, 64)[-1] == "c"
     assert affinity.rank("0", {"a": 60, "c": 64}, 64) == ["a", "c"]

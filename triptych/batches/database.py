@@ -13,8 +13,10 @@ from triptych.errors import NotFound, Unavailable
 
 FORMAT_VERSION = 1
 
-# A batch has `requests` and `pages` only while it runs. A request is a span of the input file, and `result` its line
-# of output. `facts` is JSON: the object as the API shows it.
+Json = dict[str, Any]
+
+# The column `facts` holds an object's JSON, as the API shows it. A batch has `requests` and `pages` only while it
+# runs. A request is a span of the input file, and its `result` is its line of output.
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS files (id TEXT PRIMARY KEY, facts TEXT);
@@ -52,24 +54,28 @@ class Database:
                     connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                     yield connection
         except (OSError, sqlite3.OperationalError) as error:
-            raise Unavailable(f"TRIPTYCH_HOME cannot be used: {error}", "storage_failed") from error
+            raise storage_failed(error) from error
+
+
+def storage_failed(error: Exception) -> Unavailable:
+    return Unavailable(f"TRIPTYCH_HOME cannot be used: {error}", "storage_failed")
 
 
 def new_id(prefix: str) -> str:
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(6)}"
 
 
-def facts_of(connection: sqlite3.Connection, table: str, name: str) -> dict[str, Any]:
-    row = connection.execute(f"SELECT facts FROM {table} WHERE id = ?", [name]).fetchone()
+def get_object(connection: sqlite3.Connection, table: str, object_id: str) -> Json:
+    row = connection.execute(f"SELECT facts FROM {table} WHERE id = ?", [object_id]).fetchone()
     if not row:
         raise NotFound(f"There is no such object among the {table}.", "not_found", "id")
     return dict(json.loads(row[0]))
 
 
-def listing(
+def list_objects(
     connection: sqlite3.Connection, table: str, after: str | None, limit: int, ascending: bool, purpose: str | None
-) -> dict[str, Any]:
-    """A page of OpenAI's list."""
+) -> Json:
+    """Returns one page of a list, in OpenAI's shape."""
     # A client may delete what it lists, so a page can begin after an object that has gone. Ids rise with time.
     beyond, order = (">", "ASC") if ascending else ("<", "DESC")
     rows = connection.execute(
@@ -77,6 +83,6 @@ def listing(
         f" AND (:purpose IS NULL OR json_extract(facts, '$.purpose') = :purpose) ORDER BY id {order} LIMIT :limit",
         {"after": after or None, "purpose": purpose, "limit": limit + 1},
     ).fetchall()
-    data = [json.loads(facts) for (facts,) in rows[:limit]]
+    data = [json.loads(text) for (text,) in rows[:limit]]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(rows) > limit}

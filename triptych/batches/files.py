@@ -7,80 +7,81 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from triptych.batches.database import Database, facts_of, listing, new_id
-from triptych.errors import BadRequest, Unavailable
+from triptych.batches.database import Database, Json, get_object, list_objects, new_id, storage_failed
+from triptych.errors import BadRequest
 
 
 class Files:
     def __init__(self, database: Database, quota: int) -> None:
-        self._database, self._quota = database, quota
+        self._database = database
+        self._quota = quota
 
-    def path(self, name: str) -> Path:
-        """Only for an id that the database has."""
-        return self._database.home / "files" / name
+    def path(self, file_id: str) -> Path:
+        """The id must be one of ours, and never a caller's unchecked text."""
+        return self._database.home / "files" / file_id
 
-    def upload(self, filename: str, chunks: Iterable[bytes]) -> dict[str, Any]:
-        facts = self.write(new_id("file-"), filename, "batch", chunks)
+    def upload(self, filename: str, chunks: Iterable[bytes]) -> Json:
+        file = self.write(new_id("file-"), filename, "batch", chunks)
         try:
             with self._database.transaction() as connection:
-                self.check_room(connection, facts["bytes"])
-                self.enter(connection, facts)
+                self.check_quota(connection, file["bytes"])
+                self.register(connection, file)
         except BaseException:
-            self.path(facts["id"]).unlink()
+            self.path(file["id"]).unlink()
             raise
-        return facts
+        return file
 
-    def write(self, name: str, filename: str, purpose: str, chunks: Iterable[bytes]) -> dict[str, Any]:
-        """No one sees the file until `enter`."""
+    def write(self, file_id: str, filename: str, purpose: str, chunks: Iterable[bytes]) -> Json:
+        """Returns OpenAI's file object. No one sees the file until `register` is given that."""
+        path = self.path(file_id)
         try:
             self._database.home.mkdir(0o700, parents=True, exist_ok=True)
-            self.path(name).parent.mkdir(exist_ok=True)
-            with self.path(name).open("wb") as file:
-                file.writelines(chunks)
-                file.flush()
-                os.fsync(file.fileno())
-                size = file.tell()
+            path.parent.mkdir(exist_ok=True)
+            with path.open("wb") as stream:
+                stream.writelines(chunks)
+                stream.flush()
+                os.fsync(stream.fileno())
+                size = stream.tell()
         except OSError as error:
             with suppress(OSError):
-                self.path(name).unlink()
-            raise Unavailable(f"TRIPTYCH_HOME cannot be used: {error}", "storage_failed") from error
-        facts = {"id": name, "object": "file", "bytes": size, "created_at": int(time.time()), "filename": filename}
-        return facts | {"purpose": purpose, "status": "processed", "expires_at": None}
+                path.unlink()
+            raise storage_failed(error) from error
+        file = {"id": file_id, "object": "file", "bytes": size, "created_at": int(time.time()), "filename": filename}
+        return file | {"purpose": purpose, "status": "processed", "expires_at": None}
 
-    def enter(self, connection: sqlite3.Connection, facts: dict[str, Any]) -> None:
-        connection.execute("INSERT INTO files VALUES (?, ?)", [facts["id"], json.dumps(facts)])
+    def register(self, connection: sqlite3.Connection, file: Json) -> None:
+        connection.execute("INSERT INTO files VALUES (?, ?)", [file["id"], json.dumps(file)])
 
-    def check_room(self, connection: sqlite3.Connection, size: int) -> None:
+    def check_quota(self, connection: sqlite3.Connection, new_bytes: int) -> None:
         ((used,),) = connection.execute("SELECT total(json_extract(facts, '$.bytes')) FROM files")
-        if used + size > self._quota:
+        if used + new_bytes > self._quota:
             raise BadRequest(
                 f"Stored files take {used:,.0f} bytes of a quota of {self._quota:,}. Delete some first.",
                 "quota_exceeded",
             )
 
-    def sweep(self) -> None:
-        """Removes what a killed server had written and not yet entered."""
+    def remove_orphans(self) -> None:
+        """Removes the files that a killed server had written, over an hour ago, and had not registered."""
         with self._database.transaction(writes=False) as connection:
-            known = {name for (name,) in connection.execute("SELECT id FROM files")}
-        for file in (self._database.home / "files").glob("file-*"):
-            if file.name not in known and file.stat().st_mtime < time.time() - 3600:
-                file.unlink()
+            known = {file_id for (file_id,) in connection.execute("SELECT id FROM files")}
+        for path in (self._database.home / "files").glob("file-*"):
+            if path.name not in known and path.stat().st_mtime < time.time() - 3600:
+                path.unlink()
 
-    def get(self, name: str) -> dict[str, Any]:
+    def get(self, file_id: str) -> Json:
         with self._database.transaction(writes=False) as connection:
-            return facts_of(connection, "files", name)
+            return get_object(connection, "files", file_id)
 
-    def page(self, after: str | None, limit: int, ascending: bool, purpose: str | None) -> dict[str, Any]:
+    def listing(self, after: str | None, limit: int, ascending: bool, purpose: str | None) -> Json:
         with self._database.transaction(writes=False) as connection:
-            return listing(connection, "files", after, limit, ascending, purpose)
+            return list_objects(connection, "files", after, limit, ascending, purpose)
 
-    def delete(self, name: str) -> None:
+    def delete(self, file_id: str) -> None:
         with self._database.transaction() as connection:
-            facts_of(connection, "files", name)
+            get_object(connection, "files", file_id)  # It raises `NotFound` for an unknown id.
             readers = "SELECT id FROM batches WHERE active = 1 AND json_extract(facts, '$.input_file_id') = ?"
-            if reader := connection.execute(readers, [name]).fetchone():
+            if reader := connection.execute(readers, [file_id]).fetchone():
                 raise BadRequest(f"The file is the input of {reader[0]}. Cancel that, or wait for it.", "file_in_use")
-            connection.execute("DELETE FROM files WHERE id = ?", [name])
-        self.path(name).unlink(missing_ok=True)
+            connection.execute("DELETE FROM files WHERE id = ?", [file_id])
+        self.path(file_id).unlink(missing_ok=True)

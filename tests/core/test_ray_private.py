@@ -1,0 +1,141 @@
+"""The private names of Ray that we rely on are where we expect them, and only one module uses any."""
+
+import ast
+import contextvars
+import inspect
+import subprocess
+import sys
+from collections import deque
+from concurrent.futures import Future
+from functools import cached_property
+from types import SimpleNamespace
+from unittest.mock import create_autospec
+
+import pytest
+import ray
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+from ray.data._internal.execution.operators import actor_pool_map_operator, map_operator
+from ray.experimental import internal_kv
+from ray.serve._private.client import ServeControllerClient
+from ray.serve.handle import DeploymentResponseGenerator
+from ray.serve.request_router import FIFOMixin, RequestRouter
+
+from cluster.placement import on_head
+from deployments import ray_private
+from deployments.request_id import detached
+from deployments.router import AffinityRouter
+from tests.core.test_architecture import SOURCES
+from tests.manual import ROOT
+
+
+def test_ray_init_takes_a_metrics_port_and_the_head_has_its_resource():
+    (keyword,) = ray_private.metrics_port_option(1)
+    assert f'kwargs.pop("{keyword}"' in inspect.getsource(ray.init)
+    assert list(on_head()["ray_actor_options"]["resources"]) == [HEAD_NODE_RESOURCE_NAME]
+
+
+def test_serves_client_takes_our_calls(monkeypatch):
+    client = create_autospec(ServeControllerClient, instance=True)
+    client.http_config = SimpleNamespace(host="::1")
+    find_client = create_autospec(ray_private._get_global_client, return_value=client)
+    monkeypatch.setattr(ray_private, "_get_global_client", find_client)
+    assert isinstance(ServeControllerClient.http_config, property)
+    assert ray_private.serve_is_running() and ray_private.serve_http_host() == "::1"
+    assert ray_private.serve_details() is client.get_serve_details.return_value
+    ray_private.deploy_apps("schema")
+    client.deploy_apps.assert_called_once_with("schema")
+
+
+def test_a_request_id_reaches_a_detached_context_and_no_other():
+    request = contextvars.Context()
+    request.run(ray_private.set_request_id, "mine")
+    assert request.run(detached).run(ray_private.get_request_id) == "mine"
+    assert contextvars.Context().run(ray_private.get_request_id) != "mine"
+
+
+async def test_a_streaming_response_gives_its_references():
+    response = create_autospec(DeploymentResponseGenerator, instance=True)
+    assert await ray_private.object_refs(response) is response._to_object_ref_gen.return_value
+
+
+def test_the_key_value_store_takes_our_calls(monkeypatch):
+    for name in ("_internal_kv_put", "_internal_kv_list"):
+        monkeypatch.setattr(internal_kv, name, create_autospec(getattr(internal_kv, name), return_value=[b"ab"]))
+    ray_private.add_cluster_key("ab")
+    assert ray_private.list_cluster_keys("a") == ["ab"]
+
+
+def test_the_router_overrides_a_match_that_serve_still_calls():
+    name = "_get_pending_request_matching_metadata"
+    assert f"self.{name}(" in inspect.getsource(FIFOMixin)
+    assert list(inspect.signature(getattr(FIFOMixin, name)).parameters) == ["self", "request_metadata"]
+    assert "self._pending_requests_to_fulfill:" in inspect.getsource(RequestRouter.__init__)
+    # The metadata of two calls from one HTTP request are equal.
+    first, second = (SimpleNamespace(metadata={"id": 1}, future=Future()) for _ in range(2))
+    router = SimpleNamespace(_pending_requests_to_fulfill=deque([first, second]))
+    assert getattr(AffinityRouter, name)(router, second.metadata) is second
+
+
+def test_ray_data_reads_the_properties_that_jobs_replace(monkeypatch):
+    operator = actor_pool_map_operator.ActorPoolMapOperator
+    for name in ("_data_context_ref", "_map_transformer_ref"):
+        assert isinstance(getattr(operator, name), cached_property)
+        assert f"self.{name}" in inspect.getsource(operator)
+    assert isinstance(operator.data_context, property)
+    assert "self._map_transformer = " in inspect.getsource(map_operator.MapOperator.__init__)
+
+    stand_in = type("Operator", (), {"data_context": "context", "_map_transformer": "transformer"})
+    monkeypatch.setattr(actor_pool_map_operator, "ActorPoolMapOperator", stand_in)
+    ray_private.inline_actor_arguments()
+    assert (stand_in()._data_context_ref, stand_in()._map_transformer_ref) == ("context", "transformer")
+
+
+def test_a_serve_replica_imports_no_ray_data():
+    program = "import sys, deployments.ray_private, deployments.model; sys.exit('ray.data' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
+
+
+NOT_RAYS = {"_exit", "_fields"}  # of os, and of a named tuple
+
+
+def is_private(name):
+    return name.startswith(("_", "internal_")) and (name.startswith("__ray") or not name.endswith("__"))
+
+
+def private_uses(text):
+    """Private names that a module imports from Ray, or uses without defining them, and those that it overrides."""
+    nodes = list(ast.walk(ast.parse(text)))
+    methods = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = methods | {node.attr for node in attributes if isinstance(node.ctx, ast.Store)} | NOT_RAYS
+    names = {node.attr for node in attributes} - own
+    names |= {node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg}
+    names |= methods & {*dir(RequestRouter), *dir(FIFOMixin)}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            paths = (f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".") for alias in node.names)
+            names |= {part for path in paths if path[0] == "ray" for part in path}
+    return sorted(filter(is_private, names))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from ray.serve.context import _get_global_client",
+        "import ray.data._internal.util",
+        "from ray.experimental import internal_kv",
+        "response._to_object_ref()",
+        "actor.__ray_ready__.remote()",
+        "ray.init(_temp_dir='x')",
+        "def _get_pending_request_matching_metadata(self): ...",
+    ],
+)
+def test_a_private_use_is_noticed(line):
+    assert private_uses(line)
+
+
+def test_no_other_module_uses_a_private_name_of_rays():
+    """The core imports no Ray, as test_architecture.py checks."""
+    users = {str(path): private_uses(text) for path, text in SOURCES.items() if path.parts[0] != "triptych"}
+    assert users.pop("deployments/ray_private.py")
+    assert {path: names for path, names in users.items() if names} == {}
