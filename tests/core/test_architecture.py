@@ -45,7 +45,7 @@ def test_no_stage_is_called_by_a_methods_name():
     """Handles take any attribute as a method. So only the Serve back end and the monitor may call through them."""
     by_name = re.compile(r"method_name|def __getattr__|getattr\([^()]*(\([^()]*\))?[^()]*\)\(")
     # These hold no stage and no task, and some of them reach into other libraries' objects.
-    below_stages = ("triptych/runtime/", "triptych/engines/", "triptych/media/")
+    below_stages = ("triptych/runtime/", "triptych/engines/")
     found = [str(path) for path, text in SOURCES.items() if by_name.search(text)]
     assert [path for path in found if not path.startswith(below_stages)] == []
     callers = {str(path) for path, text in SOURCES.items() if re.search(r"\.(remote|broadcast)\(", text)}
