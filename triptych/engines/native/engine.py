@@ -45,11 +45,8 @@ class NativeEngine:
         self._device = device
         self._sizing = choose_sizing(network, device, settings, context)
         self.context = min(context, self._sizing.num_blocks * BLOCK_SIZE)
-        self._drafters: list[Drafter] = [
-            TextDrafter(vocabulary.backend, vocabulary.size) if name == "text" else MtpDrafter(network)
-            for name in settings.drafters
-            if name == "text" or network.has_mtp
-        ]
+        self._new_drafters = lambda: _make_drafters(settings, network, vocabulary)
+        self._drafters = self._new_drafters()
         network.taps = tuple(sorted({tap for drafter in self._drafters for tap in drafter.taps}))
         device.ranks.run(pack_linears, network, device, _USUAL_DECODE_ROWS)
         self._runner = device.ranks.make(
@@ -138,7 +135,7 @@ class NativeEngine:
         self._thread.join()
 
     def _warm_up(self) -> None:
-        """Compile kernels before the first request. This leaves no trace in the stats."""
+        """Compile kernels before the first request. This leaves no trace in the stats or the drafters' rates."""
         requests = [Request(Prompt([0] * 8), (), SamplingParams(2, temperature=1, top_p=0.5))]
         if self._device.is_gpu:
             # A GPU runs other kernels for longer prompts, and for greedy sampling.
@@ -149,6 +146,7 @@ class NativeEngine:
             while self._scheduler.waiting or self._scheduler.running or self._queued_step:
                 self._step()
         self._scheduler = self._new_scheduler()
+        self._drafters = self._new_drafters()
         self._busy = Stopwatch()
         self._load_estimator = LoadEstimator()
 
@@ -274,3 +272,11 @@ def _record_logprobs(works: list[Work], accepted_rows: list[range], logprobs: di
         count = request.sampling.logprobs
         if count is not None:
             request.logprobs += [TokenLogprobs(logprobs[row].chosen, logprobs[row].best[:count]) for row in rows]
+
+
+def _make_drafters(settings: DecoderSettings, network: Network, vocabulary: Vocabulary) -> list[Drafter]:
+    return [
+        TextDrafter(vocabulary.backend, vocabulary.size) if name == "text" else MtpDrafter(network)
+        for name in settings.drafters
+        if name == "text" or network.has_mtp
+    ]
