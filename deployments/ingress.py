@@ -18,8 +18,8 @@ from deployments.api.stored import stored_routes
 from deployments.batch_runner import BatchRunner
 from deployments.monitor import Monitor
 from deployments.proxy.admission import ProxyLimits
-from deployments.proxy.middleware import LIMITS_PATH
-from deployments.topology import INGRESS, Topology
+from deployments.proxy.graphs import LIMITS_PATH
+from deployments.topology import Topology
 from deployments.wiring import connect
 from triptych.batches.batches import Batches
 from triptych.batches.database import Database
@@ -37,6 +37,7 @@ class Ingress:
         limits: Limits,
         key_digest: bytes | None,
         home: str,
+        max_replicas: int,
     ) -> None:
         self._specs = topology.deployments
         self._models = {name: connect(name, topology, handles, limits) for name in topology.models}
@@ -57,9 +58,8 @@ class Ingress:
         self._api = create_app(
             self._catalog, monitor, limits, key_digest, [stored_routes(batches, limits, topology.build_id)]
         )
-        replicas = next(spec.max_replicas for spec in topology.deployments if spec.name == INGRESS)
         proxy_limits = ProxyLimits(
-            limits.max_requests * replicas, limits.max_body_bytes, limits.max_file_bytes, limits.max_buffered_bytes
+            limits.max_requests * max_replicas, limits.max_body_bytes, limits.max_file_bytes, limits.max_buffered_bytes
         )
         self._api.add_api_route(LIMITS_PATH, lambda: proxy_limits, include_in_schema=False)
 

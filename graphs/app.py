@@ -32,6 +32,8 @@ logger = logging.getLogger("ray.serve")
 
 # The ingress refuses requests at `limits.max_requests`. Serve must not hold them back before that.
 _UNBOUNDED = 100_000
+# What `num_replicas: auto` allows, unless `autoscaling_config` says otherwise.
+_SERVE_AUTO_MAX_REPLICAS = 100
 
 
 def build(args: dict[str, Any]) -> Application:
@@ -68,7 +70,16 @@ def build(args: dict[str, Any]) -> Application:
         topology = replace(topology, build_id=uuid.uuid4().hex)
     ingress_placement = on_head() if config.ingress.replica_limit == 1 else {}
     ingress = factory.deployment(Ingress, specs[INGRESS], target_requests=64, **ingress_placement)
-    return ingress.bind(topology, apps, config.limits, key_digest, os.environ.get("TRIPTYCH_HOME") or "~/.triptych")
+    home = os.environ.get("TRIPTYCH_HOME") or "~/.triptych"
+    max_ingresses = _max_replicas(specs[INGRESS], overrides.get(INGRESS, {}))
+    return ingress.bind(topology, apps, config.limits, key_digest, home, max_ingresses)
+
+
+def _max_replicas(spec: DeploymentSpec, override: dict[str, Any]) -> int:
+    """An upper bound, since Serve's own `deployments` key may give a deployment more replicas than `args` does."""
+    count = override.get("num_replicas")
+    default = _SERVE_AUTO_MAX_REPLICAS if count == "auto" else count or 0
+    return max(spec.max_replicas, (override.get("autoscaling_config") or {}).get("max_replicas", default))
 
 
 def _deployed_app_config(args: dict[str, Any]) -> dict[str, Any]:

@@ -11,12 +11,15 @@ from starlette.responses import JSONResponse, PlainTextResponse
 from deployments.proxy import ENVIRONMENT, admission, streams
 from deployments.proxy.admission import BodyBudget, ProxyLimits, RefusalPacer
 from deployments.proxy.middleware import AdmissionMiddleware
+from deployments.topology import DeploymentSpec
+from graphs.app import _max_replicas
 from tests.manual import ROOT
 from triptych.errors import Overloaded
 from triptych.settings import MIB
 
 LIMITS = ProxyLimits(max_requests=8, max_body_bytes=40 * MIB, max_file_bytes=64 * MIB, max_buffered_bytes=128 * MIB)
 CHAT = "/v1/chat/completions"
+ROUTES = {"/": "triptych", "/team": "triptych", "/api/v1": "triptych", "/other": "other", "/v1/embed": "other"}
 
 
 class Serve:
@@ -24,12 +27,15 @@ class Serve:
 
     def __init__(self):
         self.done, self.requests, self.bytes_read = asyncio.Event(), 0, 0
-        self.respond = JSONResponse({})
+        self.respond, self.lookups = JSONResponse({}), 0
         self.client = httpx.AsyncClient(transport=httpx.ASGITransport(AdmissionMiddleware(self)), base_url="http://a")
 
     async def __call__(self, scope, receive, send):
+        if scope["path"] == "/-/routes":
+            return await JSONResponse(ROUTES)(scope, receive, send)
         if scope["path"].endswith("/proxy-limits"):
-            is_ours = not scope["path"].startswith("/other")
+            self.lookups += 1
+            is_ours = ROUTES[scope["path"].removesuffix("/proxy-limits") or "/"] == "triptych"
             return await (JSONResponse(asdict(LIMITS)) if is_ours else JSONResponse({}, 404))(scope, receive, send)
         self.requests += 1
         reading = asyncio.create_task(self._read(receive))
@@ -63,7 +69,7 @@ class Serve:
         return [reply.status_code for reply in await asyncio.gather(*tasks)]
 
 
-@pytest.mark.parametrize("prefix", ["", "/team"])
+@pytest.mark.parametrize("prefix", ["", "/team", "/api/v1"])
 async def test_an_overloaded_model_is_refused_without_the_ingress_and_others_are_not(prefix):
     serve = Serve()
     flood = await serve.start(100, prefix + CHAT)
@@ -84,9 +90,25 @@ def test_refusals_are_delayed_only_above_their_rate():
     assert pacer.delay(202) == 0
 
 
-async def test_another_application_is_left_alone():
+@pytest.mark.parametrize(("path", "lookups"), [("/other" + CHAT, 1), ("/v1/embed", 0)])
+async def test_another_application_is_left_alone(path, lookups):
     serve = Serve()
-    assert await serve.finish(await serve.start(30, "/other" + CHAT)) == [200] * 30
+    for _ in range(2):
+        assert await serve.finish(await serve.start(30, path)) == [200] * 30
+    assert serve.lookups == lookups
+
+
+@pytest.mark.parametrize(
+    ("override", "count"),
+    [
+        ({}, 2),
+        ({"num_replicas": 4}, 4),
+        ({"num_replicas": "auto"}, 100),
+        ({"autoscaling_config": {"max_replicas": 6}}, 6),
+    ],
+)
+def test_the_proxys_limit_counts_the_ingress_replicas_under_serves_own_key(override, count):
+    assert _max_replicas(DeploymentSpec("ingress", 1, 2), override) == count
 
 
 @pytest.mark.parametrize(("declared", "admitted"), [(True, 3), (False, 2)])
