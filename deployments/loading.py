@@ -35,7 +35,7 @@ def retry_pauses() -> Iterator[float]:
 
 
 @contextmanager
-def importing() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pauses the garbage collector. With it on, torch and transformers take a third longer to import."""
     gc.disable()
     try:

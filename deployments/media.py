@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from deployments.loading import Loaded, importing
+from deployments.loading import Loaded, gc_paused
 from deployments.meter import Meter
 from deployments.report import Report
 from deployments.server import StageServer
@@ -14,7 +14,7 @@ from triptych.settings import Limits
 
 
 class MediaReplica(StageServer):
-    @importing()
+    @gc_paused()
     def __init__(self, kinds: list[ModelKind], limits: Limits) -> None:
         import torch
 

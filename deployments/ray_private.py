@@ -84,7 +84,7 @@ def inline_actor_arguments() -> None:
     (ray-project/ray#57733). No option changes that, so the job commands replace two private properties in their own
     process. The jobs' Python API does not.
     """
-    # Serve's replicas import this module too, and must not pay for importing Ray Data.
+    # Serve's replicas import this module too, and must not pay for gc_paused Ray Data.
     from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
 
     properties = {

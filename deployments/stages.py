@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from deployments.loading import importing
+from deployments.loading import gc_paused
 from triptych.graph.kind import Hardware, LoadedStages, ModelKind, StageGroup
 from triptych.settings import ParallelSettings
 
@@ -20,7 +20,7 @@ logger = logging.getLogger("ray.serve")
 
 
 def load_stages(kind: ModelKind, group: StageGroup, gpu_memory: float) -> tuple[LoadedStages, "RankGroup | None"]:
-    """Also returns the actors of the further ranks, if the group needs them."""
+    """Returns the stages, and the actors of any further tensor-parallel ranks. `gpu_memory` is a share of one GPU."""
     model = kind.model
     start = time.monotonic()
     # Huge pages, for weights that a CPU streams through on every step. Torch reads this once, at its first use.
@@ -28,7 +28,7 @@ def load_stages(kind: ModelKind, group: StageGroup, gpu_memory: float) -> tuple[
     # vLLM's Ray executor runs in a child process, which must find this cluster.
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     logger.info(f"Loading the {' and '.join(group.stages)} of '{model.name}' from {model.settings.source}")
-    with importing():
+    with gc_paused():
         hardware = Hardware(_usable_gpu_memory(gpu_memory, model.name), Path(ray.get_runtime_context().get_temp_dir()))
         if group.needs_ranks:
             loaded, ranks = _load_sharded(kind, group, hardware)

@@ -63,7 +63,7 @@ def file_routes(files: Files, limits: Limits) -> APIRouter:
         page: Annotated[int, Query(ge=0, le=10**6)] = 0,
         page_size: Annotated[int, Query(ge=1, le=10_000)] | None = None,
     ) -> Json:
-        """Mistral's client asks by `page` and `page_size`."""
+        """OpenAI's client pages through the files with `after` and `limit`, and Mistral's with the last two."""
         limit = page_size or limit
         skipped = page * limit
         found = files.listing(after, skipped + limit, order == "asc", purpose)

@@ -128,6 +128,23 @@ async def test_embeddings_that_are_lost_with_a_node_are_made_again():
     assert forget.call_count == 1
 
 
+async def test_calls_that_share_a_lost_reference_rebuild_it_once():
+    made, client = iter(["lost", "new", "once too often"]), retrying()
+
+    async def make():
+        await asyncio.sleep(0)
+        return next(made)
+
+    async def use(value):
+        await asyncio.sleep(0)
+        if value == "lost":
+            raise MediaLost("Gone.")
+        return value
+
+    _, shared = await client.store(Store(make))
+    assert await asyncio.gather(*(client.call(Run(use, shared)) for _ in range(8))) == ["new"] * 8
+
+
 async def test_a_stream_that_starts_again_sends_nothing_twice():
     lengths = [2, 1, 4]
 
@@ -151,7 +168,7 @@ async def test_images_start_again_from_their_seed_and_none_is_sent_twice():
         return f"plan {fit.count}"
 
     async def generate(condition, _):
-        runs.append((condition.params.seed, await condition.script.get()))
+        runs.append((condition.params.seed, await condition.sequence.get()))
         for count, (index, preview) in enumerate([(0, 0), (0, None), (1, 0), (1, None)], start=1):
             yield GeneratedImage(index, b"", condition.params, preview)
             if count == 2 * len(runs):

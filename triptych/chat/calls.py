@@ -11,7 +11,7 @@ import numpy as np
 
 from triptych.chat.cache import MediaCache
 from triptych.graph.calls import Call, Ref, StoredCall, StreamCall
-from triptych.graph.media_stage import MEDIA, MediaStage, with_contents
+from triptych.graph.media_stage import MEDIA, MediaStage, load_document_bytes
 from triptych.types import (
     ChatOptions,
     ClipRef,
@@ -55,7 +55,7 @@ class CountPages(Call[ChatMedia, int]):
     to_parse: bool
 
     async def run(self, media: ChatMedia) -> int:
-        document = await with_contents(self.document)
+        document = await load_document_bytes(self.document)
         return await media.threads.run(lambda: media.processor.count_pages(document, self.to_parse))
 
 
@@ -69,7 +69,9 @@ class Preprocess(StoredCall[ChatMedia, tuple[MediaInfo, int], Pieces]):
     async def run(self, media: ChatMedia) -> tuple[tuple[MediaInfo, int], Pieces]:
         source = self.source
         if not isinstance(source.data, bytes):
-            source = replace(source, data=replace(source.data, document=await with_contents(source.data.document)))
+            source = replace(
+                source, data=replace(source.data, document=await load_document_bytes(source.data.document))
+            )
         # A file with a bad header is refused at once, and does not wait behind those that are being decoded.
         await asyncio.to_thread(media.processor.check, source)
         info, pieces = await media.threads.decode(

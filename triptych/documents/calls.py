@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 from triptych.chat.calls import ChatMedia
 from triptych.documents.layout import as_jpeg, lay_out
 from triptych.graph.calls import Call, Ref
-from triptych.graph.media_stage import MEDIA, with_contents
+from triptych.graph.media_stage import MEDIA, load_document_bytes
 from triptych.text.page import Page
 from triptych.types import Embeddings, MediaInfo, PageInfo, PageOptions, PageRef, ParserOutput
 
@@ -59,7 +59,7 @@ class LayOutPage(Call[ChatMedia, Page]):
     async def run(self, media: ChatMedia) -> Page:
         page = self.page
         if self.options.with_images or self.options.with_page:
-            page = replace(page, document=await with_contents(page.document))
+            page = replace(page, document=await load_document_bytes(page.document))
 
         def work() -> Page:
             assert media.processor.dialect
@@ -68,4 +68,4 @@ class LayOutPage(Call[ChatMedia, Page]):
             result = lay_out(page.index, self.page_info, self.output, media.processor.dialect, crop_from)
             return replace(result, image=as_jpeg(render())) if self.options.with_page else result
 
-        return await media.threads.run(work, "images")
+        return await media.threads.run(work, queue="images")

@@ -4,6 +4,7 @@ So a new operation is one class, and mypy checks both its use by the task and it
 and the ingress imports their modules, which must therefore import torch only under `TYPE_CHECKING`.
 """
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -20,23 +21,29 @@ class Ref(Generic[P]):
     In a Serve graph the value is in Ray's object store, and may be lost with its node. `rebuild` then makes it again.
     """
 
-    def __init__(self, value: P | None = None, *, stored: Awaitable[P] | None = None) -> None:
+    def __init__(self, value: P | None = None, stored: Awaitable[P] | None = None) -> None:
         self._value: Any = value
         self._stored = stored
         self.rebuild: Callable[[], Awaitable[Ref[P]]] | None = None
+        # How often it has been rebuilt.
+        self.version = 0
+        self._rebuilding = asyncio.Lock()
 
     async def get(self) -> P:
         return self._value if self._stored is None else await self._stored
 
-    async def restore(self) -> None:
-        if self.rebuild:
-            rebuilt = await self.rebuild()
-            self._value = rebuilt._value
-            self._stored = rebuilt._stored
+    async def restore(self, lost_version: int) -> None:
+        """Several calls may share a reference, and all find it lost. It is rebuilt once for all of them."""
+        async with self._rebuilding:
+            if self.rebuild and self.version == lost_version:
+                rebuilt = await self.rebuild()
+                self._value = rebuilt._value
+                self._stored = rebuilt._stored
+                self.version += 1
 
-    def __getstate__(self) -> dict[str, Any]:
-        """`rebuild` holds the task's client, and stays with the task."""
-        return self.__dict__ | {"rebuild": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the value travels. `rebuild` holds the task's client, and stays with the task."""
+        return Ref, (self._value, self._stored)
 
 
 class StageCall(ABC, Generic[S, T]):

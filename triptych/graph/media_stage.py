@@ -50,6 +50,6 @@ class MediaStage(Generic[Processor]):
     threads: MediaThreads
 
 
-async def with_contents(document: Document) -> Document:
+async def load_document_bytes(document: Document) -> Document:
     """A task's document holds a reference to its bytes. A processor needs the bytes."""
     return replace(document, data=await document.data.get())

@@ -20,8 +20,8 @@ _FINAL_RETRY_SECONDS = 30
 class Retry:
     """A call is abandoned once `max_retries` retries in a row have died without a reply.
 
-    Final retries run one at a time, so a request that crashes a replica does not fail the others with it.
-    `on_retry` gets the stage's name and the error.
+    Each stage gets one final retry at a time, so a request that crashes a replica does not fail the others
+    with it. `on_retry` gets the stage's name and the error.
     """
 
     def __init__(self, max_retries: int, on_retry: Callable[[str, Interrupted], None]) -> None:
@@ -35,6 +35,7 @@ class Retry:
         failures = 0
         while True:
             is_final = deaths == self._max_retries > 1
+            versions = [(ref, ref.version) for ref in call.refs()]
             try:
                 async with aclosing(attempt()) as replies:
                     async with self._alone(call.working_stage) if is_final else nullcontext():
@@ -57,7 +58,7 @@ class Retry:
                     raise Abandoned(f"{error.message} Attempt {failures} was the last.", error.code) from error
                 self._on_retry(call.working_stage, error)
             if inputs_lost:
-                await asyncio.gather(*(ref.restore() for ref in call.refs()))
+                await asyncio.gather(*(ref.restore(version) for ref, version in versions))
 
     async def _rebuild(self, send: Send, call: StoredCall[Any, Any, Any]) -> Ref[Any]:
         _, payload = await only_reply(self(send, call))

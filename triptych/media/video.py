@@ -80,14 +80,18 @@ class Video:
 
     def _decode(self, wanted: np.ndarray) -> Iterator[Any]:
         """Yields a frame for each pts. A damaged frame is replaced by the one before it, or else by the next."""
+        # A row of `_keyframes` is a pts and a packet's index. Each wanted frame is decoded from the keyframe before it.
         starts = self._keyframes[np.searchsorted(self._keyframes[:, 0], wanted, "right") - 1, 1]
         done = 0
         last = None
+        # The decoder calls this function as it goes, and skips ahead to the keyframe of the next wanted frame.
         with closing(self._decode_from(lambda: starts[done])) as frames:
             for frame in frames:
                 while frame.pts >= wanted[done]:
-                    just_before = last is not None and last.pts >= self.recording.packets[starts[done]].pts
-                    yield last if frame.pts > wanted[done] and just_before else frame
+                    is_missing = frame.pts > wanted[done]
+                    keyframe_pts = self.recording.packets[starts[done]].pts
+                    has_previous = last is not None and last.pts >= keyframe_pts
+                    yield last if is_missing and has_previous else frame
                     done += 1
                     if done == len(wanted):
                         return
