@@ -5,6 +5,9 @@ from typing import Protocol
 
 from triptych.types import Embeddings, Prompt, SamplingParams, TokenChunk
 
+# A lower temperature is greedy, because dividing by it can overflow.
+MIN_TEMPERATURE = 1e-5
+
 
 class Engine(Protocol):
     runtime_info: dict[str, str]

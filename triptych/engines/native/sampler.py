@@ -14,11 +14,9 @@ from torch import Tensor
 
 from triptych.engines.native.batch import fill_placeholders
 from triptych.engines.native.request import Request
+from triptych.engines.protocol import MIN_TEMPERATURE
 from triptych.runtime.devices.transfer import upload
 from triptych.types import TokenLogprobs
-
-# Below this, dividing by the temperature can overflow.
-_MIN_TEMPERATURE = 1e-5
 
 
 class Row(NamedTuple):
@@ -88,7 +86,7 @@ def _sample_tokens(logits: Tensor, rows: list[Row], previous_tokens: Tensor | No
         random_rows = [
             i
             for i, (request, _) in enumerate(rows)
-            if request.sampling.temperature >= _MIN_TEMPERATURE
+            if request.sampling.temperature >= MIN_TEMPERATURE
             and (request.sampling.top_k > 0 or request.sampling.top_p < 1) == truncated
         ]
         if random_rows:

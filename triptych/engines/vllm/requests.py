@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from triptych.engines.protocol import MIN_TEMPERATURE
 from triptych.engines.vllm.internals import RequestOutputKind, StructuredOutputsParams, VllmSamplingParams
 from triptych.engines.vllm.mrope_input import mrope_input
 from triptych.runtime.devices.transfer import to_tensor
@@ -36,7 +37,8 @@ def sampling_params(sampling: SamplingParams, grammar: str | None) -> VllmSampli
     return VllmSamplingParams(
         max_tokens=sampling.max_tokens,
         # vLLM takes no top_p of 0, and reads a seed of -1 as none.
-        temperature=sampling.temperature if sampling.top_p else 0.0,
+        # vLLM would raise a temperature that is all but 0 to 0.01.
+        temperature=sampling.temperature if sampling.top_p and sampling.temperature >= MIN_TEMPERATURE else 0.0,
         top_p=sampling.top_p or 1.0,
         top_k=sampling.top_k,
         seed=sampling.seed % 2**63,
