@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -15,7 +16,11 @@ KEY = "a-key"
 @pytest.fixture(scope="package")
 def graph(checkpoints, nemotron, tmp_path_factory):
     """Tiny models under the default graph's names."""
-    sources = {"vision": checkpoints["smolvlm"], "parse": nemotron}
+    # With random weights, a model that may reason first can spend all its tokens on that.
+    vision = shutil.copytree(checkpoints["smolvlm"], tmp_path_factory.mktemp("vision"), dirs_exist_ok=True)
+    template = vision / "chat_template.jinja"
+    template.write_text(template.read_text().replace("enable_thinking is false", "enable_thinking is not true"))
+    sources = {"vision": vision, "parse": nemotron}
     sources["image"] = tiny_pipelines.write("sd", tmp_path_factory.mktemp("sd"))
     models = {
         name: {"source": str(path), "dtype": "float32", "placement": "together"} for name, path in sources.items()
