@@ -48,3 +48,29 @@ def chinese():
 
 def document(data, password=None):
     return Document(hashlib.sha256(data).hexdigest(), len(data), data, password)
+
+
+def at(x, y, words, size=12, font="F1"):
+    return f"BT /{font} {size} Tf {x} {y} Td ({words}) Tj ET "
+
+
+def standard_font(name):
+    return f"<< /Type /Font /Subtype /Type1 /BaseFont /{name} /Encoding /WinAnsiEncoding >>"
+
+
+def stream(content, entries=""):
+    return f"<< /Length {len(content)} {entries} >>\nstream\n{content}\nendstream"
+
+
+def mapped_font(claims):
+    """Objects 4 and 5: Helvetica, with a map to Unicode that `claims` other characters for some of its glyphs."""
+    pairs = {chr(code): chr(code) for code in range(32, 127)} | claims
+    entries = " ".join(f"<{ord(shown):02x}> <{said.encode('utf-16-be').hex()}>" for shown, said in pairs.items())
+    codes = "1 begincodespacerange <00> <ff> endcodespacerange"
+    cmap = f"begincmap {codes} {len(pairs)} beginbfchar {entries} endbfchar endcmap"
+    return ["<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica /ToUnicode 5 0 R >>", stream(cmap)]
+
+
+def with_font_map(sound_lines, shown, claims):
+    """Sound lines, and under them the text `shown` in a font whose map is wrong."""
+    return pdf([text(sound_lines) + " " + at(60, 400, shown, font="F2")], more=mapped_font(claims))

@@ -8,7 +8,7 @@ import numpy as np
 Detail = Literal["auto", "low", "high"]
 Modality = Literal["image", "video", "audio"]
 FinishReason = Literal["stop", "length", "tool_calls"]
-ParserFinishReason = Literal["ok", "truncated", "repeated"]
+CropKind = Literal["text", "formula"]
 # Left, top, right and bottom, as fractions of a page.
 Box = tuple[float, float, float, float]
 
@@ -27,8 +27,21 @@ class Document:
 
 
 @dataclass(frozen=True)
+class Crop:
+    """A part of a page for a parser to read. `scale` is in pixels for each of a PDF's units, or of an image's pixels.
+
+    `rotation` sets it upright, as in `PageInfo`. If it is None, that is found as for a page.
+    """
+
+    box: Box
+    kind: CropKind
+    scale: float
+    rotation: int | None
+
+
+@dataclass(frozen=True)
 class PageRef:
-    """One page of a document.
+    """One page of a document, or a crop of it.
 
     For parsing, `attempt` is an index into `PageInfo.rotations`. With None, the page is rendered as it is displayed.
     """
@@ -36,6 +49,7 @@ class PageRef:
     document: Document
     index: int
     attempt: int | None = None
+    crop: Crop | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +57,9 @@ class PageInfo:
     """A page as it is displayed, in pixels. `text` is its text layer, and `fields` are its form's entries.
 
     `rotations` are those that may set it upright, in quarter turns anticlockwise, the likeliest first. The model sees
-    it at `rotation`.
+    it at `rotation`. A page that is too long or too large for the model has `parts` instead.
+
+    For a crop, the sizes are of the image that the model sees, and `view` is that image's place on the page.
     """
 
     width: int
@@ -55,6 +71,15 @@ class PageInfo:
     blank: bool = False
     rotations: tuple[int, ...] = ()
     rotation: int = 0
+    # The size of the text layer's usual letters, in pixels, or 0 without any.
+    letter_pixels: float = 0.0
+    # Pixels for each of a PDF's units, or for each of an image's own pixels.
+    scale: float = 1.0
+    parts: tuple[Crop, ...] = ()
+    crop: Crop | None = None
+    view: Box = (0.0, 0.0, 1.0, 1.0)
+    # Where the image that the model sees has ink that looks like text, as fractions of that image.
+    text_boxes: tuple[Box, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -162,7 +187,9 @@ class MediaInfo:
     @property
     def nbytes(self) -> int:
         """A rough size, for the cache's budget."""
-        return 1024 + len(self.page.text) + sum(len(value) for value, _ in self.page.fields) if self.page else 0
+        if not self.page:
+            return 0
+        return 1024 + len(self.page.text) + 200 * len(self.page.text_boxes) + sum(len(v) for v, _ in self.page.fields)
 
 
 @dataclass(frozen=True)
@@ -369,33 +396,3 @@ class TextChunk:
     logprobs: list[Logprob]
     finish_reason: FinishReason | None
     usage: Usage
-
-
-@dataclass(frozen=True)
-class PageOptions:
-    """`with_images` crops the page's pictures, and `with_page` adds an image of the whole page.
-
-    With `ignore_eos`, each page runs to `max_tokens`, whatever the model writes.
-    """
-
-    max_tokens: int | None = None
-    ignore_eos: bool = False
-    with_images: bool = False
-    adapter: str | None = None
-    background: bool = False
-    with_page: bool = False
-
-
-@dataclass(frozen=True)
-class ParserOutput:
-    """What a document parser wrote for a page.
-
-    `confidence` is its mean probability for the tokens outside tags. It is computed only for a page that has several
-    likely rotations, and is otherwise 0.
-    """
-
-    text: str
-    end: ParserFinishReason
-    tokens: int
-    retries: int = 0
-    confidence: float = 0.0

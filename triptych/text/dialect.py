@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from triptych.text.page import Block
 
+# Pages are rendered at this resolution where no parser sets one.
+DEFAULT_DPI = 144
+
 
 @dataclass(frozen=True)
 class Dialect:

@@ -50,6 +50,8 @@ def block_markdown(block: Block) -> str:
         case "formula":
             # A LaTeX comment runs to the end of its line, so a formula with one keeps its line breaks.
             lines = [" ".join(line.split()) for line in _safe_latex(block.text).splitlines() if line.strip()]
+            if block.mark:
+                lines.append(rf"\tag{{{block.mark}}}")
             return "\n".join(("$$", *lines, "$$")) if re.search(r"(?<!\\)%", block.text) else f"$${' '.join(lines)}$$"
         case "code":
             fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", block.text)))
@@ -65,10 +67,21 @@ def join(parts: Iterable[tuple[Block, str]]) -> str:
     """Joins the Markdown of a page's blocks. Headers and footers are left out."""
     out = ""
     previous = None
+    # For each open list, the column at which its last item's text begins. A nested item is indented to that.
+    indents: list[int] = []
     for block, text in parts:
-        if text and block.label not in ("header", "footer"):
-            out += ("\n" if block.label == previous == "list_item" else "\n\n") + text
-            previous = block.label
+        if not text or block.label in ("header", "footer"):
+            continue
+        if block.continues and previous:
+            out = (out[:-1] if re.search(r"[^\W\d]-$", out) else f"{out} ") + text
+            continue
+        if block.label == "list_item":
+            indents = indents[: block.depth] if previous == "list_item" else []
+            indent = indents[-1] if indents else 0
+            indents.append(indent + len(block.mark) + 1)
+            text = " " * indent + text
+        out += ("\n" if block.label == previous == "list_item" else "\n\n") + text
+        previous = block.label
     return out.lstrip("\n")
 
 

@@ -5,11 +5,15 @@ from typing import Literal
 
 from triptych.types import Box, PageInfo
 
+# It stands for a glyph whose character is unknown, or is not what the page shows.
+UNKNOWN = "\ufffd"
+
 Label = Literal[
     "text", "title", "heading", "list_item", "caption", "footnote", "reference", "code", "formula", "table", "picture",
     "header", "footer", "form_value",
 ]  # fmt: skip
-Status = Literal["ok", "blank", "truncated", "repeated", "missing_fonts", "failed"]
+Status = Literal["ok", "blank", "truncated", "repeated", "missing_fonts", "incomplete", "failed"]
+Source = Literal["text_layer", "model"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,8 @@ class Cell:
 class Block:
     """`text` is inline Markdown; for a formula it is LaTeX, and for code it is plain.
 
-    `mark` is a list item's marker, a heading's hashes, or the language of code. `image` is a picture as a JPEG.
+    `mark` is a list item's marker, a heading's hashes, a formula's number, or the language of code. `image` is a
+    picture as a JPEG.
     """
 
     label: Label
@@ -36,6 +41,17 @@ class Block:
     mark: str = ""
     cells: tuple[Cell, ...] = ()
     image: bytes | None = None
+    source: Source = "model"
+    # The number of lists around a list item's own.
+    depth: int = 0
+    # It goes on with the sentence of the block before, which ended its column.
+    continues: bool = False
+    # Each word that the model read, with the log probabilities of its tokens, if those were asked for.
+    scores: tuple[tuple[str, tuple[float, ...]], ...] = ()
+
+    @property
+    def all_text(self) -> str:
+        return " ".join([self.text, *(cell.text for cell in self.cells)]).strip()
 
 
 @dataclass(frozen=True)
@@ -50,3 +66,5 @@ class Page:
     retries: int = 0
     error: str | None = None
     image: bytes | None = None  # the whole page, as a JPEG
+    unread: tuple[Box, ...] = ()  # where there seems to be text that no block has
+    links: tuple[str, ...] = ()

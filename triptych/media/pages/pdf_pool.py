@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import numpy as np
 
 from triptych.errors import BadRequest
-from triptych.types import Document, PageInfo
+from triptych.types import Box, Document, PageInfo
 
 if TYPE_CHECKING:
     from triptych.media.pages.pdfium import Pdf
@@ -37,6 +37,16 @@ class RenderPdfPage:
 
     def run(self, pdf: "Pdf") -> tuple[np.ndarray, PageInfo]:
         return pdf.render(self.index, self.dpi)
+
+
+@dataclass(frozen=True)
+class RenderPdfBox:
+    index: int
+    box: Box
+    scale: float
+
+    def run(self, pdf: "Pdf") -> np.ndarray:
+        return pdf.render_box(self.index, self.box, self.scale)
 
 
 class PdfPool:

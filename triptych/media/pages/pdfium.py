@@ -5,12 +5,17 @@ open, it first answers None, and is then sent the file and its password.
 """
 
 import ctypes
+import io
+import logging
 import math
 import re
 import resource
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,10 +24,18 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
 from triptych.errors import BadRequest
+from triptych.media.pages.forms import field_value
+from triptych.media.pages.ink import LETTER_PIXELS
 from triptych.types import Box, PageInfo
 
-# No parser looks at more pixels, so a poster is rendered at a lower resolution.
+# In pixels. No parser looks at more, so a poster is rendered at a lower resolution.
 _LONGEST_SIDE = 2560
+_LONGEST_CROP = 1920
+_STRIP_WIDTH = 1280
+_LONGEST_STRIP = 30_000
+# Smaller letters, and a smaller scan, are enlarged.
+_MIN_LETTER_PIXELS = 10
+_MIN_SCAN_SIDE = 800
 _MAX_CHARACTERS = 50_000
 _MAX_FORM_FIELDS = 1000
 _MAX_OPEN_DOCUMENTS = 4
@@ -37,36 +50,87 @@ class Pdf:
         # PDFium looks for the header only in the first 1,024 bytes.
         self._data = data[data.index(b"%PDF-") :]
         self._password = password
-        self._pages_rendered = 0
+        self._pages_loaded = 0
+        self._open_pages = 0
+        # A page's dictionary may be inside a compressed object stream.
+        self._may_have_user_units = b"/UserUnit" in data or b"/ObjStm" in data
+        self._reader: Any = None
         self._document = self._open()
 
     def count(self) -> int:
         return len(self._document)
 
-    def render(self, index: int, dpi: int) -> tuple[np.ndarray, PageInfo]:
-        """RGB pixels as a viewer shows them. `rotations` has the direction of the text layer, if there is one."""
-        self._pages_rendered += 1
-        if self._pages_rendered % _PAGES_BEFORE_REOPENING == 0:
+    @contextmanager
+    def page(self, index: int) -> Iterator[Any]:
+        if not self._open_pages and self._pages_loaded >= _PAGES_BEFORE_REOPENING:
+            self._pages_loaded = 0
             self._document.close()
             self._document = self._open()
+        self._pages_loaded += 1
         page = self._document[index]
+        self._open_pages += 1
         try:
-            scale = min(dpi / 72, _LONGEST_SIDE / max(page.get_size()))
-            pixels = page.render(scale, rev_byteorder=True).to_numpy()[:, :, :3].copy()
+            yield page
+        finally:
+            self._open_pages -= 1
+            page.close()
+
+    def describe(self, page: Any, text: Any, index: int, dpi: int) -> PageInfo:
+        """The page's size in pixels. It follows from `dpi`, unless the letters or the paper have an extreme size."""
+        unit = self._user_unit(index)
+        short, long = sorted(page.get_size())
+        letter_size = _letter_size(text)
+        scale = dpi / 72 * unit
+        if letter_size and letter_size * scale < _MIN_LETTER_PIXELS:
+            scale = LETTER_PIXELS / letter_size
+        elif not letter_size and long * scale < _MIN_SCAN_SIDE:
+            scale = max(scale, min(_image_scale(page), 2 * _MIN_SCAN_SIDE / long))
+        # A long strip keeps the width of an ordinary page.
+        scale = min(scale, max(_LONGEST_SIDE / long, min(_STRIP_WIDTH / short, _LONGEST_STRIP / long)))
+        width, height = (math.ceil(side * scale) for side in page.get_size())
+        return PageInfo(width, height, max(round(scale * 72 / unit), 1), letter_pixels=letter_size * scale, scale=scale)
+
+    def render(self, index: int, dpi: int) -> tuple[np.ndarray, PageInfo]:
+        """RGB pixels as a viewer shows them. `rotations` has the direction of the text layer, if there is one."""
+        with self.page(index) as page:
             text = page.get_textpage()
-            letters = [index for index in _sample_indices(text.count_chars()) if _is_letter(text, index)]
-            angles = Counter(round(raw.FPDFText_GetCharAngle(text, i) / (math.pi / 2)) for i in letters)
-            return pixels, PageInfo(
-                width=pixels.shape[1],
-                height=len(pixels),
-                dpi=max(round(scale * 72), 1),
+            page_info = self.describe(page, text, index, dpi)
+            pixels = page.render(page_info.scale, rev_byteorder=True).to_numpy()[:, :, :3].copy()
+            angles = Counter(round(raw.FPDFText_GetCharAngle(text, i) / (math.pi / 2)) for i in _some_letters(text))
+            return pixels, replace(
+                page_info,
                 text=text.get_text_range(0, min(text.count_chars(), _MAX_CHARACTERS), errors="replace"),
                 fields=tuple(self._form_fields(page)),
-                missing_fonts=_fonts_are_missing(page, text, letters, pixels),
+                missing_fonts=fonts_are_missing(page, text, pixels),
                 rotations=tuple((angle + page.get_rotation() // 90) % 4 for angle, _ in angles.most_common(1)),
             )
-        finally:
-            page.close()
+
+    def render_box(self, index: int, box: Box, scale: float) -> np.ndarray:
+        """RGB pixels of a part of the page, at `scale` or less."""
+        with self.page(index) as page:
+            width, height = page.get_size()
+            left, top, right, bottom = np.multiply(box, (width, height, width, height))
+            scale = min(scale, _LONGEST_CROP / max(right - left, bottom - top, 1e-9))
+            # The margins are rounded up, so a pixel less keeps even a sliver from being empty.
+            margins = np.maximum(np.array([left, height - bottom, width - right, top]) - 1 / scale, 0)
+            return page.render(scale, crop=margins.tolist(), rev_byteorder=True).to_numpy()[:, :, :3].copy()
+
+    def _user_unit(self, index: int) -> float:
+        """How many points one of the page's units is. PDFium does not read /UserUnit, and pypdf does."""
+        if not self._may_have_user_units:
+            return 1
+        import pypdf
+
+        # PDFium opens files that pypdf does not. Their unit is then taken to be the usual one.
+        try:
+            self._reader = self._reader or pypdf.PdfReader(io.BytesIO(self._data))
+            if self._reader.is_encrypted:
+                self._reader.decrypt(self._password or "")
+            unit = float(self._reader.pages[index].user_unit)
+        except Exception:
+            self._may_have_user_units = False
+            return 1
+        return unit if 0.01 <= unit <= 75_000 else 1
 
     def _open(self) -> Any:
         end = max(self._data.rfind(b"startxref"), self._data.rfind(b"%%EOF"))
@@ -94,30 +158,33 @@ class Pdf:
             return
         for number in range(min(raw.FPDFPage_GetAnnotCount(page), _MAX_FORM_FIELDS)):
             field = raw.FPDFPage_GetAnnot(page, number)
-            kind = raw.FPDFAnnot_GetFormFieldType(form, field)
-            hidden = raw.FPDFAnnot_GetFlags(field) & (raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW)
-            secret = raw.FPDFAnnot_GetFormFieldFlags(form, field) & raw.FPDF_FORMFLAG_TEXT_PASSWORD
-            if kind in (raw.FPDF_FORMFIELD_TEXTFIELD, raw.FPDF_FORMFIELD_COMBOBOX) and not hidden and not secret:
-                buffer = ctypes.create_string_buffer(raw.FPDFAnnot_GetFormFieldValue(form, field, None, 0))
-                raw.FPDFAnnot_GetFormFieldValue(
-                    form, field, ctypes.cast(buffer, ctypes.POINTER(ctypes.c_ushort)), len(buffer)
-                )
-                value = buffer.raw[:-2].decode("utf-16-le", "replace")[:_MAX_CHARACTERS].strip()
+            if value := field_value(form, field):
                 rect = raw.FS_RECTF()
                 raw.FPDFAnnot_GetRect(field, rect)
                 box = _display_box(page, rect.left, rect.bottom, rect.right, rect.top)
-                if value and box[0] < box[2] and box[1] < box[3]:
+                if box[0] < box[2] and box[1] < box[3]:
                     yield value, box
             raw.FPDFPage_CloseAnnot(field)
 
 
-def _is_letter(text: Any, index: int) -> bool:
-    return chr(min(raw.FPDFText_GetUnicode(text, index), 0x10FFFF)).isalnum()
+def _some_letters(text: Any) -> list[int]:
+    """The indices of at most 200 evenly spaced letters."""
+    count = text.count_chars()
+    indices = range(0, count, count // 200 + 1)
+    return [index for index in indices if chr(min(raw.FPDFText_GetUnicode(text, index), 0x10FFFF)).isalnum()]
 
 
-def _sample_indices(count: int) -> range:
-    """At most 200 evenly spaced indices."""
-    return range(0, count, count // 200 + 1)
+def _letter_size(text: Any) -> float:
+    """The usual font size, in the page's units. Most letters are about seven tenths of it high."""
+    boxes = [text.get_charbox(index) for index in _some_letters(text)[::4]]
+    extents = [max(right - left, top - bottom) for left, bottom, right, top in boxes]
+    return float(np.percentile(extents, 75)) / 0.7 if extents else 0.0
+
+
+def _image_scale(page: Any) -> float:
+    """The pixels for each of the page's units that its sharpest image has."""
+    images = islice(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]), 100)
+    return max((max(image.get_px_size()) / max(page.get_size()) for image in images), default=0.0)
 
 
 def _display_box(page: Any, left: float, bottom: float, right: float, top: float) -> Box:
@@ -132,10 +199,10 @@ def _display_box(page: Any, left: float, bottom: float, right: float, top: float
     return x0, y0, x1, y1
 
 
-def _fonts_are_missing(page: Any, text: Any, letters: list[int], pixels: np.ndarray) -> bool:
+def fonts_are_missing(page: Any, text: Any, pixels: np.ndarray) -> bool:
     """Whether most visible letters in fonts that the file does not embed were rendered as nothing."""
     blank = checked = 0
-    for index in letters:
+    for index in _some_letters(text):
         run = raw.FPDFText_GetTextObject(text, index)
         # PDFium brings its own fonts for Latin letters.
         if raw.FPDFText_GetUnicode(text, index) < 0x250 or not run:
@@ -173,6 +240,7 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     try:

@@ -1,0 +1,64 @@
+"""Finds running headers and footers. They are left out of the Markdown, so a place at the edge is not enough."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from triptych.documents.layer.geometry import EM, Rect, union
+from triptych.documents.layer.lines import Line, rows_of
+
+# As shares of the page's height.
+_TOP_BAND = 0.14
+_BOTTOM_BAND = 0.18
+_BARE_NUMBER = re.compile(r"[-\u2013\u2014(\[ ]*(\d{1,3}|[ivx]{1,5})[-\u2013\u2014)\] ]*")
+_PAGE_NUMBER = re.compile(
+    r"(?i)\b(page|p\.|seite|página|pagina|slide)\s*\d{1,4}\b|^\d{1,3} ?(/|of) ?\d{1,3}$"
+    r"|^\d{1,3} ?[|·•] |[|·•] ?\d{1,3}$"
+)
+# An invoice's number or a date.
+_VALUE = re.compile(r"\d{3}|\d[./-]\d")
+
+
+def find_margins(
+    lines: Sequence[Line], page: Rect, is_first_page: bool, is_on_other_page: Callable[[str], bool]
+) -> tuple[list[Line], list[Line]]:
+    """The header's lines and the footer's. A row is one if it has the page's number, or stands on a nearby page too."""
+    rows = rows_of(line for line in lines if line.words[0].upright)
+    margins = []
+    for is_top in (True, False):
+        outer = _outer_rows(rows if is_top else rows[::-1], page, is_top)
+        found = []
+        for row in outer:
+            has_number = any(_is_page_number(line, row) for line in row)
+            is_artifact = any(line.words[0].tag for line in lines) and not any(line.words[0].tag for line in row)
+            for line in row:
+                # A value in the first page's header may stand nowhere else.
+                is_kept = is_first_page and _VALUE.search(line.text) and not _is_page_number(line, row)
+                is_marked = (has_number or is_artifact) and not (is_kept and is_top)
+                if is_marked or (not is_kept and is_on_other_page(line.text)):
+                    found.append(line)
+        margins.append(found)
+    return margins[0], margins[1]
+
+
+def _outer_rows(rows: list[list[Line]], page: Rect, is_top: bool) -> list[list[Line]]:
+    """Up to three rows of small text at the page's edge, which a blank band parts from the rest."""
+    for count in range(1, min(len(rows), 4)):
+        outer = [line for row in rows[:count] for line in row]
+        box = union(line.box for line in outer)
+        in_band = box.bottom < _TOP_BAND * page.height if is_top else box.top > (1 - _BOTTOM_BAND) * page.height
+        if not in_band or any(line.size > 1.25 * EM for line in outer):
+            break
+        gap = -box.y_overlap(union(line.box for line in rows[count]))
+        is_lone_number = len(outer) == 1 and _BARE_NUMBER.fullmatch(outer[0].text) and abs(box.x - page.x) < 2 * EM
+        if gap > 0.9 * EM or (is_lone_number and gap > 0.2 * EM):
+            return rows[:count]
+    return []
+
+
+def _is_page_number(line: Line, row: list[Line]) -> bool:
+    """A bare number could also be a total, or a value after its label."""
+    if _PAGE_NUMBER.search(line.text):
+        return len(line.text) < 90
+    before = row[: row.index(line)]
+    is_value = before and re.search(r"(?i)(:|#|\b(no|nr|number|total|sum)\b\.?)$", before[-1].text)
+    return bool(_BARE_NUMBER.fullmatch(line.text)) and not is_value and sum(each.is_number for each in row) <= 1
