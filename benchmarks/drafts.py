@@ -13,6 +13,7 @@ from triptych.chat.decoder import Decoder
 from triptych.chat.encoder import Encoder
 from triptych.chat.processor import MediaProcessor
 from triptych.documents.calls import ReadPage
+from triptych.documents.types import PageOptions, ParserOutput
 from triptych.engines.choice import open_engine
 from triptych.graph.calls import Ref
 from triptych.kinds import resolve_model
@@ -20,7 +21,7 @@ from triptych.media.pages.source import PageSource
 from triptych.models.family import Family
 from triptych.runtime.devices.device import claim
 from triptych.settings import Limits, ModelSettings
-from triptych.types import Document, Embeddings, MediaInfo, PageOptions, PageRef, ParserOutput
+from triptych.types import Document, Embeddings, MediaInfo, PageRef
 
 SOURCE = "ibm-granite/granite-docling-258M"
 

@@ -66,13 +66,15 @@ def main(task: Literal["caption", "parse"], count: int = 800, tokens: int = 128,
         model = {"source": str(source), "weights": "random", "decoder": {"drafters": []}}
         config = write_config(Path(scratch, "config.yaml"), model=model)
         command = [*TRIPTYCH, task, inputs, "--output", output, "--config", config, "--max-tokens", tokens]
+        if task == "parse":
+            command += ["--mode", "model"]
         subprocess.run(list(map(str, command)), check=True)
         job_rate = committed_rate(output)
         print(f"Job: {job_rate:.2f} rows a second", flush=True)
         if task == "caption":
             configured = caption_job(config, None, None, "auto", None, tokens)
         else:
-            configured = parse_job(config, None, tokens)
+            configured = parse_job(config, None, tokens, "model")
         bare = asyncio.run(bare_rate(configured.job, Path(scratch), sorted(inputs.iterdir()), count))
     print(f"Bare stages: {bare:.2f} rows a second; the job reaches {job_rate / bare:.0%}")
 

@@ -26,9 +26,9 @@ def main(pages: int = 600, tokens: int = 1000, batch: int = 192, placement: str 
                 stages = httpx.get(f"{server.url}/v1/graph").json()["stages"]
                 return {name: stage["busy_ms"] / 1000 for name, stage in stages.items() if "busy_ms" in stage}
 
-            list(ocr(server.url, document(pages, 24), max_tokens=16, ignore_eos=True))
+            list(ocr(server.url, document(pages, 24), max_tokens=16, ignore_eos=True, mode="model"))
             data, before, start = document(0, pages), busy(), time.perf_counter()
-            done = list(ocr(server.url, data, max_tokens=tokens, ignore_eos=True))
+            done = list(ocr(server.url, data, max_tokens=tokens, ignore_eos=True, mode="model"))
             seconds, after = time.perf_counter() - start, busy()
     assert [page["tokens"] for page in done] == [tokens] * pages
     print(f"{pages} pages of {done[0]['dimensions']} in {seconds:.1f} s: {pages / seconds:.2f} pages a second")

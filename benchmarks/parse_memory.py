@@ -19,7 +19,7 @@ def main() -> None:
         with serving({"models": {"parse": {"source": str(source), "weights": "random"}}}) as server:
             for count in (100, 1000):
                 data = pdfs.pdf([pdfs.text(pdfs.prose(count + page)) for page in range(count)])
-                pages = ocr(server.url, data, max_tokens=8, ignore_eos=True)
+                pages = ocr(server.url, data, max_tokens=8, ignore_eos=True, mode="model")
                 peak = max(server.memory() for page in pages if page["index"] % 20 == 0)
                 print(f"{count} A4 pages: at most {peak / 1e6:.0f} MB")
 

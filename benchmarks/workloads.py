@@ -103,7 +103,7 @@ def documents(read: Callable[[Paper], list[tuple[str, int]]], papers: list[Paper
 
 
 def read_here(url: str, paper: Paper) -> list[tuple[str, int]]:
-    return [(page["markdown"], page["tokens"]) for page in ocr(url, paper.data, max_tokens=PAGE_TOKENS)]
+    return [(page["markdown"], page["tokens"]) for page in ocr(url, paper.data, max_tokens=PAGE_TOKENS, mode="model")]
 
 
 def read_on_vllm(url: str, processor: Any, paper: Paper) -> list[tuple[str, int]]:

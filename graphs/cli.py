@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from triptych.documents.types import Mode, PageOptions
 from triptych.errors import JobError, RayStartError
 from triptych.types import Detail
 
@@ -90,7 +91,14 @@ def caption(
 @cli.command()
 def parse(
     inputs: Inputs,
-    output: Output,
+    output: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="A folder, or s3://. A job there goes on. Without it, Markdown is printed."),
+    ] = None,
+    mode: Annotated[
+        Mode | None,
+        typer.Option(help="auto: a PDF's text layer, and the model for the rest. A job that goes on keeps its own."),
+    ] = None,
     model: ModelName = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="For each page.")] = None,
     config: ConfigFile = None,
@@ -98,11 +106,23 @@ def parse(
     skip_unreachable: SkipUnreachable = False,
 ) -> None:
     """Turn PDFs and scans into Markdown."""
+    if output is None:
+        from graphs.print_pages import print_markdown
+
+        with _exit_on(JobError, OSError):
+            succeeded = print_markdown(inputs, config, model, PageOptions(max_tokens, mode=mode or "auto"))
+        raise typer.Exit(0 if succeeded else 1)
+
     from graphs.jobs.command import run
     from graphs.jobs.job import parse_job
+    from triptych.documents.job import ParseJob
+    from triptych.jobs.folder import stored_settings
+    from triptych.jobs.storage import to_uri
 
     with _exit_on(JobError, OSError):
-        run(parse_job(config, model, max_tokens), inputs, output, retry_failed, skip_unreachable=skip_unreachable)
+        stored = stored_settings(to_uri(output), ParseJob) or {}
+        job = parse_job(config, model, max_tokens, mode or stored.get("mode", "auto"))
+        run(job, inputs, output, retry_failed, skip_unreachable=skip_unreachable)
 
 
 @cli.command()

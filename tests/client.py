@@ -58,8 +58,10 @@ class Client:
     def post(self, timeout=300, **body):
         return self.http.post("/v1/chat/completions", json=body, timeout=timeout)
 
-    def ocr(self, data, model="parse", timeout=300, **options):
+    def ocr(self, data, model="parse", timeout=300, mode="model", **options):
+        """Most tests are of the model's reading, so that is the default here. With `mode=None`, none is sent."""
         body = {"model": model, "document": {"document_url": data_url(data, "application/pdf")}, **options}
+        body |= {"mode": mode} if mode else {}
         return self.http.post("/v1/ocr", json=body, timeout=timeout)
 
     def stage(self, name):

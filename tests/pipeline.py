@@ -15,6 +15,7 @@ from triptych.chat.encoder import Encoder
 from triptych.chat.processor import MediaProcessor
 from triptych.chat.task import ChatTask
 from triptych.documents.calls import ReadPage
+from triptych.documents.types import PageOptions
 from triptych.engines.choice import open_engine
 from triptych.engines.native.engine import NativeEngine
 from triptych.graph.calls import Ref
@@ -35,7 +36,6 @@ from triptych.types import (
     ImageUrl,
     Message,
     PageInfo,
-    PageOptions,
 )
 
 DEVICES = {"cpu": tiny.CPU}

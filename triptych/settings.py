@@ -1,7 +1,7 @@
 """A model's settings and the limits on input, as the config spells them."""
 
 from difflib import get_close_matches
-from ipaddress import IPv4Network, IPv6Network
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -254,3 +254,13 @@ class Limits(Settings):
     fetch_seconds: PositiveFloat = 10.0
     allowed_networks: tuple[IPv4Network | IPv6Network, ...] = ()
     allowed_folders: tuple[Path, ...] = ()
+
+
+# A job's inputs are the operator's own, so files may be large and on the local network. A cloud's metadata address
+# is link-local, and stays barred.
+_LOCAL_NETWORKS = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8", "::1/128")
+JOB_LIMITS = {
+    "max_body_bytes": 2**30,
+    "fetch_seconds": 60,
+    "allowed_networks": tuple(map(ip_network, _LOCAL_NETWORKS)),
+}

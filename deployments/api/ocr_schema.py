@@ -6,8 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from deployments.api.body import Body
+from triptych.documents.confidence import Granularity
+from triptych.documents.types import Mode, PageOptions
 from triptych.documents.writer import WriterOptions
-from triptych.types import FileUrl, PageOptions
+from triptych.types import FileUrl
 
 _MAX_PAGE_RANGES = 10_000
 
@@ -49,6 +51,7 @@ class OcrRequest(Body):
 
     model: Annotated[str, Field(max_length=256)]
     document: Source
+    mode: Mode = "auto"
     pages: Annotated[list[tuple[int, int]], BeforeValidator(_page_ranges, list[NonNegativeInt] | str)] | None = None
     include_image_base64: bool = False
     image_limit: NonNegativeInt | None = None
@@ -58,6 +61,7 @@ class OcrRequest(Body):
     extract_footer: bool = False
     include_blocks: bool = True
     include_page_image: bool = False
+    confidence_scores_granularity: Granularity | None = None
     password: str | None = Field(None, max_length=1024, repr=False)
     stream: bool = False
     max_tokens: PositiveInt | None = None
@@ -68,7 +72,13 @@ class OcrRequest(Body):
 
     def options(self, adapter: str | None) -> PageOptions:
         return PageOptions(
-            self.max_tokens, self.ignore_eos, self.include_image_base64, adapter, with_page=self.include_page_image
+            self.max_tokens,
+            self.ignore_eos,
+            self.include_image_base64,
+            adapter,
+            with_page=self.include_page_image,
+            mode=self.mode,
+            with_confidence=self.confidence_scores_granularity is not None,
         )
 
     def writer_options(self) -> WriterOptions:
@@ -80,4 +90,5 @@ class OcrRequest(Body):
             extract_footer=self.extract_footer,
             include_blocks=self.include_blocks,
             include_page_image=self.include_page_image,
+            confidence_scores_granularity=self.confidence_scores_granularity,
         )

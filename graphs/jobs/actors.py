@@ -134,9 +134,10 @@ class MediaActor(_StepActor):
         super().__init__(job, holds_model=False)
 
     def _load(self) -> dict[str, BoundStep]:
-        import torch
+        if self._job.kind.groups:
+            import torch
 
-        torch.set_num_threads(1)
+            torch.set_num_threads(1)
         self._backend.load_processor()
         asyncio.run(self._job.check(self._context))
         return {MEDIA: self._preprocess}

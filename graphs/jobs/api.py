@@ -16,6 +16,7 @@ from ray.data.block import BlockAccessor
 from graphs.jobs.actors import with_work
 from graphs.jobs.job import ConfiguredJob, caption_job, parse_job
 from graphs.jobs.pipeline import TASK_OPTIONS, run_stages
+from triptych.documents.types import Mode
 from triptych.errors import JobError
 from triptych.jobs.items import Item, is_url
 from triptych.jobs.storage import S3
@@ -51,12 +52,14 @@ def parse(
     config: str | Path | None = None,
     column: str | None = None,
     max_tokens: int | None = None,
+    mode: Mode = "auto",
 ) -> Dataset:
     """Gives a row for each page, in any order, with `status`, `error`, `page`, `markdown` and more.
 
-    The arguments are as for `caption`. A `column` of bytes or pixels is not copied to the pages.
+    `mode` is as for /v1/ocr, and the other arguments as for `caption`. A `column` of bytes or pixels is not copied to
+    the pages.
     """
-    return _run(dataset, parse_job(config, model, max_tokens), column)
+    return _run(dataset, parse_job(config, model, max_tokens, mode), column)
 
 
 def _run(dataset: Dataset, configured: ConfiguredJob, column: str | None) -> Dataset:

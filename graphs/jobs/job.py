@@ -3,30 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from ipaddress import ip_network
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from graphs.config import GraphConfig
 from graphs.serve_file import read_serve_file
 from triptych.chat.job import CaptionJob
 from triptych.documents.job import ParseJob
+from triptych.documents.no_model import NoModel
+from triptych.documents.types import Mode
 from triptych.errors import JobError, LoadError
 from triptych.graph.kind import ModelKind
 from triptych.imagegen.kind import ImageModel
 from triptych.jobs.job import Job
 from triptych.kinds import resolve_model
-from triptych.settings import Limits, ModelSettings
+from triptych.settings import JOB_LIMITS, Limits, ModelSettings
 from triptych.types import Detail
-
-# A job's inputs are the operator's own, so files may be large and on the local network. A cloud's metadata address
-# is link-local, and stays barred.
-_LOCAL_NETWORKS = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8", "::1/128")
-_DEFAULT_LIMITS = {
-    "max_body_bytes": 2**30,
-    "fetch_seconds": 60,
-    "allowed_networks": tuple(map(ip_network, _LOCAL_NETWORKS)),
-}
 
 
 @dataclass(frozen=True)
@@ -37,6 +29,16 @@ class ConfiguredJob:
     config: GraphConfig
 
 
+def read_config(config_file: str | Path | None) -> GraphConfig:
+    """Limits that the file does not set are a job's, and not a server's."""
+    try:
+        _, config = read_serve_file(Path(config_file) if config_file else None, None, None)
+    except ValueError as error:
+        raise JobError(str(error)) from None
+    limits = Limits.model_validate(JOB_LIMITS | config.limits.model_dump(exclude_unset=True))
+    return config.model_copy(update={"limits": limits})
+
+
 def configure(
     make_job: Callable[[ModelKind, Limits, str | None], Job],
     config_file: str | Path | None,
@@ -44,10 +46,7 @@ def configure(
     default_name: str = "",
 ) -> ConfiguredJob:
     """`make_job` is a subclass of `Job`. `name` is a model or an adapter in the config, a hub id or a folder."""
-    try:
-        _, config = read_serve_file(Path(config_file) if config_file else None, None, None)
-    except ValueError as error:
-        raise JobError(str(error)) from None
+    config = read_config(config_file)
     name = name or _default_model(config, default_name)
     key = next((key for key, model in config.models.items() if name == key or name in model.adapters), None)
     settings = config.models[key] if key else ModelSettings(source=name)
@@ -56,9 +55,8 @@ def configure(
     except LoadError as error:
         hint = "" if key else f". The config's models are {', '.join(config.models)}"
         raise JobError(f"{error}{hint}") from None
-    limits = Limits.model_validate(_DEFAULT_LIMITS | config.limits.model_dump(exclude_unset=True))
-    job = make_job(kind, limits, name if name in settings.adapters else None)
-    return ConfiguredJob(job, config.model_copy(update={"models": {kind.model.name: settings}, "limits": limits}))
+    job = make_job(kind, config.limits, name if name in settings.adapters else None)
+    return ConfiguredJob(job, config.model_copy(update={"models": {kind.model.name: settings}}))
 
 
 def caption_job(
@@ -77,8 +75,13 @@ def caption_job(
     return configured
 
 
-def parse_job(config: str | Path | None, name: str | None, max_tokens: int | None) -> ConfiguredJob:
-    configured = configure(partial(ParseJob, max_tokens=max_tokens), config, name, "parse")
+def parse_job(config: str | Path | None, name: str | None, max_tokens: int | None, mode: Mode) -> ConfiguredJob:
+    if mode not in get_args(Mode):
+        raise JobError(f"mode is auto, model or text, not {mode!r}")
+    if mode == "text":
+        graph = read_config(config).model_copy(update={"models": {}})
+        return ConfiguredJob(ParseJob(NoModel(), graph.limits, None, None, mode), graph)
+    configured = configure(partial(ParseJob, max_tokens=max_tokens, mode=mode), config, name, "parse")
     _check_reads_images(configured.job.kind, name)
     return configured
 

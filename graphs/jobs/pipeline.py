@@ -41,7 +41,14 @@ def run_stages(rows: Dataset, configured: ConfiguredJob, block_rows: int) -> Dat
     on_gpu = any(share.gpus for share in shares.values())
 
     # Without a GPU, the model needs most of the cores.
-    default_workers = max(int(resources["CPU"]) // (2 if on_gpu else 8), 1)
+    cpus = int(resources["CPU"])
+    default_workers = max(cpus // (2 if on_gpu else 8), 1)
+    if job.mostly_media and (on_gpu or not job.kind.groups):
+        default_workers = max(cpus * 7 // 8, min(cpus, 2))
+        # Such rows take a few milliseconds, and in small blocks Ray Data's driver would be the bottleneck.
+        block_rows = _MEDIA_ACTOR_ROWS
+    elif job.mostly_media:
+        default_workers = max(cpus // 2, 1)
     workers = config.media.replica_limit if config.media.model_fields_set else default_workers
     if job.has_pages:
         splitters = ActorPoolStrategy(size=math.ceil(workers / _MEDIA_ACTORS_PER_SPLITTER))

@@ -37,7 +37,7 @@ class Samples:
         if self.request_type.route == "images":
             body: dict[str, Any] = {"prompt": f"A picture of {text}"}
         elif self.request_type.route == "ocr":
-            body = {"document": {"document_url": media[0]}, "pages": [0], **fixed_length}
+            body = {"document": {"document_url": media[0]}, "pages": [0], "mode": "model", **fixed_length}
         else:
             content = [{"type": "text", "text": text}, *map(_content_part, media)]
             body = {"messages": [{"role": "user", "content": content}], **fixed_length}

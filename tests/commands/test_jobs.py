@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.jobs import TRIPTYCH, write_config
-from benchmarks.pdfs import pdf
+from benchmarks.pdfs import pdf, text
 from tests import tiny
 from tests.documents import locked, numbered
 from tests.pictures import noise, saved
@@ -23,6 +23,7 @@ def run(*arguments):
 def messages(result):
     """What it wrote to stderr, apart from progress."""
     lines = result.stderr.splitlines()
+    print(result.stderr)
     return [line for line in lines if not line.endswith(" s left") and not line.startswith("Ray is slow")]
 
 
@@ -93,3 +94,13 @@ def test_parse_leaves_the_urls_of_a_server_that_is_down_for_the_next_run(nemotro
     markdown = {file.stem: file.read_bytes().strip() for file in (output / "markdown").iterdir()}
     assert markdown == {"two": markdown["two"], "late": markdown["two"], "blank": b""}
     assert markdown["two"]
+
+
+def test_a_text_job_needs_no_model_and_goes_on_in_its_own_mode(tmp_path):
+    (tmp_path / "a.pdf").write_bytes(pdf([text([f"Page {n} is here."]) for n in range(20)]))
+    output = tmp_path / "out"
+    missing = config(tmp_path, tmp_path / "no such model")
+    command = ["parse", tmp_path / "a.pdf", "--output", output, "--config", missing]
+    assert run(*command, "--mode", "text").returncode == 0
+    assert (output / "markdown/a.md").read_text() == "\n\n".join(f"Page {n} is here." for n in range(20)) + "\n"
+    assert run(*command).returncode == 0

@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 
-from benchmarks.pdfs import pdf
+from benchmarks.pdfs import pdf, text
 from tests import tiny
 from tests.clips import scenes, write
-from tests.documents import numbered
+from tests.documents import numbered, with_font_map
 from tests.pictures import noise, saved
 from triptych.chat.job import CaptionJob
 from triptych.documents.job import ParseJob
@@ -68,16 +68,33 @@ async def test_a_caption_is_of_an_image_or_a_video_by_its_content(checkpoints, l
     assert (await run(job, stages, "a.png", b"text"))[0]["error"].startswith("media: the file is not a readable image")
     assert "video" in (await run(job, stages, "a.mp4", b"text"))[0]["error"]
 
-    parse = ParseJob(kind, LIMITS, None, max_tokens=8)
+    parse = ParseJob(kind, LIMITS, None, max_tokens=8, mode="auto")
     with pytest.raises(BadRequest, match="does not parse pages"):
         await parse.check(context(parse, stages, MEDIA))
 
 
 async def test_a_page_is_parsed_and_its_row_carries_no_document(nemotron, load):
     kind, stages = load(nemotron)
-    job = ParseJob(kind, LIMITS, None, max_tokens=300)
+    job = ParseJob(kind, LIMITS, None, max_tokens=300, mode="model")
     await job.check(context(job, stages, MEDIA))
     result, sent = await run(job, stages, "two.pdf", numbered(2), page=1)
     assert (result["status"], result["page"], bool(result["markdown"])) == ("ok", 1, True)
     assert not any(b"%PDF-" in row for row in sent)
     assert (await run(job, stages, "blank.pdf", pdf([""]), page=0))[0]["page_status"] == "blank"
+
+
+async def test_only_a_page_with_crops_or_parts_goes_on_to_the_model(nemotron, load):
+    kind, stages = load(nemotron)
+    job = ParseJob(kind, LIMITS, None, max_tokens=20, mode="auto")
+    result, sent = await run(job, stages, "a.pdf", pdf([text(["Sound text."])]), page=0)
+    assert (result["markdown"], pickle.loads(sent[0]).payload) == ("Sound text.", None)
+
+    lying = with_font_map(["A sound line of some length stays as it is."], "Total 1111", {"1": "8"})
+    result, sent = await run(job, stages, "b.pdf", lying, page=0)
+    assert b"Encode" in sent[0]
+    assert result["markdown"].startswith("A sound line") and "8888" not in result["markdown"]
+
+    tall = pdf([text(["First line"], top=5900) + " " + text(["Last line"], top=100)], (595, 6000))
+    result, sent = await run(ParseJob(kind, LIMITS, None, max_tokens=20, mode="model"), stages, "c.pdf", tall, page=0)
+    _, renders = pickle.loads(sent[0]).payload
+    assert (result["status"], [bool(rotations[0].info.tokens) for rotations in renders]) == ("ok", [False, True, True])

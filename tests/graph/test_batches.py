@@ -52,7 +52,7 @@ def test_a_chat_batch_gives_what_the_route_gives(graph):
 
 def test_an_ocr_batch_gives_what_the_route_gives(graph):
     options = {"pages": "1-3", "max_tokens": 20}
-    body = {"model": "parse", "document": {"document_url": data_url(numbered(5))}, **options}
+    body = {"model": "parse", "mode": "model", "document": {"document_url": data_url(numbered(5))}, **options}
     assert run(graph, "/v1/ocr", {"a": body})[1]["a"]["body"] == graph.ocr(numbered(5), **options).json()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.pdfs import pdf
+from benchmarks.pdfs import pdf, text
 from tests import tiny, tiny_parse
 from tests.client import at_once, eventually, messages, summary
 from tests.core.test_nemotron import GOLDEN, PAGES
@@ -83,6 +83,7 @@ def test_a_disconnect_stops_a_long_document(graph):
         "model": "parse",
         "document": {"document_url": data_url(numbered(290, (201, 160)))},
         "stream": True,
+        "mode": "model",
         **FORCED,
     }
     before = graph.stage("media")["decoded"]
@@ -117,6 +118,19 @@ def test_refusals_name_the_part_and_the_cause(graph, data, options, param, cause
     response = graph.ocr(data, stream=stream, **options)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
     assert cause in response.json()["error"]["message"]
+
+
+def test_by_default_a_text_page_reaches_no_model_and_a_scan_does(graph):
+    encoded = graph.stage("parse-decoder")["encoded"]
+    reply = graph.ocr(pdf([text(["Invoice 4711 is due on 2026-03-01."])]), mode=None)
+    (page,) = reply.json()["pages"]
+    assert (page["markdown"], page["status"], page["tokens"]) == ("Invoice 4711 is due on 2026-03-01.", "ok", 0)
+    assert [block["source"] for block in page["blocks"]] == ["text_layer"]
+    scan = saved(PAGES[0])
+    assert graph.ocr(scan, mode="text").json()["pages"][0]["status"] == "incomplete"
+    assert graph.stage("parse-decoder")["encoded"] == encoded
+    by_default, by_model = (graph.ocr(scan, mode=mode, **FORCED).json()["pages"] for mode in (None, "model"))
+    assert by_default == by_model
 
 
 def test_the_example_works(graph, tmp_path):

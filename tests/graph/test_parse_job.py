@@ -38,7 +38,7 @@ def test_nemotron_as_a_job_gives_what_the_route_gives(graph, nemotron, engine, t
     assert [(row["page"], "password" in row["error"]) for row in rows if row["name"] == "locked.pdf"] == [(None, True)]
     del files["locked.pdf"]
     for name, data in files.items():
-        pages = graph.ocr(data, max_tokens=300).json()["pages"]
+        pages = graph.ocr(data, mode=None, max_tokens=300).json()["pages"]
         ours = [
             (r["page"], r["markdown"], r["page_status"], json.loads(r["blocks"])) for r in rows if r["name"] == name
         ]

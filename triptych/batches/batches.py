@@ -103,7 +103,12 @@ class Batches:
             return [Span(*row) for row in connection.execute(query, [batch["id"]])]
 
     def request(self, batch: Json, span: Span) -> Json:
-        return read_request(self.files.path(batch["input_file_id"]), span)
+        request = read_request(self.files.path(batch["input_file_id"]), span)
+        if batch["endpoint"] == "/v1/ocr":
+            with self.database.transaction(writes=False) as connection:
+                for (mode,) in connection.execute("SELECT mode FROM ocr_modes WHERE batch = ?", [batch["id"]]):
+                    request["body"].setdefault("mode", mode)
+        return request
 
     def pages(self, batch: Json, line: int) -> list[Json]:
         """The finished pages of the document in that line's request."""

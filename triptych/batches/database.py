@@ -11,12 +11,15 @@ from typing import Any
 
 from triptych.errors import NotFound, Unavailable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Json = dict[str, Any]
 
 # The column `facts` holds an object's JSON, as the API shows it. A batch has `requests` and `pages` only while it
 # runs. A request is a span of the input file, and its `result` is its line of output.
+#
+# The script also upgrades version 1, whose OCR requests were all read by the model. `ocr_modes` keeps that as the
+# default of its unfinished batches, so that no document is read half one way and half another.
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS files (id TEXT PRIMARY KEY, facts TEXT);
@@ -28,6 +31,9 @@ CREATE TABLE IF NOT EXISTS requests (
 CREATE TABLE IF NOT EXISTS pages (
     batch TEXT, line INTEGER, page INTEGER, content TEXT, PRIMARY KEY (batch, line, page)
 );
+CREATE TABLE IF NOT EXISTS ocr_modes (batch TEXT PRIMARY KEY, mode TEXT);
+INSERT INTO ocr_modes
+    SELECT id, 'model' FROM batches WHERE active AND (SELECT user_version FROM pragma_user_version) = 1;
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
@@ -48,7 +54,7 @@ class Database:
                 ((version,),) = connection.execute("PRAGMA user_version")
                 if version > FORMAT_VERSION:
                     raise Unavailable(f"TRIPTYCH_HOME has format version {version}, which needs a newer Triptych.")
-                if not version:
+                if version < FORMAT_VERSION:
                     connection.executescript(_SCHEMA)
                 with connection:
                     connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")

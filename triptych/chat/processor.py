@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from PIL.Image import Image
-
 from triptych.errors import BadRequest, check_fits, context_exceeded
 from triptych.media.images import decode_image, open_image, upright_size
 from triptych.media.pages.source import PageSource
@@ -20,6 +18,7 @@ from triptych.models.model import Model
 from triptych.models.multimodal import MultimodalProcessor, Prepared, SupportsAudio, SupportsVideo, media_of
 from triptych.settings import Limits
 from triptych.text.answers.output_format import OutputFormatBuilder
+from triptych.text.dialect import DEFAULT_DPI
 from triptych.types import (
     ChatOptions,
     ClipRef,
@@ -31,23 +30,20 @@ from triptych.types import (
     Prompt,
 )
 
-# Pages are rendered at this resolution for a model that is not a document parser.
-_DEFAULT_DPI = 144
-
 
 class MediaProcessor:
     def __init__(self, model: Model, limits: Limits, pages: PageSource) -> None:
         self._processor = Family(model).processor
         self._limits = limits
-        self._pages = pages
+        self.pages = pages
         self._processor.load_preprocessing()
         self.dialect = self._processor.dialect
-        self._dpi = self.dialect.dpi if self.dialect else _DEFAULT_DPI
+        self._dpi = self.dialect.dpi if self.dialect else DEFAULT_DPI
 
     def count_pages(self, document: Document, to_parse: bool) -> int:
         if to_parse:
             self.check_parses()
-        return self._pages.count(document)
+        return self.pages.count(document)
 
     def check_parses(self) -> None:
         if not self.dialect:
@@ -75,7 +71,7 @@ class MediaProcessor:
         return self._processor.context
 
     def prepare(self, source: MediaSource) -> Prepared:
-        """Decodes an image, a page or a clip into pieces. A blank page that is to be parsed has none."""
+        """Decodes an image, a page or a clip into pieces. A page to parse has none if it is blank, or has parts."""
         assert isinstance(self._processor, MultimodalProcessor)
         if isinstance(source.data, ClipRef):
             recording = self._recording(source.data)
@@ -91,17 +87,17 @@ class MediaProcessor:
         if not isinstance(source.data, PageRef):
             image = decode_image(source.data, self._limits.max_pixels)
         elif source.data.attempt is None:
-            image = self.render(source.data)
+            image, _ = self.pages.render(source.data, self._dpi)
         else:
-            image, page_info = self._pages.inspect(source.data, self._dpi)
-            if page_info.blank:
+            image, page_info = self.pages.inspect(source.data, self._dpi)
+            if page_info.blank or page_info.parts:
                 return MediaInfo(source.key, (), 0, page=page_info), []
-        media_info, pieces = self._processor.prepare(source.key, image, source.detail)
+        detail = source.detail
+        if page_info and page_info.crop:
+            # A crop has its size already, and a formula fills a single tile.
+            detail = "low" if page_info.crop.kind == "formula" else "auto"
+        media_info, pieces = self._processor.prepare(source.key, image, detail)
         return replace(media_info, adapter=source.adapter, page=page_info), pieces
-
-    def render(self, page: PageRef) -> Image:
-        image, _ = self._pages.render(page, self._dpi)
-        return image
 
     def prompt(self, messages: list[Message], options: ChatOptions) -> Prompt:
         """Refuses a prompt that is too long, or a schema that cannot be enforced, before any image is encoded."""

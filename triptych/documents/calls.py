@@ -2,17 +2,33 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self, TypeAlias
 
 from triptych.chat.calls import ChatMedia
-from triptych.documents.layout import as_jpeg, lay_out
+from triptych.documents.layout import lay_out, with_images
+from triptych.documents.types import PageOptions, PagePlan, ParserOutput, Reading
 from triptych.graph.calls import Call, Ref
-from triptych.graph.media_stage import MEDIA, load_document_bytes
+from triptych.graph.media_stage import MEDIA, MediaStage, load_document_bytes
+from triptych.text.dialect import DEFAULT_DPI, Dialect
 from triptych.text.page import Page
-from triptych.types import Embeddings, MediaInfo, PageInfo, PageOptions, PageRef, ParserOutput
+from triptych.types import Embeddings, MediaInfo, PageRef
 
 if TYPE_CHECKING:
     from triptych.chat.decoder import Decoder
+    from triptych.media.pages.source import PageSource
+
+
+class PageProcessor(Protocol):
+    """What a page's steps need of the `media` stage. Without a model, there is no dialect."""
+
+    @property
+    def pages(self) -> "PageSource": ...
+
+    @property
+    def dialect(self) -> Dialect | None: ...
+
+
+PageMedia: TypeAlias = MediaStage[PageProcessor]
 
 
 @dataclass(frozen=True)
@@ -23,6 +39,32 @@ class CheckParser(Call[ChatMedia, None]):
 
     async def run(self, media: ChatMedia) -> None:
         media.processor.check_parses()
+
+
+@dataclass(frozen=True)
+class PlanPage(Call[PageMedia, Page | PagePlan]):
+    """Reads a page's text layer. If that leaves nothing for the model, it returns the finished page."""
+
+    stage = MEDIA
+    page: PageRef
+    options: PageOptions
+
+    async def run(self, media: PageMedia) -> Page | PagePlan:
+        from triptych.documents.layer.call import ReadTextLayer
+
+        processor = media.processor
+        page = replace(self.page, document=await load_document_bytes(self.page.document))
+
+        def work() -> Page | PagePlan:
+            call = ReadTextLayer(page.index, _dpi(processor))
+            plan = processor.pages.call_pdf(page.document, call) or PagePlan(is_scan=True)
+            if self.options.mode != "text":
+                return plan if plan.is_scan or plan.crops else _finish(processor, page, plan, (), self.options)
+            # Only a scan's pixels tell whether it is blank.
+            readings = (Reading(processor.pages.inspect(page, _dpi(processor))[1]),) if plan.is_scan else ()
+            return _finish(processor, page, plan, readings, self.options)
+
+        return await media.threads.decode(work, queue="images")
 
 
 @dataclass(frozen=True)
@@ -47,25 +89,30 @@ class ReadPage(Call["Decoder", ParserOutput]):
 
 
 @dataclass(frozen=True)
-class LayOutPage(Call[ChatMedia, Page]):
-    """Turns a parser's output into blocks. The page is rendered again only if the options ask for images."""
+class LayOutPage(Call[PageMedia, Page]):
+    """Puts the model's readings into the page's plan. The page is rendered again only if the options ask for images."""
 
     stage = MEDIA
     page: PageRef
-    page_info: PageInfo
-    output: ParserOutput
+    plan: PagePlan
+    readings: tuple[Reading, ...]
     options: PageOptions
 
-    async def run(self, media: ChatMedia) -> Page:
+    async def run(self, media: PageMedia) -> Page:
         page = self.page
         if self.options.with_images or self.options.with_page:
             page = replace(page, document=await load_document_bytes(page.document))
+        return await media.threads.run(
+            lambda: _finish(media.processor, page, self.plan, self.readings, self.options), queue="images"
+        )
 
-        def work() -> Page:
-            assert media.processor.dialect
-            render = cache(lambda: media.processor.render(page))
-            crop_from = render if self.options.with_images else None
-            result = lay_out(page.index, self.page_info, self.output, media.processor.dialect, crop_from)
-            return replace(result, image=as_jpeg(render())) if self.options.with_page else result
 
-        return await media.threads.run(work, queue="images")
+def _dpi(processor: PageProcessor) -> int:
+    return processor.dialect.dpi if processor.dialect else DEFAULT_DPI
+
+
+def _finish(
+    processor: PageProcessor, page: PageRef, plan: PagePlan, readings: tuple[Reading, ...], options: PageOptions
+) -> Page:
+    result = lay_out(page.index, plan, readings, processor.dialect, options.mode)
+    return with_images(result, cache(lambda: processor.pages.render(page, _dpi(processor))[0]), options)

@@ -4,19 +4,26 @@ import asyncio
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from triptych.chat.media import DecodedMedia
 from triptych.documents.calls import CheckParser
-from triptych.documents.task import ParseTask, RotationResult, blank_page, read_upright
+from triptych.documents.task import ParseTask, all_at_once, read_upright, views
+from triptych.documents.types import Mode, PageOptions, Reading
 from triptych.documents.writer import PageWriter, WriterOptions
+from triptych.graph.calls import Ref
 from triptych.graph.kind import TaskContext
 from triptych.jobs.items import DOCUMENT_SUFFIXES
 from triptych.jobs.job import Job, Step, TextFiles
 from triptych.jobs.work import Work
 from triptych.text.page import Page
-from triptych.types import PageOptions, PageRef
+from triptych.types import Embeddings, MediaInfo, PageRef
+
+# A page or a crop at each of its likely rotations. One that is blank, or has parts, has no embeddings.
+_Encoded = list[tuple[MediaInfo, Ref[Embeddings] | None]]
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,11 @@ class ParseJob(Job):
     text_files = TextFiles("markdown", "markdown", ".md")
     has_pages = True
     ends_in_media = True
+    # Before there were modes, the model read every page.
+    former_settings: ClassVar = {"mode": "model"}
 
     max_tokens: int | None
+    mode: Mode
 
     @property
     def steps(self) -> Mapping[str, Step]:
@@ -43,44 +53,64 @@ class ParseJob(Job):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return super().settings | {"max_tokens": self.max_tokens}
+        if self.mode == "text":
+            return {"mode": self.mode}
+        return {"mode": self.mode} | super().settings | {"max_tokens": self.max_tokens}
+
+    @property
+    def mostly_media(self) -> bool:
+        return self.mode != "model"
 
     async def check(self, context: TaskContext) -> None:
-        await context.client.call(CheckParser())
+        if self.mode != "text":
+            await context.client.call(CheckParser())
 
     async def preprocess(self, context: TaskContext, work: Work, data: bytes) -> Work:
-        """Rows cannot flow back, so a page whose orientation is in doubt is rendered now at each likely rotation."""
+        """Rows cannot flow back, so all that the model may have to read is rendered now, at each likely rotation."""
         task = _task(context)
         document = replace(work.document(data), data=await context.client.backend.put(data))
-        index = work.fields["page"]
-        renders = [await task.render(PageRef(document, index, 0), self._options)]
-        page_info = renders[0].info.page
-        assert page_info
-        if page_info.blank:
-            return work.finished(**_columns(blank_page(index, page_info)))
-        for attempt in range(1, len(page_info.rotations)):
-            renders.append(await task.render(PageRef(document, index, attempt), self._options))
-        return replace(work, payload=renders)
+        page = PageRef(document, work.fields["page"])
+        plan = await task.plan(page, self._options)
+        if isinstance(plan, Page):
+            return work.finished(**_columns(plan))
+        waiting = views(page, plan)
+        renders = []
+        while waiting:
+            view = waiting.pop(0)
+            first = await task.render(view, self._options)
+            page_info = first.info.page
+            assert page_info
+            others = [replace(view, attempt=attempt) for attempt in range(1, len(page_info.rotations))]
+            renders.append([first, *[await task.render(other, self._options) for other in others]])
+            waiting += [replace(view, crop=part) for part in page_info.parts]
+        return replace(work, payload=(plan, renders))
 
     async def encode(self, context: TaskContext, work: Work) -> Work:
         task = _task(context)
-        return replace(work, payload=[(render.info, await task.encode(render)) for render in work.payload])
+        plan, renders = work.payload
+
+        async def encode_rotations(rotations: list[DecodedMedia]) -> _Encoded:
+            return [(each.info, await task.encode(each) if each.info.tokens else None) for each in rotations]
+
+        return replace(work, payload=(plan, await all_at_once([encode_rotations(each) for each in renders])))
 
     async def read(self, context: TaskContext, work: Work) -> Work:
         task = _task(context)
+        plan, encoded = work.payload
 
-        async def read_rotation(attempt: int) -> RotationResult:
-            media_info, embeddings = work.payload[attempt]
-            return await task.read(media_info, embeddings, self._options)
+        async def read_rotation(rotations: _Encoded, attempt: int) -> Reading:
+            media_info, embeddings = rotations[attempt]
+            assert media_info.page
+            return await task.read(media_info, embeddings, self._options) if embeddings else Reading(media_info.page)
 
-        result = await read_upright(read_rotation)
+        readings = await all_at_once([read_upright(partial(read_rotation, rotations)) for rotations in encoded])
         # The job asks for no images, so laying the page out needs none of the document's bytes.
-        page = await task.lay_out(PageRef(work.document(b""), work.fields["page"]), result, self._options)
+        page = await task.lay_out(PageRef(work.document(b""), work.fields["page"]), plan, readings, self._options)
         return work.finished(**await asyncio.to_thread(_columns, page))
 
     @property
     def _options(self) -> PageOptions:
-        return PageOptions(self.max_tokens, adapter=self.adapter)
+        return PageOptions(self.max_tokens, adapter=self.adapter, mode=self.mode)
 
 
 def _task(context: TaskContext) -> ParseTask:

@@ -4,24 +4,24 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeVar
 
 from triptych.chat.calls import CountPages
 from triptych.chat.media import DecodedMedia, decode_media, encode_media, share_document
-from triptych.documents.calls import LayOutPage, ReadPage
+from triptych.documents.calls import LayOutPage, PlanPage, ReadPage
+from triptych.documents.types import PageOptions, PagePlan, ParserOutput, Reading
 from triptych.errors import BadRequest, TriptychError, invalid
 from triptych.graph.calls import Ref
 from triptych.graph.kind import TaskContext
 from triptych.media.fetch import Fetcher
 from triptych.text.page import Page
 from triptych.timing import Timing
-from triptych.types import Document, Embeddings, FileUrl, MediaInfo, PageInfo, PageOptions, PageRef, ParserOutput
+from triptych.types import Document, Embeddings, FileUrl, MediaInfo, PageRef
 
 logger = logging.getLogger(__name__)
 
-# A page as it was rendered at one rotation, and what the model wrote for it.
-RotationResult = tuple[PageInfo, ParserOutput]
+T = TypeVar("T")
 
 # The model's mean probability for the words that it wrote. Above the first, the page was upright. Below the second,
 # it was not.
@@ -29,11 +29,22 @@ _CONFIDENT = 0.9
 _PLAUSIBLE = 0.7
 
 
+@dataclass(frozen=True)
+class _Run:
+    """One request. Its pages queue for the model one at a time, so a short document never waits behind a long one."""
+
+    options: PageOptions
+    timing: Timing
+    planning: asyncio.Semaphore
+    waiting: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
 class ParseTask:
     """A route runs a page's steps in a row, with `run`. A job runs each in the actor that holds its stage.
 
     All of a model's documents share two bounds, so memory does not grow with a document: `max_rendered` on the pages
-    whose pixels are held, and `max_in_flight` on the pages in any stage.
+    and crops whose pixels are held, and `max_in_flight` on those in any stage. A page that needs no model
+    waits for neither.
     """
 
     refusal: ClassVar[str] = "does not parse pages"
@@ -43,6 +54,7 @@ class ParseTask:
         self._client = context.client
         self._rendered = asyncio.Semaphore(max_rendered)
         self._in_flight = asyncio.Semaphore(max_in_flight)
+        self._max_planning = max_rendered
         self._max_unsent = 2 * max_in_flight
 
     async def open(
@@ -51,10 +63,9 @@ class ParseTask:
         """The document, and the numbers of the pages to parse."""
         try:
             data = await Fetcher(self._context.limits).fetch(file.url)
-            with self._context.pending.expect(encoder=1, decoder=1):
-                async with self._context.input_slot:
-                    document = await share_document(self._context, data, password)
-                    count = await self._client.call(CountPages(document, to_parse=True))
+            async with self._context.input_slot:
+                document = await share_document(self._context, data, password)
+                count = await self._client.call(CountPages(document, to_parse=True))
         except BadRequest as error:
             raise (error if error.param else error.at(file.param)) from None
         if wanted and (last := max(pages[-1] for pages in wanted)) >= count:
@@ -62,26 +73,17 @@ class ParseTask:
         return document, sorted(set().union(*set(wanted or [range(count)])))
 
     async def run(
-        self, document: Document, pages: list[int], options: PageOptions, timing: Timing
+        self, document: Document, pages: Sequence[int], options: PageOptions, timing: Timing
     ) -> AsyncGenerator[Page, None]:
         """Closing the generator stops the work. A fault in one page fails only that page."""
+        run = _Run(options, timing, asyncio.Semaphore(self._max_planning))
         started: asyncio.Queue[asyncio.Task[Page]] = asyncio.Queue()
         unsent = asyncio.Semaphore(self._max_unsent)
 
         async def start_pages() -> None:
-            # A document waits in line with one page at a time, so a short one never waits for all of a long one.
             for index in pages:
                 await unsent.acquire()
-                release_page = await _acquire(self._in_flight)
-                try:
-                    release_pixels = await _acquire(self._rendered)
-                except asyncio.CancelledError:
-                    release_page()
-                    raise
-                task = asyncio.create_task(self._parse(PageRef(document, index, 0), options, timing, release_pixels))
-                task.add_done_callback(release_page)
-                task.add_done_callback(release_pixels)
-                started.put_nowait(task)
+                started.put_nowait(asyncio.create_task(self._parse(PageRef(document, index), run)))
 
         tasks: list[asyncio.Task[Any]] = [asyncio.create_task(start_pages())]
         try:
@@ -94,46 +96,38 @@ class ParseTask:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def render(self, page: PageRef, options: PageOptions) -> DecodedMedia:
-        """The result's `info.page` says whether the page is blank, and which rotations may set it upright."""
+    async def plan(self, page: PageRef, options: PageOptions) -> Page | PagePlan:
+        """A page that needs no model is finished by this one step."""
+        if options.mode == "model":
+            return PagePlan(is_scan=True)
+        async with self._context.input_slot:
+            return await self._client.call(PlanPage(page, options))
+
+    async def render(self, view: PageRef, options: PageOptions) -> DecodedMedia:
+        """The result's `info.page` says whether it is blank or has parts, and which rotations may set it upright."""
         with self._context.pending.expect(encoder=1):
-            return await decode_media(self._context, self._context.model.media_source(page, "high", options.adapter))
+            return await decode_media(self._context, self._context.model.media_source(view, "high", options.adapter))
 
     async def encode(self, rendered: DecodedMedia) -> Ref[Embeddings]:
         return await encode_media(self._context, rendered)
 
-    async def read(self, media_info: MediaInfo, embeddings: Ref[Embeddings], options: PageOptions) -> RotationResult:
+    async def read(self, media_info: MediaInfo, embeddings: Ref[Embeddings], options: PageOptions) -> Reading:
         assert media_info.page
-        return media_info.page, await self._client.call(ReadPage(media_info, embeddings, options))
+        return Reading(media_info.page, await self._client.call(ReadPage(media_info, embeddings, options)))
 
-    async def lay_out(self, page: PageRef, result: RotationResult, options: PageOptions) -> Page:
-        return await self._client.call(LayOutPage(page, *result, options))
+    async def lay_out(self, page: PageRef, plan: PagePlan, readings: Sequence[Reading], options: PageOptions) -> Page:
+        return await self._client.call(LayOutPage(page, plan, tuple(readings), options))
 
-    async def _parse(
-        self, page: PageRef, options: PageOptions, timing: Timing, release_pixels: Callable[[], None]
-    ) -> Page:
-        async def read_rotation(attempt: int) -> RotationResult:
-            release = await _acquire(self._rendered) if attempt else release_pixels
-            try:
-                with timing.stage("media"):
-                    rendered = await self.render(replace(page, attempt=attempt), options) if attempt else first
-                with timing.stage("encoder"):
-                    embeddings = await self.encode(rendered)
-            finally:
-                release()
-            with timing.stage("decoder"):
-                return await self.read(rendered.info, embeddings, options)
-
+    async def _parse(self, page: PageRef, run: _Run) -> Page:
         try:
-            with self._context.pending.expect(decoder=1):
-                with timing.stage("media"):
-                    first = await self.render(page, options)
-                assert first.info.page
-                if first.info.page.blank:
-                    return blank_page(page.index, first.info.page)
-                result = await read_upright(read_rotation)
-            with timing.stage("media"):
-                return await self.lay_out(page, result, options)
+            async with run.planning:
+                with run.timing.stage("media"):
+                    plan = await self.plan(page, run.options)
+            if isinstance(plan, Page):
+                return plan
+            readings = await self._read_views(views(page, plan), run)
+            with run.timing.stage("media"):
+                return await self.lay_out(page, plan, readings, run.options)
         except BadRequest as error:
             return Page(page.index, "failed", error=error.message)
         except TriptychError:
@@ -142,28 +136,89 @@ class ParseTask:
             logger.exception("A page failed")
             return Page(page.index, "failed", error="The server failed on this page; see its log.")
 
+    async def _read_views(self, pending: Sequence[PageRef], run: _Run) -> list[Reading]:
+        """A page that turns out to have parts is followed by their readings."""
+        readings = await all_at_once([self._read_view(view, run) for view in pending])
+        parts = [
+            replace(view, crop=part)
+            for view, each in zip(pending, readings, strict=True)
+            for part in each.page_info.parts
+        ]
+        return readings + await self._read_views(parts, run) if parts else readings
 
-def blank_page(index: int, page_info: PageInfo) -> Page:
-    return Page(index, "missing_fonts" if page_info.missing_fonts else "blank", replace(page_info, text=""))
+    async def _read_view(self, view: PageRef, run: _Run) -> Reading:
+        options = run.options
+
+        async def read_rotation(attempt: int) -> Reading:
+            release = await _acquire(self._rendered) if attempt else release_pixels
+            try:
+                with run.timing.stage("media"):
+                    rendered = await self.render(replace(view, attempt=attempt), options) if attempt else first
+                with run.timing.stage("encoder"):
+                    embeddings = await self.encode(rendered)
+            finally:
+                release()
+            with run.timing.stage("decoder"):
+                return await self.read(rendered.info, embeddings, options)
+
+        with ExitStack() as held:
+            async with run.waiting:
+                held.callback(await _acquire(self._in_flight))
+                release_pixels = held.callback(await _acquire(self._rendered))
+            with self._context.pending.expect(decoder=1):
+                with run.timing.stage("media"):
+                    first = await self.render(view, options)
+                assert first.info.page
+                return await read_upright(read_rotation) if first.info.tokens else Reading(first.info.page)
 
 
-async def read_upright(read: Callable[[int], Awaitable[RotationResult]]) -> RotationResult:
+def views(page: PageRef, plan: PagePlan) -> list[PageRef]:
+    """What the model must read of a page: all of it, or its crops."""
+    crops = [None] if plan.is_scan else plan.crops.values()
+    return [replace(page, attempt=0, crop=crop) for crop in crops]
+
+
+async def read_upright(read: Callable[[int], Awaitable[Reading]]) -> Reading:
     """`read(n)` reads the page at its n-th likeliest rotation. They are tried until the model is confident of one."""
-    results: list[RotationResult] = []
-    while not results or len(results) < len(results[0][0].rotations):
-        page_info, output = await read(len(results))
-        if output.confidence >= _CONFIDENT and output.end != "repeated":
-            return page_info, output
-        results.append((page_info, output))
-    # No rotation was confident. Prefer the likeliest one over the longest output, and failing that the page as it is.
-    if results[0][1].confidence > _PLAUSIBLE:
-        return results[0]
-    return next(result for result in results if result[0].rotation == 0)
+    readings: list[Reading] = []
+    outputs: list[ParserOutput] = []
+    while not readings or len(readings) < len(readings[0].page_info.rotations):
+        reading = await read(len(readings))
+        output = reading.output
+        if not output:
+            return reading
+        # A model can be confident of a few words that it invents for a page which it cannot read.
+        is_outdone = any(_is_plausible(other) and other.tokens > 2 * output.tokens for other in outputs)
+        if output.confidence >= _CONFIDENT and output.end != "repeated" and not is_outdone:
+            return reading
+        outputs.append(output)
+        readings.append(reading)
+    # No rotation was confident. A page that lies on its side is still set upright, but none is turned over on a guess.
+    likeliest = readings[0]
+    if outputs[0].confidence > _PLAUSIBLE and likeliest.page_info.rotation != 2:
+        return likeliest
+    return next((reading for reading in readings if reading.page_info.rotation == 0), likeliest)
 
 
-async def _acquire(semaphore: asyncio.Semaphore) -> Callable[..., None]:
+def _is_plausible(output: ParserOutput) -> bool:
+    return output.confidence > _PLAUSIBLE and output.end != "repeated"
+
+
+async def all_at_once(steps: Sequence[Awaitable[T]]) -> list[T]:
+    """The first failure cancels the rest."""
+    if len(steps) == 1:
+        return [await steps[0]]
+    tasks = [asyncio.ensure_future(step) for step in steps]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _acquire(semaphore: asyncio.Semaphore) -> Callable[[], None]:
     """Returns a function that releases it. Only that function's first call counts."""
     await semaphore.acquire()
     held = ExitStack()
     held.callback(semaphore.release)
-    return lambda *_: held.close()
+    return held.close

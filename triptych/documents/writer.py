@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from triptych.documents.confidence import Granularity, block_scores, page_scores, word_scores
 from triptych.documents.layout import pixel_box
 from triptych.text import markdown
 from triptych.text.page import Block, Page
@@ -28,6 +29,7 @@ class WriterOptions:
     extract_footer: bool = False
     include_blocks: bool = True
     include_page_image: bool = False
+    confidence_scores_granularity: Granularity | None = None
 
 
 @dataclass(frozen=True)
@@ -48,27 +50,36 @@ class PageWriter:
 
     def write(self, page: Page) -> dict[str, Any]:
         options = self._options
+        granularity = options.confidence_scores_granularity
         page_info = page.page_info
         entry: dict[str, Any] = {"index": page.index, "markdown": "", "images": [], "tables": [], "dimensions": None}
         parts: list[tuple[Block, str]] = []
         blocks: list[dict[str, Any]] = []
+        unread: list[dict[str, int]] = []
         if page_info:
             entry["dimensions"] = {"dpi": page_info.dpi, "height": page_info.height, "width": page_info.width}
+            unread = [dict(zip(_CORNERS, pixel_box(box, page_info), strict=True)) for box in page.unread]
             for block in page.blocks:
                 box = dict(zip(_CORNERS, pixel_box(block.box, page_info), strict=True))
                 written = self._write_block(block, box, entry)
                 if written.content:
                     parts.append((block, written.link or written.content))
                     labels = {"type": _MISTRAL_TYPES.get(block.label, block.label), "label": block.label}
-                    blocks.append({**labels, **box, "content": written.content, **written.ids})
+                    blocks.append({**labels, **box, "content": written.content, "source": block.source, **written.ids})
+                    if granularity == "block":
+                        blocks[-1]["confidence_scores"] = block_scores(block)
         entry["markdown"] = markdown.join(parts)
         entry["header"] = _text_with_label(parts, "header") if options.extract_header else None
         entry["footer"] = _text_with_label(parts, "footer") if options.extract_footer else None
+        if granularity:
+            entry["confidence_scores"] = page_scores(parts, entry["markdown"], granularity)
         if options.include_page_image:
             entry["page_image_base64"] = _data_url(page.image)
         return entry | {
             "blocks": blocks if options.include_blocks else None,
+            "hyperlinks": list(page.links),
             "status": page.status,
+            "unread": unread,
             "error": page.error,
             "rotation": -90 * page_info.rotation % 360 if page_info else 0,
             "retries": page.retries,
@@ -91,6 +102,8 @@ class PageWriter:
             name = f"tbl-{entry['index']}-{len(entry['tables'])}.{'html' if is_html else 'md'}"
             content = markdown.html_table(block.cells) if is_html else markdown.pipe_table(block.cells)
             entry["tables"].append({"id": name, "content": content, "format": options.table_format})
+            if options.confidence_scores_granularity == "word":
+                entry["tables"][-1]["word_confidence_scores"] = word_scores(block, content) or None
             return _WrittenBlock(content, f"[{name}]({name})", {"table_id": name})
         return _WrittenBlock(markdown.block_markdown(block))
 

@@ -80,11 +80,8 @@ class JobFolder:
         self.renew_lock()
         storage.delete(f"{self.uri}/{name}")
 
-    def _parts(self) -> list[str]:
-        return [f"data/{name}" for name in storage.files_under(f"{self.uri}/data") if name.endswith(".parquet")]
-
     def _tables(self, columns: list[str]) -> Iterator[tuple[str, pa.Table]]:
-        parts = self._parts()
+        parts = _parts(self.uri)
         with ThreadPoolExecutor(_CONCURRENT_READS) as pool:
             for start in range(0, len(parts), _CONCURRENT_READS):
                 names = parts[start : start + _CONCURRENT_READS]
@@ -111,19 +108,30 @@ class JobFolder:
 
     def _check_settings(self) -> None:
         """A folder that has no rows yet accepts any settings."""
-        if not self._parts():
+        stored = stored_settings(self.uri, self.job_type)
+        if stored is None:
             return
-        try:
-            summary = json.loads(storage.read(f"{self.uri}/job.json"))
-            version = summary["format_version"]
-            if version != FORMAT_VERSION:
-                raise JobError(f"{self.uri} has format version {version}, which needs a newer Triptych")
-            stored = dict(summary["settings"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            raise JobError(f"{self.uri} has a data folder, but no readable job.json. Choose another --output") from None
         changed = [key for key in self._settings if stored.get(key) != self._settings[key]]
         changes = [f"{key} was {stored.get(key)!r}, and is now {self._settings[key]!r}" for key in changed]
         if changes:
-            # If the kind of job differs, its other settings are beside the point.
-            listed = changes[0] if "task" in changed else "; ".join(changes)
+            # If the kind of job or its mode differs, its other settings are beside the point.
+            listed = changes[0] if changed[0] in ("task", "mode") else "; ".join(changes)
             raise JobError(f"{self.uri} holds a job with other settings: {listed}. Choose another --output")
+
+
+def stored_settings(uri: str, job_type: type[Job]) -> dict[str, Any] | None:
+    """The settings that a folder's rows were made with. It is None if the folder has no rows."""
+    if not _parts(uri):
+        return None
+    try:
+        summary = json.loads(storage.read(f"{uri}/job.json"))
+        version = summary["format_version"]
+        if version != FORMAT_VERSION:
+            raise JobError(f"{uri} has format version {version}, which needs a newer Triptych")
+        return {**job_type.former_settings, **summary["settings"]}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        raise JobError(f"{uri} has a data folder, but no readable job.json. Choose another --output") from None
+
+
+def _parts(uri: str) -> list[str]:
+    return [f"data/{name}" for name in storage.files_under(f"{uri}/data") if name.endswith(".parquet")]

@@ -50,6 +50,8 @@ class Job(ABC):
     has_pages: ClassVar[bool] = False
     # The last step calls the `media` stage too, so its actor also loads the processor.
     ends_in_media: ClassVar[bool] = False
+    # For each of `settings` that an earlier release did not store, the value that it ran with.
+    former_settings: ClassVar[Mapping[str, Any]] = {}
 
     kind: ModelKind
     limits: Limits
@@ -66,6 +68,11 @@ class Job(ABC):
     @abstractmethod
     def steps(self) -> Mapping[str, Step]:
         """A step for each of the model's stages, by the stage's name. The last one returns `work.finished(...)`."""
+
+    @property
+    def mostly_media(self) -> bool:
+        """Whether most rows are likely to be finished by `preprocess`. That step then gets more of the CPUs."""
+        return False
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from triptych.text.markdown import escape, list_item
 from triptych.text.page import Block, Cell, Label
 
 INSTRUCTION = "Convert this page to docling."
+FORMULA_INSTRUCTION = "Convert formula to LaTeX."
 
 _LABELS: dict[str, Label] = {
     "title": "title", "section_header": "heading", "list_item": "list_item", "caption": "caption",

@@ -9,7 +9,7 @@ import torch
 from PIL.Image import Image
 from transformers import PreTrainedConfig
 
-from triptych.models.idefics3.doctags import DOCTAGS, INSTRUCTION
+from triptych.models.idefics3.doctags import DOCTAGS, FORMULA_INSTRUCTION, INSTRUCTION
 from triptych.models.multimodal import PlaceholderProcessor, Prepared, SupportsPages
 from triptych.text.dialect import Dialect
 from triptych.types import ChatOptions, Detail, MediaInfo, Message, Prompt
@@ -79,7 +79,9 @@ class Idefics3Processor(PlaceholderProcessor, SupportsPages):
         return [self.config.image_token_id]
 
     def page_prompt(self, media_info: MediaInfo) -> Prompt:
-        return self.prompt([Message("user", (media_info, INSTRUCTION))], ChatOptions())
+        crop = media_info.page.crop if media_info.page else None
+        instruction = FORMULA_INSTRUCTION if crop and crop.kind == "formula" else INSTRUCTION
+        return self.prompt([Message("user", (media_info, instruction))], ChatOptions())
 
     def placeholder(self, media_info: MediaInfo) -> str:
         rows, columns = media_info.grid
