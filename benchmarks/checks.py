@@ -14,6 +14,8 @@ def passes(check: dict[str, Any], markdown: str) -> bool:
     if check["type"] == "math":
         return _formula(check["math"]) in _formula(markdown)
     text = _plain(markdown)
+    if check["type"] in ("baseline", "no_text"):
+        return len(re.sub(r"!\[.*?\]\(.*?\)|\W", "", text)) <= check.get("max_length", 0)
     if check["type"] == "order":
         return 0 <= text.find(_plain(check["before"])) < text.rfind(_plain(check["after"]))
     if check["type"] not in ("present", "absent"):
