@@ -10,7 +10,7 @@ from cluster.scaling import Autoscaling, StageState, decide
 
 POLICY = "cluster.autoscaling:policy"
 # An ingress reports its `PendingCalls` for each deployment under this prefix and the deployment's name.
-EXPECTED = "expected:"
+PENDING_CALLS_PREFIX = "expected:"
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _stage_state(context: Any, budget: Budget, all_contexts: list[Any]) -> Stage
     if context.config.downscale_delay_s:
         rules = rules.model_copy(update={"hold_seconds": 0, "idle_seconds": 0})
     calls = sum(_reported(context, "calls"))
-    expected = sum(sum(_reported(other, EXPECTED + context.deployment_name)) for other in all_contexts)
+    expected = sum(sum(_reported(other, PENDING_CALLS_PREFIX + context.deployment_name)) for other in all_contexts)
     call_seconds = [seconds for seconds in _reported(context, "call_seconds") if seconds]
     pool, gpus, _ = budget.stages.get(context.deployment_name, ("", 0.0, 0))
     return StageState(

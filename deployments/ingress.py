@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from cluster.autoscaling import EXPECTED
+from cluster.autoscaling import PENDING_CALLS_PREFIX
 from deployments.api.app import create_app
 from deployments.api.batch_answers import answer
 from deployments.api.catalog import Catalog
@@ -77,5 +77,5 @@ class Ingress:
         for spec in self._specs:
             if spec.model:
                 # A replica that holds several stages may get one call for all of them, so their counts are not added.
-                stats[EXPECTED + spec.name] = max(map(self._models[spec.model].pending.count, spec.stages))
+                stats[PENDING_CALLS_PREFIX + spec.name] = max(map(self._models[spec.model].pending.count, spec.stages))
         return stats

@@ -23,8 +23,8 @@ class Meter:
         self._model = model
         self._stats = stats
         self._threads = threads
-        self._calls = 0
-        self._begun = 0  # calls since the last sample
+        self._active_calls = 0
+        self._calls_since_sample = 0
         self._recent_work = 0.0
         self._recent_calls = 0.0
         self._sampled_at = time.monotonic()
@@ -33,12 +33,12 @@ class Meter:
         self._published: dict[str, Counts] = {}
 
     async def __call__(self, send: Send, call: StageCall[Any, Any]) -> Replies:
-        """As middleware, it counts and times each call."""
+        """Counts and times a call on its way to the stage. The replica installs this as middleware."""
         start = time.monotonic()
         outcome = "done"
         awaits_first_token = isinstance(call, StreamCall) and call.precedes_first_token
-        self._calls += 1
-        self._begun += 1
+        self._active_calls += 1
+        self._calls_since_sample += 1
         try:
             async with aclosing(send(call)) as replies:
                 async for reply in replies:
@@ -50,7 +50,7 @@ class Meter:
             outcome = type(error).__name__
             raise
         finally:
-            self._calls -= 1
+            self._active_calls -= 1
             seconds = time.monotonic() - start
             metrics.record("stage_seconds", self._model, call.stage, seconds)
             log(f"{call.stage}: {outcome} in {seconds * 1000:.0f} ms")
@@ -61,18 +61,18 @@ class Meter:
         now = time.monotonic()
         total_work = sum(map(self._work, stages))
         work = total_work - self._sampled_work
-        decay = _RECENT_CALLS / (_RECENT_CALLS + self._begun)
+        decay = _RECENT_CALLS / (_RECENT_CALLS + self._calls_since_sample)
         self._recent_work = self._recent_work * decay + work
-        self._recent_calls = self._recent_calls * decay + self._begun
+        self._recent_calls = self._recent_calls * decay + self._calls_since_sample
         sample = {
             "load": work / max(now - self._sampled_at, 1e-3),
-            "calls": max(self._calls, min(self._begun, 1)),
+            "calls": max(self._active_calls, min(self._calls_since_sample, 1)),
             "queued_seconds": sum(map(self._queued, stages)),
             "call_seconds": self._recent_work / max(self._recent_calls, 1),
         }
         self._sampled_at = now
         self._sampled_work = total_work
-        self._begun = 0
+        self._calls_since_sample = 0
         return sample
 
     def publish(self) -> None:

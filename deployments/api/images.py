@@ -32,11 +32,11 @@ async def whole(
     catalog: Catalog, request: ImageRequest, inputs: ImageInputs, timing: Timing, background: bool = False
 ) -> dict[str, Any]:
     images = [image async for image in _generate(catalog, request, inputs, timing, background)]
-    data = [_image_fields(image) for image in sorted(images, key=lambda image: image.index)]
+    data = [_file_and_seed(image) for image in sorted(images, key=lambda image: image.index)]
     if request.response_format == "url":
         for item in data:
             item["url"] = f"data:image/{request.output_format};base64,{item.pop('b64_json')}"
-    return {"created": int(time.time()), "data": data, **_format_fields(images[0])}
+    return {"created": int(time.time()), "data": data, **_size_and_format(images[0])}
 
 
 async def _generate(
@@ -71,23 +71,23 @@ async def _events(
 ) -> AsyncGenerator[str, None]:
     try:
         while image:
-            data = {"index": image.index, "created_at": int(time.time()), "quality": "auto", **_format_fields(image)}
-            if image.preview is None:
+            data = {"index": image.index, "created_at": int(time.time()), "quality": "auto", **_size_and_format(image)}
+            if image.preview_index is None:
                 data |= {"type": f"{event_type}.completed"}
             else:
-                data |= {"type": f"{event_type}.partial_image", "partial_image_index": image.preview}
-            yield f"event: {data['type']}\n{event(data | _image_fields(image))}"
+                data |= {"type": f"{event_type}.partial_image", "partial_image_index": image.preview_index}
+            yield f"event: {data['type']}\n{event(data | _file_and_seed(image))}"
             image = await anext(rest, None)
     except Exception as error:
         yield failure_event(error)
 
 
-def _image_fields(image: GeneratedImage) -> dict[str, Any]:
+def _file_and_seed(image: GeneratedImage) -> dict[str, Any]:
     encoded = base64.b64encode(image.file).decode()
     return {"b64_json": encoded, "seed": image.params.seed + image.index, **image.params.reply_texts}
 
 
-def _format_fields(image: GeneratedImage) -> dict[str, Any]:
+def _size_and_format(image: GeneratedImage) -> dict[str, Any]:
     assert image.params.size
     size = "{}x{}".format(*image.params.size)
     return {"size": size, "output_format": image.params.format, "background": "opaque"}

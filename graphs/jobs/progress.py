@@ -44,6 +44,7 @@ class Progress:
             self._bar.stop()
 
     def add(self, row: Row, item_fraction: float) -> None:
+        """The bar counts inputs, so a page moves it by `item_fraction`, which is its share of its document."""
         now = time.monotonic()
         if not self._rows:
             self._first_row_at = now

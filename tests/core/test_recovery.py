@@ -177,7 +177,7 @@ async def test_images_start_again_from_their_seed_and_none_is_sent_twice():
     client = retrying(diffusion=SimpleNamespace(generate=generate))
     _, script = await client.store(Store(planned))
     call = RunColocated(Reason(ImageParams("", 7, n=2), script, []), None)
-    pictures = [(p.index, p.preview) async for p in client.stream(call)]
+    pictures = [(p.index, p.preview_index) async for p in client.stream(call)]
     assert pictures == [(0, 0), (0, None), (1, 0), (1, None)]
     assert runs == [(7, "plan 2"), (7, "plan 3")]
 

@@ -13,7 +13,7 @@ from ray.serve.autoscaling_policy import _apply_app_level_autoscaling_config
 from ray.serve.config import AutoscalingConfig, AutoscalingContext
 
 from cluster.affinity import Affinity
-from cluster.autoscaling import EXPECTED, Budget, policy
+from cluster.autoscaling import PENDING_CALLS_PREFIX, Budget, policy
 from cluster.pools import fits
 from cluster.scaling import Autoscaling, StageState, decide
 from triptych.engines.load_estimator import LoadEstimator
@@ -124,7 +124,7 @@ def under_serve(size, replicas, queued=(), expected=(), overridden=()):
     contexts = {}
     for name, count in (replicas | {"ingress": 1}).items():
         key, options = DeploymentID(name, "app"), {} if name in overridden else budget.options(has_policy=True)
-        metrics = {EXPECTED + each: {"r": 1} for each in expected} if name == "ingress" else {}
+        metrics = {PENDING_CALLS_PREFIX + each: {"r": 1} for each in expected} if name == "ingress" else {}
         state = (count, count, [], name in queued, name in queued, metrics, {}, int(name == "ingress"), 4, {})
         contexts[key] = AutoscalingContext(key, name, "app", *state, None, None, 0.0, AutoscalingConfig(**options))
     return {key.name: count for key, count in _apply_app_level_autoscaling_config(policy)(contexts)[0].items()}

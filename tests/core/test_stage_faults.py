@@ -48,7 +48,7 @@ class Doubler:
 
 async def denoise(stage, seed):
     results = [each async for each in stage.denoise(ImageParams("", size=(8, 8), previews=2), seed, None, None)]
-    assert [each.preview for each in results] == [0, 1, None]
+    assert [each.preview_index for each in results] == [0, 1, None]
     return int(to_tensor(results[-1].data))
 
 

@@ -204,7 +204,7 @@ async def test_hunyuan_draws_in_bfloat16_what_it_does_in_float32(hunyuan, saved_
 async def test_hunyuan_generates_the_nearest_trained_size_and_resizes_it(hunyuan, asked, trained):
     """At a sixteenth of the published scale, 1536x1024 comes from 1216x832, and 512x512 from 1024x1024."""
     ours, originals = [await hunyuan("base").generate(PROMPT, size=size, previews=1) for size in (asked, trained)]
-    assert [(picture.preview, picture.params.size) for picture in ours] == [(0, asked), (None, asked)]
+    assert [(picture.preview_index, picture.params.size) for picture in ours] == [(0, asked), (None, asked)]
     for picture, original in zip(ours, originals, strict=True):
         assert distance(opened(picture.file), opened(original.file).resize(asked, Image.Resampling.LANCZOS)) < 0.01
 

@@ -89,7 +89,7 @@ async def test_a_background_image_waits_for_a_live_one_and_is_unchanged(pipeline
 @pytest.mark.parametrize("kind", ["sd", "sdxl", "flux"])
 async def test_previews_come_in_order_and_change_nothing(pipeline, kind):
     pictures = await pipeline(kind).generate("a cat", size=SIZE, previews=3, num_inference_steps=8)
-    assert [picture.preview for picture in pictures] == [0, 1, 2, None]
+    assert [picture.preview_index for picture in pictures] == [0, 1, 2, None]
     assert pictures[-1].file == (await pipeline(kind).generate("a cat", size=SIZE, num_inference_steps=8))[0].file
 
 

@@ -70,7 +70,7 @@ class Diffusion(Generic[Conditions]):
                 if isinstance(result, TriptychError):
                     raise result
                 yield result
-                if result.preview is None:
+                if result.preview_index is None:
                     return
         finally:
             self._drop(image)
@@ -117,7 +117,7 @@ class Diffusion(Generic[Conditions]):
             for image, result in zip(batch, results, strict=True):
                 if result:
                     image.results.put_nowait(result)
-                    if isinstance(result, TriptychError) or result.preview is None:
+                    if isinstance(result, TriptychError) or result.preview_index is None:
                         self._drop(image)
 
     def _restart_in_halves(self, batch: list[_Image]) -> None:

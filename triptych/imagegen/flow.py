@@ -72,8 +72,8 @@ class RunColocated(StreamCall[ColocatedStages, GeneratedImage]):
                 return
             async with aclosing(send(self)) as images:
                 async for image in images:
-                    if (image.index, image.preview) not in delivered:
-                        delivered.add((image.index, image.preview))
+                    if (image.index, image.preview_index) not in delivered:
+                        delivered.add((image.index, image.preview_index))
                         yield image
 
         return attempt
@@ -96,8 +96,8 @@ async def _run_stages(
         with timing.stage("vae"):
             file = await client.call(DecodeLatents(params, latents))
         if file is not None:
-            ready.put_nowait(GeneratedImage(index, file, delivered_params, latents.preview, dict(timing.seconds)))
-        elif latents.preview is None:
+            ready.put_nowait(GeneratedImage(index, file, delivered_params, latents.preview_index, dict(timing.seconds)))
+        elif latents.preview_index is None:
             raise moderation_error()
 
     async def generate_one(index: int) -> None:
@@ -106,7 +106,7 @@ async def _run_stages(
             with timing.stage("diffusion"):
                 async with aclosing(client.stream(denoise)) as results:
                     async for latents in results:
-                        if latents.preview is not None:
+                        if latents.preview_index is not None:
                             await deliver(index, latents)
             await deliver(index, latents)
         except Exception as error:
@@ -119,7 +119,7 @@ async def _run_stages(
             item = await ready.get()
             if isinstance(item, Exception):
                 raise item
-            if item.preview is None:
+            if item.preview_index is None:
                 unfinished -= 1
             yield item
     finally:

@@ -63,10 +63,10 @@ class SourceImages:
 
 @dataclass(frozen=True)
 class Latents:
-    """An image's final latents. If `preview` has an index, they are an earlier step's prediction of those."""
+    """An image's final latents. With a `preview_index`, they are an earlier step's prediction of those."""
 
     data: Embeddings
-    preview: int | None = None
+    preview_index: int | None = None
 
 
 @dataclass(frozen=True)
@@ -76,5 +76,5 @@ class GeneratedImage:
     index: int
     file: bytes
     params: ImageParams
-    preview: int | None = None
+    preview_index: int | None = None
     seconds: dict[str, float] = field(default_factory=dict)

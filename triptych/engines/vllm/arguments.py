@@ -11,6 +11,8 @@ from triptych.models.mrope.processor import MRopeProcessor
 from triptych.models.processor import Processor
 from triptych.runtime.devices.device import cpu_cache_tokens, cpu_has_bfloat16
 
+# Each slot reserves GPU memory. vLLM swaps further adapters in from the host.
+_MAX_GPU_LORA_SLOTS = 4
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # vLLM keeps one block of its cache for padding, and rounds down to whole blocks, of up to 128 tokens.
 _SPARE_TOKENS = 255
@@ -97,8 +99,10 @@ def _lora(processor: Processor, on_gpu: bool, dtype: str) -> dict[str, Any]:
         raise LoadError("on a GPU, vLLM runs adapters only in 16-bit dtypes, and the decoder's is float32")
     if max(ranks) > _LORA_RANKS[-1]:
         raise LoadError(f"an adapter has rank {max(ranks)}, and vLLM takes up to {_LORA_RANKS[-1]}")
-    # vLLM 0.32's CPU kernels give requests without an adapter the one in the last slot, so that slot stays empty.
-    slots = processor.model.settings.decoder.vllm.get("max_loras", min(len(ranks), 4) if on_gpu else len(ranks) + 1)
+    # On a CPU, vLLM 0.32 wrongly applies its last slot's adapter to requests that have none. A spare slot, which stays
+    # empty, makes that harmless.
+    default_slots = min(len(ranks), _MAX_GPU_LORA_SLOTS) if on_gpu else len(ranks) + 1
+    slots = processor.model.settings.decoder.vllm.get("max_loras", default_slots)
     return {
         "enable_lora": True,
         "max_lora_rank": next(rank for rank in _LORA_RANKS if rank >= max(ranks)),
