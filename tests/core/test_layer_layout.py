@@ -236,3 +236,51 @@ def test_wherever_numbers_stand_each_is_in_the_markdown_once(numbers, chance):
     rules += [line(55 + 100 * x, 740, 55 + 100 * x, 130) for x in chance.sample(range(6), chance.randrange(5))]
     found = re.findall(r"\d{4,}", markdown(pdf(["".join(rules + pieces)])))
     assert sorted(map(int, found)) == sorted(numbers.values())
+
+
+@pytest.mark.parametrize(
+    "row",
+    [("Invoice 10021 of 02.03.2024", "Page 1 of 1"), ("Carried forward 7,431.18", "Page 2"), ("Total USD", "950")],
+    ids=["a number and a date", "an amount", "a total"],
+)
+@pytest.mark.parametrize("y", [800, 40])
+def test_a_value_beside_the_page_number_stays_in_the_text(row, y):
+    data = pdf([BODY, at(60, y, row[0], 9) + at(480, y, row[1], 9) + BODY])
+    assert (" ".join(row) if row[1].isdigit() else row[0]) in markdown(data, 1)
+
+
+def test_a_minus_sign_is_no_bullet():
+    html = MarkdownIt().render(markdown(pdf([at(60, 700, "- 1,250.00") + at(60, 660, "+ 5 degrees") + BODY])))
+    assert html.startswith("<p>- 1,250.00</p>\n<p>+ 5 degrees</p>")
+
+
+def test_struck_out_text_and_drawn_check_boxes_keep_their_meaning():
+    boxes = "60 659 10 10 re S 140 659 10 10 re S 142 661 m 148 667 l 148 661 m 142 667 l S "
+    content = (
+        at(60, 700, "Price 49.99 29.99")
+        + line(90.5, 703.5, 121, 703.5)
+        + boxes
+        + at(75, 660, "Yes")
+        + at(155, 660, "No")
+    )
+    assert markdown(pdf([content + BODY])).startswith("Price ~~49.99~~ 29.99\n\n[ ] Yes [x] No\n\n")
+
+
+def test_contents_with_leaders_keep_their_lines():
+    entries = [f"{title} {'.' * 60} {page}" for title, page in (("Boats", 1), ("Fares", 15))]
+    assert markdown(pdf([text(entries) + " " + BODY])).startswith("Boats … 1\n\nFares … 15\n\n")
+
+
+def test_a_spreadsheets_numbers_stand_under_their_headings():
+    rows = [("Rope", "1234567.89", "ok"), ("Pens", "12", "late"), ("Ink", "7", "ok"), ("Tar", "", "none left")]
+    content = at(60, 700, "Item") + at(150, 700, "Cost") + at(224, 700, "Note")
+    for n, (item, cost, note) in enumerate(rows, start=1):
+        width = 6.672 * sum(map(str.isdigit, cost)) + 3.336 * cost.count(".")
+        content += at(60, 700 - 14 * n, item) + at(221 - width, 700 - 14 * n, cost) + at(224, 700 - 14 * n, note)
+    assert markdown(pdf([content])).splitlines()[2:] == [f"| {' | '.join(row)} |" for row in rows]
+
+
+def test_letters_that_are_drawn_as_shapes_go_to_the_model():
+    shapes = "".join(f"{x} 700 m {x + 3} {709 - x % 3} l {x + 6} 700 l S " for x in range(100, 164, 8))
+    data = pdf([at(60, 700, "Total:") + shapes + BODY])
+    assert ([crop.kind for crop in plan(data).crops.values()], read(data)["status"]) == (["text"], "incomplete")

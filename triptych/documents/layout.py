@@ -39,7 +39,8 @@ def lay_out(index: int, plan: PagePlan, readings: Sequence[Reading], dialect: Di
         for position, block in enumerate(plan.blocks):
             blocks += reconcile(block, by_crop.get(plan.crops[position], [])) if position in plan.crops else [block]
         blocks = _without_second_readings(blocks)
-        unread = []
+        pictures = [crop.box for position, crop in plan.crops.items() if plan.blocks[position].label == "picture"]
+        unread = pictures if mode == "text" else []
     unread += [block.box for block in blocks if block.source == "text_layer" and UNKNOWN in block.all_text]
     blocks = [block for block in blocks if block.source == "model" or not _is_mostly_unknown(block)]
 

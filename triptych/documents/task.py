@@ -23,8 +23,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# The model's mean probability for the words that it wrote. Above the first, the page was upright. Below the second,
-# it was not.
+# The model's mean probability for the words that it wrote. A confident reading ends the search for the page's rotation.
+# A plausible one is kept if no other is confident.
 _CONFIDENT = 0.9
 _PLAUSIBLE = 0.7
 

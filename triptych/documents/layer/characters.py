@@ -6,6 +6,7 @@ import unicodedata
 import numpy as np
 
 from triptych.documents.layer.glyphs import Glyphs, TextObject
+from triptych.documents.layer.shaped_scripts import is_shaped
 from triptych.text.page import UNKNOWN
 
 RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
@@ -80,7 +81,9 @@ def glyph_texts(glyphs: Glyphs, objects: list[TextObject], unsound: np.ndarray) 
             # Ligatures, Arabic's positional forms, and the radicals that stand in for Chinese characters.
             texts[index] = unicodedata.normalize("NFKC", texts[index])
     _join_right_to_left_ligatures(glyphs, texts)
-    for index in np.flatnonzero(unusual & ~glyphs.in_ligature).tolist():
+    for index in np.flatnonzero(np.isin(glyphs.code, (ord("/"), 0x338))).tolist():
+        _negate(glyphs, texts, index)
+    for index in np.flatnonzero(unusual & ~glyphs.in_ligature & ~is_shaped(glyphs.code)).tolist():
         if texts[index] in _ACCENTS or (texts[index] and unicodedata.category(texts[index][0]) == "Mn"):
             _attach_accent(glyphs, texts, index)
     return texts
@@ -98,6 +101,18 @@ def _join_surrogates(texts: list[str], index: int) -> None:
         texts[index : index + 2] = [pair, ""]
     else:
         texts[index] = UNKNOWN
+
+
+def _negate(glyphs: Glyphs, texts: list[str], index: int) -> None:
+    """TeX draws a sign such as "not equal" as a slash over another."""
+    centre = (glyphs.ink[index, 0] + glyphs.ink[index, 2]) / 2
+    for other in (index + 1, index - 1):
+        if 0 <= other < len(texts) and glyphs.ink[other, 0] < centre < glyphs.ink[other, 2]:
+            negated = unicodedata.normalize("NFC", f"{texts[other]}\u0338")
+            if texts[other] and len(negated) == 1:
+                texts[other] = negated
+                texts[index] = ""
+                return
 
 
 def _attach_accent(glyphs: Glyphs, texts: list[str], index: int) -> None:

@@ -16,6 +16,7 @@ from triptych.documents.layer.parts import Part
 
 _MIN_GUTTER = 0.62 * EM
 _MAX_DEPTH = 12
+_MANY_PARTS = 500
 
 # The parts that stand beside each other, with no blank band between them across the page.
 _Strip = list[Part]
@@ -39,6 +40,10 @@ def single_columns(parts: Sequence[Part], rules: Sequence[Rect], depth: int = 0)
     """Groups of parts in reading order. Each group is read from top to bottom."""
     strips = _strips(parts)
     gutters = _gutters(strips, rules) if depth < _MAX_DEPTH else []
+    if len(parts) > _MANY_PARTS:
+        # A sheet of numbers has a gap after each column, and testing them all would take minutes.
+        long = [line.box for line in _lines(parts) if line.is_long]
+        gutters = [each for each in gutters if sum(abs(box.right - each.left) < 3 * EM for box in long) > 2][:20]
     found = [each for gutter in gutters for each in _between_columns(gutter, strips)]
     if not found:
         return [list(parts)] if parts else []

@@ -1,39 +1,23 @@
 """Finds a page's pictures and drawings, with their labels, and tells which hold text that the layer lacks."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
 from triptych.documents.layer.geometry import EM, Rect, clusters, union
-from triptych.documents.layer.glyphs import Font
 from triptych.documents.layer.graphics import Graphics
 from triptych.documents.layer.lines import Line
 from triptych.documents.layer.parts import Figure, Table
 from triptych.documents.layer.tables import CAPTION
 from triptych.documents.layer.visibility import Renderings
-from triptych.documents.layer.words import Word
 from triptych.media.pages.ink import find_drawn_text
 
 _MIN_SIDE = 2 * EM
 # Graphics behind more text than this share of their area are a background.
 _MAX_TEXT_SHARE = 0.13
 _MAX_GRAPHICS = 20_000
-
-
-def drawn_bullets(words: Sequence[Word], graphics: Graphics) -> list[Word]:
-    """Browsers draw a list's bullets as shapes. This takes them out of `graphics`, and gives them as words."""
-    dots = [s for s in graphics.shapes + graphics.fills if 1.5 < s.width < 0.8 * EM and 0.8 < s.height / s.width < 1.25]
-    bullets = []
-    for dot in dots if len(dots) < 200 else ():
-        beside = [word for word in words if 0.1 < (word.baseline - dot.y) / word.size < 0.6]
-        first = min((w for w in beside if w.box.right > dot.left - EM), key=lambda word: word.box.left, default=None)
-        if first and 0 < first.box.left - dot.right < 2 * first.size and dot.width < 0.55 * first.size:
-            bullets.append(Word("•", dot, first.baseline, first.size, Font(), first.order, tag=first.tag))
-    used = {bullet.box for bullet in bullets}
-    graphics.shapes = [shape for shape in graphics.shapes if shape not in used]
-    graphics.fills = [fill for fill in graphics.fills if fill not in used]
-    return bullets
 
 
 def find_figures(
@@ -58,6 +42,8 @@ def find_figures(
     bars = [bar for bar in bars if not is_in_table(bar) and bar.area < 0.3 * page.area]
     rules = [rule for rule in graphics.horizontal + graphics.vertical if not is_in_table(rule)]
 
+    rules += _axes(bars)
+
     figures = []
     rects = [*seeds, *bars, *rules] if seeds or bars else []
     for indices in clusters(rects, 0.6 * EM):
@@ -76,7 +62,17 @@ def find_figures(
             if (figure := _figure(box, members, graphics, renderings)) and not is_background(box):
                 figures.append(figure)
     for image in backgrounds:
-        if image in graphics.images and (drawn_text := _drawn_text(image, renderings)):
+        if image not in graphics.images:
+            continue
+        drawn_text = _drawn_text(image, renderings)
+        # A scan with a stamp on it may lie on its side, and is read whole.
+        if (
+            image.area > 0.6 * page.area
+            and len(text) < 6
+            and (drawn_text or _drawn_text(image, renderings, rotated=True))
+        ):
+            drawn_text = image
+        if drawn_text:
             figures.append(Figure(drawn_text, drawn_text=drawn_text, is_lettering=True))
     for figure in figures:
         if not figure.is_lettering:
@@ -86,26 +82,57 @@ def find_figures(
     return figures, lines
 
 
+def is_lettering(box: Rect, renderings: Renderings) -> bool:
+    """Whether the background has a word or a line there: strokes as dense as letters, on a plain colour."""
+    pixels = renderings.crop_background(box.padded(0.5, 0.5))
+    if min(pixels.shape[:2]) < 7 or not 0.9 < box.width / box.height < 150 or box.height > 9 * EM:
+        return False
+    around = renderings.crop_background(box.padded(2, 2)).astype(np.int16)
+    paper = np.median(np.concatenate([around[0], around[-1]]), 0)
+    ink = np.abs(pixels - paper).max(2) > 60
+    strokes = (ink[:, 1:] & ~ink[:, :-1]).sum(1)[len(ink) // 4 : -len(ink) // 4].mean()
+    is_clear = (np.abs(np.concatenate([around[0], around[-1]]) - paper).max(1) < 30).mean() > 0.9
+    return bool(is_clear and 0.08 < ink.mean() < 0.65 and strokes >= max(1.1 * box.width / box.height, 2.5))
+
+
+def _axes(bars: list[Rect]) -> list[Rect]:
+    """A line along the common edge of three or more bars, for a chart that draws none."""
+    aligned: defaultdict[tuple[str, int, int], list[Rect]] = defaultdict(list)
+    for bar in bars:
+        aligned["bottom", round(bar.bottom), round(bar.width)].append(bar)
+        aligned["left", round(bar.left), round(bar.height)].append(bar)
+    axes = []
+    for (edge, _, _), group in aligned.items():
+        box = union(group)
+        if len({round(bar.area) for bar in group}) >= 3 and sum(bar.area for bar in group) > 0.2 * box.area:
+            axes.append(box._replace(top=box.bottom) if edge == "bottom" else box._replace(right=box.left))
+    return axes
+
+
 def _figure(box: Rect, seeds: list[Rect], graphics: Graphics, renderings: Renderings) -> Figure | None:
     has_image = any(seed in graphics.images for seed in seeds[:500])
-    small = sum(seed.height < 3 * EM for seed in seeds)
-    drawn_text = (
-        _drawn_text(box, renderings) if box.width > _MIN_SIDE and (has_image or small or len(seeds) < 4) else None
-    )
     is_low = box.height < _MIN_SIDE
-    if drawn_text and (is_low or (not has_image and small == len(seeds) and drawn_text.area > 0.7 * box.area)):
-        return Figure(box, drawn_text=drawn_text, is_lettering=True)
-    return None if is_low or box.width < _MIN_SIDE else Figure(box, drawn_text=drawn_text)
+    # A row of stars or dots has shapes of one size.
+    are_alike = len(seeds) > 1 and len({(round(seed.width, 1), round(seed.height, 1)) for seed in seeds}) == 1
+    if seeds and (is_low or not has_image) and not are_alike and is_lettering(box, renderings):
+        return Figure(box, drawn_text=box.padded(3, 2), is_lettering=True)
+    if is_low or box.width < _MIN_SIDE:
+        return None
+    small = sum(seed.height < 3 * EM for seed in seeds)
+    drawn_text = _drawn_text(box, renderings) if has_image or small or len(seeds) < 4 else None
+    is_text = drawn_text is not None and not has_image and small == len(seeds) and drawn_text.area > 0.7 * box.area
+    return Figure(box, drawn_text=drawn_text, is_lettering=is_text)
 
 
-def _drawn_text(box: Rect, renderings: Renderings) -> Rect | None:
+def _drawn_text(box: Rect, renderings: Renderings, rotated: bool = False) -> Rect | None:
+    """Where in the box the background has text. With `rotated`, the text runs down it."""
     box = box.padded(3, 3).clipped(renderings.page)
     pixels = renderings.crop_background(box)
     if not pixels.size:
         return None
-    found = find_drawn_text(Image.fromarray(np.ascontiguousarray(pixels)))
-    if not found:
-        return None
+    found = find_drawn_text(Image.fromarray(np.ascontiguousarray(np.rot90(pixels, int(rotated)))))
+    if not found or rotated:
+        return box if found else None
     left, top, right, bottom = union(Rect(*each) for each in found)
     x = box.left + np.array([left, right]) * box.width
     y = box.top + np.array([top, bottom]) * box.height

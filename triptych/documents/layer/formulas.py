@@ -148,7 +148,11 @@ def _root(bar: Rect, near: list[Word]) -> tuple[list[Word], Word] | None:
         return None
     main = max(inside, key=lambda word: word.size)
     parts = [signs[0], *inside]
-    return parts, _stacked(parts, rf"\sqrt{{{to_latex(inside)}}}", main.baseline, main.size)
+    # Punctuation after the root may be one word with what is under it.
+    last = max(inside, key=lambda word: word.box.right)
+    after = last.text[-1] if last.box.right > bar.right + 1.5 and last.text[-1] in ".,;:)" else ""
+    radicand = [replace(word, text=word.text[:-1]) if word is last and after else word for word in inside]
+    return parts, _stacked(parts, rf"\sqrt{{{to_latex(radicand)}}}{after}", main.baseline, main.size)
 
 
 def _fraction(bar: Rect, near: list[Word]) -> tuple[list[Word], Word] | None:

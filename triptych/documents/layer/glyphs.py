@@ -12,6 +12,10 @@ import pypdfium2.raw as raw
 
 from triptych.documents.layer.geometry import EM, Frame
 
+# A space that PDFium has guessed from a gap, and one that is a character in the PDF.
+GUESSED_SPACE = 1
+WRITTEN_SPACE = 2
+
 _BOLD = re.compile(r"(?i)bold|black|heavy|demi|-medi$|-mediital|^(cm|sf|ec)(ss)?b[xi\d]|sfsx|cmmib|\.b$")
 _ITALIC = re.compile(r"(?i)ital|oblique|-it$|^(cm|sf|ec)(ti|mi|sl)|\.i$")
 _MONOSPACE = re.compile(r"(?i)mono(?!type)|monl|courier|consol|menlo|monaco|typewriter|^(cm|sf|ec|tx)tt|code")
@@ -59,7 +63,7 @@ class Glyphs:
     # Indices into the page's text objects, and into its fonts.
     object: np.ndarray
     font: np.ndarray
-    # 2 if the PDF has a space before the glyph, 1 if PDFium has guessed one, and otherwise 0.
+    # WRITTEN_SPACE, GUESSED_SPACE or 0.
     space_before: np.ndarray
     # The PDF has a space after it.
     space_after: np.ndarray
@@ -133,7 +137,7 @@ def read_glyphs(text_page: Any) -> tuple[Glyphs, list[TextObject]]:
     font = np.array([font_numbers[id(each.font)] for each in objects], int)[object_index]
     size = _true_sizes(np.array([each.size for each in objects])[object_index], ink, font)
 
-    space_kind = np.where(generated, codes == 32, 2) * is_space
+    space_kind = np.where(generated, (codes == 32) * GUESSED_SPACE, WRITTEN_SPACE) * is_space
     space_before = np.where(rows > 0, space_kind[rows - 1], 0)
     previous = np.roll(ink, 1, 0)
     repeats = (ink == previous).all(1) & (np.arange(len(ink)) > 0)
@@ -149,7 +153,7 @@ def read_glyphs(text_page: Any) -> tuple[Glyphs, list[TextObject]]:
         object=object_index,
         font=font,
         space_before=space_before,
-        space_after=np.append(space_kind, 0)[rows + 1] == 2,
+        space_after=np.append(space_kind, 0)[rows + 1] == WRITTEN_SPACE,
         unmapped=unmapped[rows],
         in_ligature=repeats | np.roll(repeats, -1),
         upright=np.ones(len(rows), bool),

@@ -22,13 +22,14 @@ _MAX_PARSED_PATHS = 4000
 
 @dataclass
 class Graphics:
-    """A rule's rectangle has no thickness."""
+    """A rule's rectangle has no thickness. `squares` lists again the paths that could be bullets or check boxes."""
 
     horizontal: list[Rect] = field(default_factory=list)
     vertical: list[Rect] = field(default_factory=list)
     fills: list[Rect] = field(default_factory=list)
     shapes: list[Rect] = field(default_factory=list)
     images: list[Rect] = field(default_factory=list)
+    squares: list[Rect] = field(default_factory=list)
 
     def add_rule(self, rect: Rect) -> None:
         if rect.width >= rect.height:
@@ -70,6 +71,8 @@ def read_graphics(objects: list[PageObject], frame: Frame, renderings: Rendering
     for number, (each, bounds) in enumerate(zip(drawn, _bounds(drawn, frame), strict=True)):
         if not bounds.touches(page):
             continue
+        if 1.5 < bounds.width < 1.9 * EM and 0.8 < bounds.height / bounds.width < 1.25:
+            graphics.squares.append(bounds)
         if each.type != raw.FPDF_PAGEOBJ_PATH:
             visible = _clip(each, frame, bounds.clipped(page))
             if visible.area:
@@ -89,6 +92,7 @@ def read_graphics(objects: list[PageObject], frame: Frame, renderings: Rendering
         fills=_shown(graphics.fills, renderings, 2, 2),
         shapes=_shown(graphics.shapes, renderings, 1, 1),
         images=_shown([image for image in graphics.images if not _is_rule(image)], renderings, 2, 2),
+        squares=graphics.squares,
     )
 
 

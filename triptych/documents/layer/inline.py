@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 from triptych.documents.layer.characters import RIGHT_TO_LEFT, UNSPACED
 from triptych.documents.layer.formulas import is_variable, math_runs
 from triptych.documents.layer.latex import to_latex
-from triptych.documents.layer.lines import NUMBERING, Line
+from triptych.documents.layer.lines import LEADER, NUMBERING, Line
 from triptych.documents.layer.words import SPACE, Word
 from triptych.text.markdown import MATH, escape
 from triptych.text.page import UNKNOWN
@@ -27,7 +27,7 @@ _MIRRORED = str.maketrans("()[]{}<>«»", ")(][}{><»«")
 
 @dataclass(frozen=True)
 class _Span:
-    """`style` is empty, `sup`, `sub` or `math`."""
+    """`style` is empty, `sup`, `sub`, `del` or `math`."""
 
     text: str
     style: str = ""
@@ -54,17 +54,23 @@ class InlineWriter:
         out = ""
         for link, group in groupby(spans, lambda span: span.link):
             text = "".join(_markdown(span, has_math, bool(link)) for span in group)
-            if link and text.strip() and not link.rstrip("/").endswith(text.replace("\\", "").strip().rstrip("/")):
+            is_address = "." in text and link.rstrip("/").endswith(text.replace("\\", "").strip().rstrip("/"))
+            if link and text.strip() and not is_address:
                 # An exclamation mark before the bracket would make an image of the link.
                 out = re.sub(r"!$", r"\\!", out) + f"[{text}]({link})"
             else:
                 out += text
-        return out
+        return re.sub(r"(?m)^(?=[-+] )", r"\\", out)
 
     def cell_text(self, lines: Sequence[Line]) -> str:
-        """It is plain, apart from LaTeX."""
+        """It is plain, apart from LaTeX. Struck-out text gets Unicode's combining stroke."""
         marks = {"sup": "$^{{{}}}$", "sub": "$_{{{}}}$", "math": "${}$", "": "{}"}
-        return "".join(marks[span.style].format(span.text) for span in self._spans(lines, None))
+        return "".join(
+            "".join(f"{each}\u0336" for each in span.text)
+            if span.style == "del"
+            else marks[span.style].format(span.text)
+            for span in self._spans(lines, None)
+        )
 
     def _spans(self, lines: Sequence[Line], right_edge: float | None) -> list[_Span]:
         spans = _line_spans(lines[0])
@@ -84,8 +90,7 @@ class InlineWriter:
                 link = last.link if last.link == following[0].link else ""
                 spans.append(_Span("\n" if is_cut_short else " ", link=link))
             spans += following
-        grouped = groupby(spans, lambda span: (span.style, span.link))
-        return [_Span("".join(span.text for span in group), *key) for key, group in grouped]
+        return _merged(spans)
 
     def _separator(self, before: str, after: str) -> str | None:
         """What goes between two lines. None means that the first line's hyphen goes too."""
@@ -140,6 +145,8 @@ def _markdown(span: _Span, has_math: bool, is_link: bool) -> str:
         text = escape(span.text)
     if is_link:
         text = re.sub(r"(?<!\\)[\[\]]", r"\\\g<0>", text)
+    if span.style == "del":
+        return f"~~{text}~~"
     return f"<{span.style}>{text}</{span.style}>" if span.style else text
 
 
@@ -153,7 +160,8 @@ def _line_spans(line: Line) -> list[_Span]:
         run = formulas.get(index, range(index, index + 1))
         words = [word for token in line.tokens[run.start : run.stop] for word in token]
         if index:
-            spans.append(_Span(" ", link=spans[-1].link if spans[-1].link == words[0].link else ""))
+            style = "del" if spans[-1].style == "del" and words[0].is_struck_out else ""
+            spans.append(_Span(" ", style, spans[-1].link if spans[-1].link == words[0].link else ""))
         is_numbering = not index and len(run) > 1 and NUMBERING.fullmatch(line.text.split()[0])
         if index in formulas and is_numbering:
             formulas[1] = run[1:]
@@ -162,9 +170,13 @@ def _line_spans(line: Line) -> list[_Span]:
             spans += [_Span(latex, "math"), _Span(punctuation)] if punctuation else [_Span(latex, "math")]
             index = run.stop
             continue
-        spans += [_Span(word.text, _script(word, line), word.link) for word in _without_unknown_marks(line, index)]
+        spans += [_Span(word.text, _style(word, line), word.link) for word in _without_unknown_marks(line, index)]
         index += 1
     # The text of a line's last word must be in one span, for the test of a hyphen.
+    return [replace(span, text=LEADER.sub(" … ", span.text)) for span in _merged(spans)]
+
+
+def _merged(spans: list[_Span]) -> list[_Span]:
     grouped = groupby(spans, lambda span: (span.style, span.link))
     return [_Span("".join(span.text for span in group), *key) for key, group in grouped]
 
@@ -172,12 +184,9 @@ def _line_spans(line: Line) -> list[_Span]:
 def _without_unknown_marks(line: Line, index: int) -> list[Word]:
     """A token's words, without a footnote mark at its end whose character is unknown. A model would skip it too."""
     token = line.tokens[index]
-    return [
-        word
-        for position, word in enumerate(token)
-        if not (position and word.text == UNKNOWN and _script(word, line) == "sup")
-        or any(each.text[0].isalnum() for each in token[position + 1 :])
-    ]
+    last_alnum = max((position for position, word in enumerate(token) if word.text[0].isalnum()), default=0)
+    ending = [word for word in token[last_alnum + 1 :] if not (word.text == UNKNOWN and _style(word, line) == "sup")]
+    return token[: last_alnum + 1] + ending
 
 
 def _needs_latex(words: list[Word], line: Line) -> bool:
@@ -186,7 +195,9 @@ def _needs_latex(words: list[Word], line: Line) -> bool:
     return any(word.latex or (line.is_script(word) and (has_base or is_variable(word))) for word in words)
 
 
-def _script(word: Word, line: Line) -> str:
+def _style(word: Word, line: Line) -> str:
+    if word.is_struck_out:
+        return "del"
     if not line.is_script(word) or word.text in "®™©•" or re.search(r"[^\W\d]{5}", word.text):
         return ""
     return "sup" if word.baseline < line.baseline else "sub"
@@ -207,7 +218,10 @@ def _logical_order(line: Line) -> str:
         for piece in pieces
     )
     if line.is_right_to_left:
-        forward = [match.span() for match in re.finditer(r"L(?:[^R]*[LD])?|D+(?:[.,:/-]D+)*%?", kinds)]
+        forward = [
+            match.span()
+            for match in re.finditer(r"L(?:[^R]*[LD])?|\+D[D -]*D|(?<![^ ])-D[D.,]*|D+(?:[.,:/-]D+)*%?", kinds)
+        ]
         return _reversed(pieces, forward)
     out = ""
     done = 0

@@ -10,6 +10,7 @@ from triptych.documents.layer.geometry import EM, Rect, union
 from triptych.documents.layer.words import SPACE, Word
 
 BULLET = re.compile("[•◦▪▫■□●○‣∙·⁃▸►▶➢➤✓✔◆◇★*∗–—-]")  # noqa: RUF001
+LEADER = re.compile(r" ?(?:[.·…] ?){6,}")
 NUMBERING = re.compile(r"\(?(\d{1,3}|[a-zA-Z]|[ivx]{2,5}|[IVX]{2,5})[.)]|\[\d{1,3}\]")
 NUMBER = re.compile(r"[^\w\s]{0,3}\s?(?:[A-Z]{3}\s?)?[-−+(]?\d[\d\s.,'’:/½¼¾⅓-⅞-]*\s?[^\W\d]{0,3}[^\w\s]{0,3}")  # noqa: RUF001
 
@@ -41,7 +42,7 @@ class Line:
         right = self.words[0].box.right
         for word in self.words[1:]:
             gap = (word.box.left - right) / self.size
-            if gap > SPACE or (word.spaced and gap > -0.2):
+            if gap > SPACE or (word.has_leading_space and gap > -0.2):
                 tokens.append([])
             tokens[-1].append(word)
             right = max(right, word.box.right)

@@ -11,30 +11,41 @@ _TOP_BAND = 0.14
 _BOTTOM_BAND = 0.18
 _BARE_NUMBER = re.compile(r"[-\u2013\u2014(\[ ]*(\d{1,3}|[ivx]{1,5})[-\u2013\u2014)\] ]*")
 _PAGE_NUMBER = re.compile(
-    r"(?i)\b(page|p\.|seite|página|pagina|slide)\s*\d{1,4}\b|^\d{1,3} ?(/|of) ?\d{1,3}$"
-    r"|^\d{1,3} ?[|·•] |[|·•] ?\d{1,3}$"
+    r"(?i)^(page|p\.|seite|página|pagina|slide) ?\d{1,4}\b"
+    r"|\b(page|seite|página|pagina|slide) ?\d{1,4}( ?\S{1,3} ?\d+)?$"
+    r"|^\d{1,3} ?(/|of) ?\d{1,3}$|^\d{1,3} ?[|·•] |[|·•] ?\d{1,3}$"
 )
-# An invoice's number or a date.
-_VALUE = re.compile(r"\d{3}|\d[./-]\d")
+_AMOUNT = re.compile(r"\d[.,]\d\d(?![\d.])|[$€£¥₹]")
+# A date, or a number that is neither a year nor a page's.
+_VALUE = re.compile(r"\d[./-]\d{1,2}[./-]\d|\b(?!(19|20)\d\d\b)\d{4,}\b")
+_LABEL = re.compile(r"([:#$€£]|\b[A-Z]{3}|\b(?i:no|nr|number|total|subtotal|sum|due|amount|balance|paid|forward)\.?)$")
 
 
 def find_margins(
     lines: Sequence[Line], page: Rect, is_first_page: bool, is_on_other_page: Callable[[str], bool]
 ) -> tuple[list[Line], list[Line]]:
-    """The header's lines and the footer's. A row is one if it has the page's number, or stands on a nearby page too."""
+    """The header's lines and the footer's.
+
+    A row is one if it has the page's number, or is outside the tags. A line is one if a nearby page has it too. But an
+    amount is never left out, and another value only if an earlier page has given it.
+    """
     rows = rows_of(line for line in lines if line.words[0].upright)
+    is_tagged = any(line.words[0].tag for line in lines)
     margins = []
     for is_top in (True, False):
-        outer = _outer_rows(rows if is_top else rows[::-1], page, is_top)
         found = []
-        for row in outer:
-            has_number = any(_is_page_number(line, row) for line in row)
-            is_artifact = any(line.words[0].tag for line in lines) and not any(line.words[0].tag for line in row)
+        for row in _outer_rows(rows if is_top else rows[::-1], page, is_top):
+            numbers = [line for line in row if _is_page_number(line, row)]
+            is_marked = numbers or (is_tagged and not any(line.words[0].tag for line in row))
             for line in row:
-                # A value in the first page's header may stand nowhere else.
-                is_kept = is_first_page and _VALUE.search(line.text) and not _is_page_number(line, row)
-                is_marked = (has_number or is_artifact) and not (is_kept and is_top)
-                if is_marked or (not is_kept and is_on_other_page(line.text)):
+                if _AMOUNT.search(line.text):
+                    continue
+                is_new_heading = is_top and is_first_page and line not in numbers and re.search(r"\d{3}", line.text)
+                if _VALUE.search(line.text) or is_new_heading:
+                    is_margin = not is_first_page and is_on_other_page(line.text)
+                else:
+                    is_margin = bool(is_marked) or is_on_other_page(line.text)
+                if is_margin:
                     found.append(line)
         margins.append(found)
     return margins[0], margins[1]
@@ -60,5 +71,5 @@ def _is_page_number(line: Line, row: list[Line]) -> bool:
     if _PAGE_NUMBER.search(line.text):
         return len(line.text) < 90
     before = row[: row.index(line)]
-    is_value = before and re.search(r"(?i)(:|#|\b(no|nr|number|total|sum)\b\.?)$", before[-1].text)
+    is_value = before and _LABEL.search(before[-1].text)
     return bool(_BARE_NUMBER.fullmatch(line.text)) and not is_value and sum(each.is_number for each in row) <= 1

@@ -13,21 +13,23 @@ from triptych.documents.layer.annotations import Annotations, read_annotations
 from triptych.documents.layer.blocks import BlockWriter
 from triptych.documents.layer.characters import glyph_texts
 from triptych.documents.layer.columns import single_columns
-from triptych.documents.layer.figures import drawn_bullets, find_figures
+from triptych.documents.layer.figures import find_figures, is_lettering
 from triptych.documents.layer.font_check import unsound_glyphs
 from triptych.documents.layer.formulas import stack_formulas, stack_matrices
 from triptych.documents.layer.geometry import EM, Frame, Rect, clusters, union
-from triptych.documents.layer.glyphs import Font, read_glyphs, upright_frame
+from triptych.documents.layer.glyphs import Font, Glyphs, read_glyphs, upright_frame
 from triptych.documents.layer.graphics import Graphics, page_objects, read_graphics
 from triptych.documents.layer.inline import InlineWriter
 from triptych.documents.layer.lines import Line, build_lines
 from triptych.documents.layer.margins import find_margins
+from triptych.documents.layer.marks import drawn_marks
 from triptych.documents.layer.paragraphs import BodyStyle, Paragraph, find_paragraphs
 from triptych.documents.layer.parts import Figure, Part, Table
+from triptych.documents.layer.shaped_scripts import mend_clusters
 from triptych.documents.layer.tables import aligned_tables, ruled_tables, tagged_tables
 from triptych.documents.layer.tags import read_tags
 from triptych.documents.layer.visibility import Renderer, Renderings, unexplained_text, visible_glyphs
-from triptych.documents.layer.words import Word, build_words
+from triptych.documents.layer.words import Word, build_words, mark_struck_out
 from triptych.documents.types import PagePlan
 from triptych.media.pages.pdfium import Pdf, fonts_are_missing
 from triptych.text.page import UNKNOWN
@@ -37,6 +39,7 @@ _MAX_UNSOUND_SHARE = 0.4
 _MAX_CROPS = 24
 # A page with more glyphs is a map or a data dump, whose layout would outlast the time limit.
 _MAX_GLYPHS = 200_000
+_MAX_MASKED_GLYPHS = 400
 # As a share of the page's height. A logo in this band is not read.
 _LOGO_BAND = 0.085
 
@@ -93,7 +96,8 @@ def _read_content(page: Any, text_page: Any) -> _Content | None:
 
     visible = visible_glyphs(glyphs, text_objects, renderer, renderings)
     missing_fonts = not visible.all() and fonts_are_missing(page, text_page, np.rot90(shown, -frame.rotation))
-    glyphs = glyphs.select(visible)
+    unseen = glyphs.select(~visible)
+    glyphs = mend_clusters(glyphs.select(visible), renderings)
     annotations = read_annotations(page, frame)
     graphics = read_graphics(objects, frame, renderings)
     graphics.images += annotations.drawings
@@ -102,7 +106,8 @@ def _read_content(page: Any, text_page: Any) -> _Content | None:
         texts = glyph_texts(glyphs, text_objects, unsound_glyphs(glyphs, text_objects, renderings))
         words = build_words(glyphs, texts, text_objects, read_tags(page), annotations.links)
         words += _unlisted_words(words, renderings)
-        words += drawn_bullets(words, graphics)
+        words += _masked_words(unseen, words, renderings)
+        words += drawn_marks(words, graphics, renderings)
         words += [_form_entry(value, rect, words) for value, rect in annotations.entries]
     return _Content(frame, words, graphics, annotations, renderings, missing_fonts)
 
@@ -114,6 +119,19 @@ def _unlisted_words(words: list[Word], renderings: Renderings) -> list[Word]:
     return [Word(UNKNOWN, box, box.y + EM / 4, EM, Font(), len(words)) for box in boxes]
 
 
+def _masked_words(unseen: Glyphs, words: list[Word], renderings: Renderings) -> list[Word]:
+    """Text that is filled with a gradient is painted through a mask, and its glyphs themselves change nothing.
+
+    It becomes an unknown word for each of its lines, unless a word that shows is there already.
+    """
+    if len(unseen) > _MAX_MASKED_GLYPHS:
+        return []
+    inks = [Rect(*ink).padded(size / 4, 0) for ink, size in zip(unseen.ink.tolist(), unseen.size.tolist(), strict=True)]
+    boxes = [union(Rect(*unseen.ink[index]) for index in group) for group in clusters(inks, 0)]
+    boxes = [box for box in boxes if not any(box.holds_centre(word.box) for word in words)]
+    return [Word(UNKNOWN, b, b.bottom, b.height, Font(), len(words)) for b in boxes if is_lettering(b, renderings)]
+
+
 def _form_entry(value: str, rect: Rect, words: list[Word]) -> Word:
     """It is put on the line of its label, if that stands beside it."""
     beside = [word for word in words if rect.top < word.box.y < rect.bottom]
@@ -121,13 +139,16 @@ def _form_entry(value: str, rect: Rect, words: list[Word]) -> Word:
     baseline = label.baseline if label else min(rect.y + EM / 4, rect.top + 1.2 * EM)
     box = Rect(rect.left + 2, baseline - 0.7 * EM, min(rect.right, rect.left + 2 + 0.5 * EM * len(value)), baseline)
     order = label.order if label else len(words)
-    return Word(value, box, baseline, label.size if label else EM, Font(), order, spaced=True, is_form_entry=True)
+    return Word(
+        value, box, baseline, label.size if label else EM, Font(), order, has_leading_space=True, is_form_entry=True
+    )
 
 
 def _lay_out(content: _Content, is_first_page: bool, is_on_other_page: Callable[[str], bool]) -> BlockWriter:
     graphics = content.graphics
     page = content.frame.page
     words, graphics.horizontal = stack_formulas(content.words, graphics.horizontal)
+    graphics.horizontal = mark_struck_out(words, graphics.horizontal)
     tables, words = tagged_tables(words)
     lines = stack_matrices(build_lines(words, graphics.vertical))
     writer = BlockWriter(content.frame, InlineWriter([*lines, *(line for table in tables for line in table.lines)]))
@@ -143,8 +164,8 @@ def _lay_out(content: _Content, is_first_page: bool, is_on_other_page: Callable[
     rotated = [line for line in lines if not line.words[0].upright]
     body = [line for line in lines if line.words[0].upright and line not in header and line not in footer]
 
-    parts: list[Part] = [*body, *tables, *filter(None, (_unless_logo(figure, page) for figure in figures))]
-    columns = [_from_top(column, graphics) for column in single_columns(parts, graphics.horizontal)]
+    parts: list[Part] = [*body, *tables, *(_unread_if_logo(figure, page) for figure in figures)]
+    columns = [_with_tables(column, graphics) for column in single_columns(parts, graphics.horizontal)]
     style = BodyStyle.of([[part for part in column if isinstance(part, Line)] for column in columns], page)
     writer.add_margin("header", header)
     for column in columns:
@@ -155,15 +176,15 @@ def _lay_out(content: _Content, is_first_page: bool, is_on_other_page: Callable[
     return writer
 
 
-def _unless_logo(figure: Figure, page: Rect) -> Figure | None:
-    """The lettering of a logo in the page's margin is a picture, and is not read."""
-    if _LOGO_BAND * page.height < figure.box.bottom and figure.box.top < (1 - _LOGO_BAND) * page.height:
-        return figure
-    return Figure(figure.box, figure.lines)
+def _unread_if_logo(figure: Figure, page: Rect) -> Figure:
+    """A picture in the page's margin is a logo, whose text is not read. A single line of lettering is no logo."""
+    in_margin = figure.box.bottom < _LOGO_BAND * page.height or figure.box.top > (1 - _LOGO_BAND) * page.height
+    is_one_line = figure.is_lettering and figure.box.height < 1.4 * EM
+    return Figure(figure.box, figure.lines) if in_margin and not is_one_line else figure
 
 
-def _from_top(column: list[Part], graphics: Graphics) -> list[Part]:
-    """Finds the column's unruled tables, and makes one line of each other row."""
+def _with_tables(column: list[Part], graphics: Graphics) -> list[Part]:
+    """The column's parts from the top, with its unruled tables found. Text that shares a row becomes one line."""
     parts: list[Part] = []
     for is_text, group in groupby(sorted(column, key=lambda part: part.box.y), lambda part: isinstance(part, Line)):
         run = list(group)

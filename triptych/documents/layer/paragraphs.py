@@ -10,7 +10,7 @@ from triptych.documents.layer.characters import RIGHT_TO_LEFT
 from triptych.documents.layer.formulas import EQUATION_NUMBER, is_formula
 from triptych.documents.layer.geometry import EM, Rect, union
 from triptych.documents.layer.inline import ends_early
-from triptych.documents.layer.lines import BULLET, NUMBERING, Line
+from triptych.documents.layer.lines import BULLET, LEADER, NUMBERING, Line
 from triptych.documents.layer.tables import CAPTION
 from triptych.text.page import Label
 
@@ -77,6 +77,9 @@ def marker(line: Line) -> str:
         last = line.text.split()[-1]
         return last if BULLET.fullmatch(last) else last[1:] + "." if re.fullmatch(r"\.\d{1,3}", last) else ""
     first = line.text.split()[0]
+    # A dash or a star before a number is its sign, or a note's mark.
+    if first in "-\u2013\u2014*\u2217" and re.match(r"[$€£]?\d", line.text.split()[1]):
+        return ""
     is_word_bullet = first == "o" and line.words[0].font != line.words[1].font
     if BULLET.fullmatch(first) or NUMBERING.fullmatch(first) or is_word_bullet:
         return first
@@ -135,6 +138,8 @@ def _continues(paragraph: Paragraph, line: Line, style: BodyStyle) -> bool:
     pitch = (line.baseline - above.baseline) / max(line.size, above.size)
     tags = [each.words[-1].tag for each in (above, line)]
     if pitch > 2.7 or abs(line.size / above.size - 1) > 0.07 or line.box.x_overlap(above.box) < -3 * EM:
+        return False
+    if LEADER.search(above.text):
         return False
     is_short = ends_early(above, line, paragraph.right_edge)
     is_ended = bool(SENTENCE_END.search(above.text))

@@ -60,10 +60,12 @@ def find_columns(rows: Sequence[list[Line]]) -> list[Column]:
     merged = columns[:1]
     for column in columns[1:]:
         # A heading that is aligned otherwise than its values is no column of its own.
-        uses = [[any(map(each.overlaps, row)) for row in rows] for each in (merged[-1], column)]
-        is_shared = any(one and other for one, other in zip(*uses, strict=True))
+        pair = (merged[-1], column)
+        uses = [[any(map(each.overlaps, row)) for row in rows] for each in pair]
+        is_shared = any(sum(any(each.overlaps(line) for each in pair) for line in row) > 1 for row in rows)
         is_heading_alone = any(sum(use) == 1 and use.index(True) < 2 for use in uses)
-        if not is_shared and is_heading_alone and len(rows) > 3:
+        is_bridged = any(line.is_number and all(each.overlaps(line) for each in pair) for row in rows for line in row)
+        if not is_shared and (is_bridged or (is_heading_alone and len(rows) > 3)):
             merged[-1].right = column.right
         else:
             merged.append(column)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from triptych.documents.layer.formulas import EQUATION_NUMBER, is_formula
@@ -41,6 +42,12 @@ def ruled_tables(lines: list[Line], graphics: Graphics) -> tuple[list[Table], li
         inside = [line for line in lines if grid.holds_centre(line.box)]
         if len(inside) < 3 or not _is_grid(rules, grid, inside):
             continue
+        if len(rows_of(inside)) == 1 and all(len(line.text) == 1 for line in inside):
+            # A form's field with a box for each character.
+            whole = joined(inside)
+            word = replace(whole.words[0], text=whole.text.replace(" ", ""), box=whole.ink)
+            lines = [line for line in lines if line not in inside] + [Line([word])]
+            continue
         table = build_table(inside, graphics, grid)
         num_rows = max(cell.row + cell.rows for cell in table.cells)
         num_columns = max(cell.column + cell.columns for cell in table.cells)
@@ -54,7 +61,7 @@ def ruled_tables(lines: list[Line], graphics: Graphics) -> tuple[list[Table], li
 
 def aligned_tables(lines: Sequence[Line], graphics: Graphics) -> list[Table | Line]:
     """Takes the lines of one column of the page. Returns its tables, and a line for each other row, from the top."""
-    rows = [[joined(row)] if _is_one_line(row) else row for row in cell_rows(lines)]
+    rows = [[joined(row)] if _is_one_line(row) else row for row in cell_rows(_split_after_numbers(lines))]
     parts: list[Table | Line] = []
     start = 0
     while start < len(rows):
@@ -148,6 +155,25 @@ def _is_grid(rules: list[Rect], grid: Rect, lines: list[Line]) -> bool:
     return has_columns and (has_rows or sum(line.is_long for line in lines) < len(lines) / 2)
 
 
+def _split_after_numbers(lines: Sequence[Line]) -> list[Line]:
+    """In a spreadsheet, a number at its cell's right edge nearly touches the text of the next cell.
+
+    That text begins exactly where lines in other rows do.
+    """
+    starts = {round(line.box.left, 1) for line in lines}
+    split = []
+    for line in lines:
+        first, *rest = line.tokens
+        is_parted = (
+            rest and re.match(r"(?![A-Z]{3}$)[^\W\d]", rest[0][0].text) and not line.is_long and not line.is_marker
+        )
+        if is_parted and Line(first).is_number and round(rest[0][0].box.left, 1) in starts:
+            split += [Line(first), Line(word for token in rest for word in token)]
+        else:
+            split.append(line)
+    return split
+
+
 def _is_one_line(row: list[Line]) -> bool:
     """Code, a formula with its number, and a loosely justified line all have wide gaps that part no cells."""
     if len(row) == 1:
@@ -186,7 +212,7 @@ def _table_end(rows: list[list[Line]], start: int, rules: list[Rect]) -> int:
                 break
             end = index + 1
             widest_gap = max(widest_gap, gap)
-            if is_misfit or index < start + 8:
+            if index < start + (40 if is_misfit else 8):
                 columns = find_columns(rows[start:end])
         elif _is_prose_or_heading(row[0], rows[start], bool(crossing), is_boxed):
             break

@@ -7,11 +7,13 @@ import numpy as np
 
 from triptych.documents.layer.characters import RIGHT_TO_LEFT, TEX_LARGE_FONT, UNSPACED
 from triptych.documents.layer.geometry import Rect, union
-from triptych.documents.layer.glyphs import Font, Glyphs, TextObject
+from triptych.documents.layer.glyphs import GUESSED_SPACE, WRITTEN_SPACE, Font, Glyphs, TextObject
+from triptych.documents.layer.shaped_scripts import is_shaped
 from triptych.documents.layer.tags import Tag
 
 # In font sizes. The narrowest space of justified text is wider, and kerning is narrower.
 SPACE = 0.15
+_MAX_RULES = 500
 
 
 @dataclass(slots=True, eq=False)
@@ -24,16 +26,15 @@ class Word:
     size: float
     font: Font
     order: int
-    # The PDF has a space before it.
-    spaced: bool = False
+    has_leading_space: bool = False
     upright: bool = True
-    # The PDF has a space after it.
     has_trailing_space: bool = False
     link: str = ""
     tag: Tag | None = None
     # For a fraction, a root, or an operator with limits, which `formulas` has made one word of.
     latex: str = ""
     is_form_entry: bool = False
+    is_struck_out: bool = False
 
 
 def build_words(
@@ -49,7 +50,10 @@ def build_words(
     for number, (_, rect) in enumerate(links):
         link[(x >= rect.left) & (x <= rect.right) & (y >= rect.top) & (y <= rect.bottom)] = number
     glyphs = replace(glyphs, upright=glyphs.upright & ~_is_stacked(glyphs, texts))
-    left = np.where(glyphs.upright, glyphs.origin[:, 0], glyphs.advance[:, 0])
+    # The characters of one /ActualText share an origin, and each has a slice of the box.
+    repeats_origin = (glyphs.origin == np.roll(glyphs.origin, 1, 0)).all(1) & ~glyphs.in_ligature
+    is_slice = repeats_origin | np.roll(repeats_origin, -1)
+    left = np.where(glyphs.upright & ~is_slice, glyphs.origin[:, 0], glyphs.advance[:, 0])
     right = glyphs.advance[:, 2]
     content_ids = np.array([each.marked_content_id for each in objects])[glyphs.object]
 
@@ -87,6 +91,23 @@ def build_words(
     return words
 
 
+def mark_struck_out(words: list[Word], horizontal_rules: list[Rect]) -> list[Rect]:
+    """Returns the rules that strike no words out. A rule that does runs through their middle, and ends with them."""
+    if len(horizontal_rules) > _MAX_RULES or not words:
+        return horizontal_rules
+    left, right, baseline, size = np.array([(w.box.left, w.box.right, w.baseline, w.size) for w in words]).T
+    kept = []
+    for rule in horizontal_rules:
+        height = (baseline - rule.y) / size
+        struck = np.flatnonzero((height > 0.17) & (height < 0.45) & (left > rule.left - 2) & (right < rule.right + 2))
+        if not len(struck) or right[struck].max() - left[struck].min() < rule.width - size[struck].max():
+            kept.append(rule)
+            continue
+        for index in struck.tolist():
+            words[index].is_struck_out = True
+    return kept
+
+
 def _is_overprinted(glyphs: Glyphs) -> np.ndarray:
     """Text is made bold, outlined or shadowed by drawing it again nearby. True for all but the last of such copies."""
     overprinted = np.zeros(len(glyphs), bool)
@@ -110,6 +131,10 @@ def _is_stacked(glyphs: Glyphs, texts: list[str]) -> np.ndarray:
     for index in np.flatnonzero(under[:-1] & under[1:]).tolist():
         if all(map(UNSPACED.match, texts[index : index + 3])):
             stacked[index : index + 3] = True
+    # Punctuation stands off the column's centre.
+    is_near = (np.abs(step[:, 0]) < 0.8) & (step[:, 1] > -0.2) & (step[:, 1] < 1.8)
+    for index in np.flatnonzero(is_near).tolist() if stacked.any() else ():
+        stacked[index + 1] |= stacked[index]
     return stacked
 
 
@@ -120,10 +145,10 @@ def _breaks(glyphs: Glyphs, texts: list[str], left: np.ndarray, right: np.ndarra
     same_style = (glyphs.font[1:] == glyphs.font[:-1]) & (np.abs(size / glyphs.size[:-1] - 1) < 0.02)
     same_line = np.abs(np.diff(glyphs.origin[:, 1])) < 0.08 * size
     same_glyph = glyphs.in_ligature[1:] & (left[1:] == left[:-1])
-    continues = same_style & same_line & (left[1:] > left[:-1] - 0.3 * size) & (gap < 0.6)
-    is_written = glyphs.space_before[1:] == 2
-    tracking = _tracking(gap, continues, is_written, texts)
-    space = is_written | ((glyphs.space_before[1:] == 1) & (gap > tracking + 0.04))
+    is_written = glyphs.space_before[1:] == WRITTEN_SPACE
+    continues = same_style & same_line & (left[1:] > left[:-1] - 0.3 * size) & (gap < np.where(is_written, 1.4, 0.6))
+    tracking = _tracking(gap, continues, is_written, same_style & same_line, texts)
+    space = is_written | ((glyphs.space_before[1:] == GUESSED_SPACE) & (gap > tracking + 0.04))
     breaks = ~same_glyph & (~continues | space | (gap > tracking + SPACE))
 
     # Right-to-left glyphs stay apart, and are put in order once their line is known.
@@ -134,6 +159,14 @@ def _breaks(glyphs: Glyphs, texts: list[str], left: np.ndarray, right: np.ndarra
     breaks |= touches_backwards
     space &= ~touches_backwards & same_line & (left[1:] > left[:-1])
 
+    # In the scripts of South and Southeast Asia, glyphs stand above, below and before the letters that they follow.
+    shaped = is_shaped(glyphs.code)
+    in_cluster = (
+        shaped[1:] & shaped[:-1] & ~is_written & (np.abs(gap) < 2) & (np.abs(np.diff(glyphs.origin[:, 1])) < 0.6 * size)
+    )
+    breaks &= ~in_cluster
+    space &= ~in_cluster
+
     rotated = ~glyphs.upright[1:] & ~glyphs.upright[:-1]
     distance = np.hypot(*np.diff(glyphs.origin, axis=0).T) / size
     breaks = np.where(rotated, (glyphs.space_before[1:] > 0) | (distance > 1.5), breaks)
@@ -141,17 +174,26 @@ def _breaks(glyphs: Glyphs, texts: list[str], left: np.ndarray, right: np.ndarra
     return np.append(False, space), np.append(True, breaks)
 
 
-def _tracking(gap: np.ndarray, continues: np.ndarray, is_written: np.ndarray, texts: list[str]) -> np.ndarray:
-    """The letter spacing at each gap. Spaced-out digits count only if the PDF writes its spaces as characters."""
+def _tracking(
+    gap: np.ndarray, continues: np.ndarray, is_written: np.ndarray, in_same_run: np.ndarray, texts: list[str]
+) -> np.ndarray:
+    """The letter spacing at each gap.
+
+    Digits that stand apart may be separate numbers. They count as spaced out only if the PDF writes its spaces as
+    characters, or if the word before them has the same spacing.
+    """
     tracking = np.zeros(len(gap))
     bounds = np.flatnonzero(np.diff(continues, prepend=False, append=False)).reshape(-1, 2)
     wide_before = np.append(0, np.cumsum(gap > 0.04))
     for start, end in bounds.tolist():
-        if end - start >= 3 and wide_before[end] - wide_before[start] > 0.7 * (end - start):
-            usual = float(np.median(gap[start:end]))
-            letters = "".join(texts[start : end + 1])
-            if usual < 0.2 or letters.isalpha() or (is_written[start:end].any() and not is_written[start:end].all()):
-                tracking[start:end] = usual
+        if wide_before[end] - wide_before[start] <= 0.7 * (end - start):
+            continue
+        usual = float(np.median(gap[start:end]))
+        is_like_previous = start > 1 and in_same_run[start - 1] and abs(tracking[start - 2] - usual) < 0.05
+        has_spaces = is_written[start:end].any() and not is_written[start:end].all()
+        is_word = end - start >= 3 and (usual < 0.2 or "".join(texts[start : end + 1]).isalpha() or has_spaces)
+        if is_word or is_like_previous:
+            tracking[start:end] = usual
     return tracking
 
 
