@@ -5,6 +5,7 @@ import io
 import tarfile
 import threading
 
+import pyarrow
 import pytest
 
 from tests.servers import s3_server
@@ -73,7 +74,13 @@ async def test_a_503_that_lasts_stops_the_job(s3):
 async def test_a_fault_of_one_object_fails_its_row(s3):
     archived = 403, "InvalidObjectState", "The operation is not valid for the object's storage class"
     s3.fault = lambda *request: request == ("GET", "a.jpg") and archived
-    assert "storage class" in await outcome(f"{s3.uri}/a.jpg")
+    for _ in range(20):
+        # pyarrow's pool hands this memory out again, as it is.
+        used = [pyarrow.allocate_buffer(len(DATA)) for _ in range(50)]
+        for buffer in used:
+            memoryview(buffer).cast("B")[:] = b"<" * len(DATA)
+        del used, buffer
+        assert "storage class" in await outcome(f"{s3.uri}/a.jpg")
     assert await outcome(f"{s3.uri}/none.jpg") == "media: there is no such file."
     assert "not a valid S3 bucket and key" in await outcome(f"{s3.uri}/{'x' * 1025}")
 

@@ -159,7 +159,12 @@ def open_file(uri: str) -> BinaryIO:
 def read(uri: str) -> bytes:
     def download(system: FileSystem, path: str) -> bytes:
         with system.open_input_file(path) as file:
-            return file.read()
+            if not uri.startswith(S3):
+                return file.read()
+            # S3's SDK writes an error's XML into this buffer too, and parses all of it. In pyarrow's own buffer, which
+            # is not cleared, the old bytes would make an archived object look like denied access.
+            buffer = bytearray(file.size())
+            return bytes(memoryview(buffer)[: file.readinto(buffer)])
 
     return _call("read", uri, download)
 
