@@ -142,6 +142,8 @@ def _mark_done(remaining: dict[Key, Item], row: Row) -> float:
 def _start_ray() -> None:
     """Joins the cluster that RAY_ADDRESS names, as under `ray job submit`, or else starts one on this machine."""
     address = os.environ.get("RAY_ADDRESS")
+    # Ray warns on the terminal once it has four times this many workers, which on two cores a job may have.
+    os.environ.setdefault("RAY_worker_maximum_startup_concurrency", str(max(os.cpu_count() or 1, 8)))
     with console.status("Joining Ray" if address else "Starting Ray"):
         start_ray(address or "local")
     inline_actor_arguments()

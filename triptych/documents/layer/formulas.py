@@ -26,6 +26,8 @@ _MAX_BARS = 300
 def is_variable(word: Word) -> bool:
     if word.latex:
         return True
+    if word.text.isascii() and not (word.font.italic or word.font.math):
+        return False
     letters = re.findall(r"[^\W\d]+", word.text)
     if not letters:
         return False

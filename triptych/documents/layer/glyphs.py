@@ -102,7 +102,7 @@ def read_glyphs(text_page: Any) -> tuple[Glyphs, list[TextObject]]:
 
         pypdfium2's own wrappers would take most of a page's time, so this passes plain addresses.
         """
-        plain = ctypes.CFUNCTYPE(result, ctypes.c_void_p, ctypes.c_int, *[ctypes.c_void_p] * pointers)
+        plain = ctypes.PYFUNCTYPE(result, ctypes.c_void_p, ctypes.c_int, *[ctypes.c_void_p] * pointers)
         columns = []
         if out is not None:
             start = out.ctypes.data

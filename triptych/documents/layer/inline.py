@@ -153,6 +153,9 @@ def _markdown(span: _Span, has_math: bool, is_link: bool) -> str:
 def _line_spans(line: Line) -> list[_Span]:
     if RIGHT_TO_LEFT.search(line.text):
         return [_Span(_logical_order(line))]
+    # Most lines are plain, and this is several times faster.
+    if not any(word.link or word.is_struck_out or word.latex or line.is_script(word) for word in line.words):
+        return [_Span(LEADER.sub(" … ", line.text))]
     formulas = {run.start: run for run in math_runs(line)}
     spans: list[_Span] = []
     index = 0

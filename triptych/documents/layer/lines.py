@@ -83,7 +83,7 @@ class Line:
         return word.size < 0.9 * self.size and abs(word.baseline - self.baseline) > 0.08 * self.size
 
     def _share(self, words: list[Word]) -> float:
-        return sum(len(word.text) for word in words) / sum(len(word.text) for word in self.words)
+        return len(words) and sum(len(word.text) for word in words) / sum(len(word.text) for word in self.words)
 
 
 def build_lines(words: Sequence[Word], vertical_rules: Sequence[Rect] = ()) -> list[Line]:
@@ -126,7 +126,9 @@ class _Group:
 
     def takes(self, word: Word) -> bool:
         main = self.main
-        larger = max(word.size, main.size)
+        larger = word.size if word.size > main.size else main.size
+        if abs(word.baseline - main.baseline) > larger:
+            return False
         gap = (word.box.left - self.right) / larger
         if gap > _GAP_IN_ORDER:
             return False

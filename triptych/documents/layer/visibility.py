@@ -67,7 +67,7 @@ class Renderings:
         return self.background[top:bottom, left:right, :3]
 
     def sample(self, image: np.ndarray, rects: np.ndarray, grid: int) -> np.ndarray:
-        """[rects, grid, grid, 3]: the colours at evenly spaced points. Beyond the page, they are all black."""
+        """[rects, grid, grid, 4]: the colours at evenly spaced points. Beyond the page, they are all black."""
         left, top, right, bottom = self.pixel_rects(rects).T[:, :, None]
         steps = (np.arange(grid) + 0.5) / grid
         x = np.floor(left + (right - left) * steps).astype(np.intp)
@@ -76,7 +76,7 @@ class Renderings:
         inside = ((y >= 0) & (y < height))[:, :, None] & ((x >= 0) & (x < width))[:, None]
         # Whole pixels are gathered as 32-bit words, which is several times faster than gathering channels.
         words = image.view(np.uint32).reshape(-1).take(y[:, :, None] * width + x[:, None], mode="clip") * inside
-        return words[..., None].view(np.uint8)[..., :3]
+        return words[..., None].view(np.uint8)
 
     def contrast(self, rects: np.ndarray, grid: int, other: np.ndarray | None = None) -> np.ndarray:
         """[rects, grid, grid]: how far the shown page is from `other`, or from the background."""
@@ -138,7 +138,7 @@ def _shows(renderings: Renderings, ink: np.ndarray, other: np.ndarray | None = N
 def _stands_out(glyphs: Glyphs, objects: list[TextObject], renderings: Renderings) -> np.ndarray:
     """False for a glyph in its background's colour, which only nicks the text under it."""
     colors = [objects[index].color for index in glyphs.object]
-    filled = np.array([color or (0, 0, 0) for color in colors], np.uint8).reshape(-1, 1, 1, 3)
+    filled = np.array([(*(color or (0, 0, 0)), 0) for color in colors], np.uint8).reshape(-1, 1, 1, 4)
     contrast = _distance(filled, renderings.sample(renderings.background, glyphs.ink, 2)).max((1, 2), initial=0)
     return (contrast > _CONTRAST) | np.array([color is None for color in colors], bool)
 

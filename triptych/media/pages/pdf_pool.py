@@ -84,6 +84,8 @@ class _Worker:
         self._pipe, child_end = Pipe()
         command = [sys.executable, "-m", "triptych.media.pages.pdfium", str(child_end.fileno())]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+        # glibc would otherwise give each page's bitmaps back to the system, and fault them in again for the next.
+        environment |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
         self.process = subprocess.Popen(command, pass_fds=[child_end.fileno()], env=environment)
         child_end.close()
 
