@@ -15,7 +15,9 @@ Reader = Callable[[str], list[str]]
 def load_pymupdf4llm() -> Reader:
     import pymupdf4llm
 
-    return lambda path: [page["text"] for page in pymupdf4llm.to_markdown(path, page_chunks=True, use_ocr=False)]
+    # The checks want running headers and footers left out.
+    options = {"page_chunks": True, "use_ocr": False, "header": False, "footer": False}
+    return lambda path: [page["text"] for page in pymupdf4llm.to_markdown(path, **options)]
 
 
 def load_liteparse() -> Reader:

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, TypeVar
@@ -74,7 +74,7 @@ Part = TypeVar("Part", bound=_RequestPart)
 
 
 async def for_each_part(work: Callable[[Part], Awaitable[T]], parts: Iterable[Part]) -> list[T]:
-    """All at once. The first failure cancels the rest, and a refusal names its part."""
+    """`all_at_once`, in which a refusal names its part."""
 
     async def named(part: Part) -> T:
         try:
@@ -84,7 +84,14 @@ async def for_each_part(work: Callable[[Part], Awaitable[T]], parts: Iterable[Pa
                 raise
             raise error.at(part.param) from None
 
-    tasks = [asyncio.create_task(named(part)) for part in parts]
+    return await all_at_once([named(part) for part in parts])
+
+
+async def all_at_once(steps: Sequence[Awaitable[T]]) -> list[T]:
+    """The first failure cancels the rest."""
+    if len(steps) == 1:
+        return [await steps[0]]
+    tasks = [asyncio.ensure_future(step) for step in steps]
     try:
         return await asyncio.gather(*tasks)
     finally:

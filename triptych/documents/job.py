@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from triptych.chat.media import DecodedMedia
+from triptych.chat.media import DecodedMedia, all_at_once
 from triptych.documents.calls import CheckParser
-from triptych.documents.task import ParseTask, all_at_once, read_upright, views
+from triptych.documents.task import ParseTask, read_upright, views
 from triptych.documents.types import Mode, PageOptions, Reading
 from triptych.documents.writer import PageWriter, WriterOptions
 from triptych.graph.calls import Ref

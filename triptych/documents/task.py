@@ -5,10 +5,10 @@ import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from triptych.chat.calls import CountPages
-from triptych.chat.media import DecodedMedia, decode_media, encode_media, share_document
+from triptych.chat.media import DecodedMedia, all_at_once, decode_media, encode_media, share_document
 from triptych.documents.calls import LayOutPage, PlanPage, ReadPage
 from triptych.documents.types import PageOptions, PagePlan, ParserOutput, Reading
 from triptych.errors import BadRequest, TriptychError, invalid
@@ -20,8 +20,6 @@ from triptych.timing import Timing
 from triptych.types import Document, Embeddings, FileUrl, MediaInfo, PageRef
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 # The model's mean probability for the words that it wrote. A confident reading ends the search for the page's rotation.
 # A plausible one is kept if no other is confident.
@@ -202,18 +200,6 @@ async def read_upright(read: Callable[[int], Awaitable[Reading]]) -> Reading:
 
 def _is_plausible(output: ParserOutput) -> bool:
     return output.confidence > _PLAUSIBLE and output.end != "repeated"
-
-
-async def all_at_once(steps: Sequence[Awaitable[T]]) -> list[T]:
-    """The first failure cancels the rest."""
-    if len(steps) == 1:
-        return [await steps[0]]
-    tasks = [asyncio.ensure_future(step) for step in steps]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 async def _acquire(semaphore: asyncio.Semaphore) -> Callable[[], None]:

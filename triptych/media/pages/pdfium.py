@@ -123,9 +123,10 @@ class Pdf:
 
         # PDFium opens files that pypdf does not. Their unit is then taken to be the usual one.
         try:
-            self._reader = self._reader or pypdf.PdfReader(io.BytesIO(self._data))
-            if self._reader.is_encrypted:
-                self._reader.decrypt(self._password or "")
+            if self._reader is None:
+                self._reader = pypdf.PdfReader(io.BytesIO(self._data))
+                if self._reader.is_encrypted:
+                    self._reader.decrypt(self._password or "")
             unit = float(self._reader.pages[index].user_unit)
         except Exception:
             self._may_have_user_units = False
