@@ -15,7 +15,7 @@ from tests.product.conftest import KEY
 
 def test_the_python_examples_for_the_server_run(graph, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    body = {"model": "parse", "document": {"document_url": data_url(numbered(1))}, "max_tokens": 8}
+    body = {"model": "parse", "mode": "model", "document": {"document_url": data_url(numbered(1))}, "max_tokens": 8}
     (tmp_path / "requests.jsonl").write_text(json.dumps({"custom_id": "the first", "body": body}))
     for page in ("images", "batches"):
         (code,) = examples("python", page)
