@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
+from triptych.runtime.attention import AttentionSpec
 from triptych.runtime.kernels.gpu import tiles
 
 # The most shared memory for one thread block, by compute capability: T4, A100, A10, L4 and H100.
@@ -56,7 +57,9 @@ def compile_for(capability):
         for name, dim, rows, splits in [("prefill", 64, 128, 1), ("prefill", 128, 128, 1), ("decode", 128, 16, 8)]:
             queries = torch.zeros(1, 32, dim, dtype=dtype)
             cache = torch.zeros(1, 16, 16, dim, dtype=dtype)
-            paged_attention.attend(queries, cache, blocks, blocks[0], queries, rows, splits)
+            paged_attention.attend(
+                queries, cache, AttentionSpec(32, 8, dim, 1.0), blocks, blocks[0], queries, rows, splits
+            )
             results[f"{name} {dim} in {bits} bits"] = paged_attention._attend.result
         # Keye's heads of 72 are padded to the 80 of Nemotron Parse.
         varlen_attention.attend_varlen(*torch.zeros(1, 3, 16, 80, dtype=dtype).unbind(1), (1,))

@@ -186,6 +186,10 @@ class ModelSettings(Source):
     kind: str | None = None
     weights: Literal["checkpoint", "random"] = "checkpoint"
     engine: Literal["auto", "vllm", "native"] = "auto"
+    family: Literal["auto", "generic", "whole"] = "auto"
+    chat_template: str | None = None
+    min_pixels: PositiveInt | None = None
+    max_pixels: PositiveInt | None = None
     placement: Literal["split", "together"] = "split"
     dtype: DType = "auto"
     video_positions: Literal["default", "vllm", "transformers"] = "default"
@@ -247,6 +251,7 @@ class Limits(Settings):
     decode_seconds: PositiveFloat = 300.0
     render_seconds: PositiveFloat = 30.0
     max_file_bytes: PositiveInt = 512 * MIB
+    max_unpacked_bytes: PositiveInt = 512 * MIB
     max_stored_bytes: PositiveInt = 10_240 * MIB
     max_requests: PositiveInt = 128
     max_retries: NonNegativeInt = 2

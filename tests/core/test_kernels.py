@@ -19,9 +19,11 @@ from tests.gpu_targets import TARGETS
 from triptych.engines.native.attention import CpuAttention, GpuAttention, TorchAttention
 from triptych.engines.native.batch import Batch
 from triptych.engines.native.block_manager import BLOCK_SIZE, blocks_for
+from triptych.engines.native.kv_cache import LayerCache
 from triptych.engines.native.request import Request
 from triptych.engines.native.scheduler import Work
 from triptych.runtime import kernels
+from triptych.runtime.attention import AttentionSpec
 from triptych.runtime.kernels.gpu import tiles
 from triptych.runtime.rotary import Angles, Rotary
 from triptych.types import Prompt, SamplingParams
@@ -141,7 +143,7 @@ def test_mrope_rotation_equals_transformers(case, monkeypatch, name, normed):
 @pytest.mark.parametrize(
     "spans", [[(140, 141)], [(0, 50), (0, 1), (70, 71), (35, 100), (15, 16)], [(0, 3), (60, 76), (14, 21), (31, 33)]]
 )
-def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans):
+def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans, window=0, soft_cap=0.0, has_sinks=False):
     ops, random = case
     monkeypatch.setattr(kernels, "on", lambda tensor: ops)
     cache, free = (
@@ -156,13 +158,15 @@ def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans):
     batch = Batch.of(works, axes=1)
     qkv = random(len(batch.token_ids), heads + 2 * kv_heads, dim)
     before, rows = exact(cache, qkv)
+    sinks = 2 * random(heads).float() if has_sinks else None
+    caches = [LayerCache(cache, AttentionSpec(heads, kv_heads, dim, dim**-0.5, window, soft_cap, sinks))]
 
     if ops.__name__.endswith("gpu.ops"):
-        attend = GpuAttention.of([cache], batch, heads // kv_heads)
+        attend = GpuAttention.of(caches, batch)
     elif ops.__name__.endswith("cpu.ops"):
-        attend = CpuAttention([cache], batch)
+        attend = CpuAttention(caches, batch)
     else:
-        attend = TorchAttention([cache], batch)
+        attend = TorchAttention(caches, batch)
     out = attend(0, qkv[:, :heads], qkv[:, heads:])
 
     for (request, start, end), row in zip(works, batch.first_rows, strict=True):
@@ -170,9 +174,29 @@ def test_paged_attention(case, monkeypatch, heads, kv_heads, dim, spans):
         stored = torch.cat((before[request.block_table].flatten(0, 1)[:start], new[:, heads:]))
         k, v = (part.repeat_interleave(heads // kv_heads, dim=1) for part in stored.chunk(2, dim=1))
         scores = torch.einsum("qhd,khd->hqk", new[:, :heads], k) / dim**0.5
+        if soft_cap:
+            scores = soft_cap * torch.tanh(scores / soft_cap)
         scores[:, torch.arange(end) > torch.arange(start, end)[:, None]] = -torch.inf
-        assert_near(out[row : row + end - start], torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
+        if window:
+            scores[:, torch.arange(end) <= torch.arange(start, end)[:, None] - window] = -torch.inf
+        weights = scores.softmax(-1)
+        if has_sinks:
+            weights *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - exact(sinks)[0][:, None, None])
+        assert_near(out[row : row + end - start], torch.einsum("hqk,khd->qhd", weights, v).flatten(1))
         assert_near(cache[request.block_table].flatten(0, 1)[:end], stored)
+
+
+@pytest.mark.parametrize(
+    "options", [{"window": 5}, {"window": 70, "has_sinks": True}, {"soft_cap": 1.5}], ids=lambda each: "-".join(each)
+)
+def test_paged_attention_with_windows_caps_and_sinks(case, monkeypatch, options):
+    test_paged_attention(case, monkeypatch, 6, 2, 24, [(200, 201), (3, 4), (130, 165), (0, 9)], **options)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case[0] == "gpu.ops"], indirect=True, ids=str)
+@pytest.mark.parametrize("dim", [256, 512])
+def test_paged_attention_with_wide_heads(case, monkeypatch, dim):
+    test_paged_attention(case, monkeypatch, 8, 1, dim, [(40, 41), (20, 31)])
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case[0] == "gpu.ops"], indirect=True, ids=str)

@@ -9,8 +9,9 @@ from triptych.errors import LoadError
 from triptych.graph.kind import BatchLimits, Hardware, LoadedStages, ModelKind, Stage, StageGroup, Task, TaskContext
 from triptych.media.examples import red_circle
 from triptych.models.family import Family
+from triptych.models.family_choice import no_native_decoder, resolve_family
 from triptych.models.model import Model
-from triptych.models.registry import find_family, no_native_decoder, resolve_family
+from triptych.models.registry import find_family
 from triptych.runtime.checkpoints.source import Checkpoint
 from triptych.settings import Limits, ModelSettings
 

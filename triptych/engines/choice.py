@@ -10,8 +10,8 @@ from triptych.engines.native.engine import NativeEngine
 from triptych.engines.protocol import Engine
 from triptych.errors import LoadError
 from triptych.models.family import Family
+from triptych.models.family_choice import no_native_decoder
 from triptych.models.model import Model
-from triptych.models.registry import no_native_decoder
 from triptych.runtime.checkpoints.source import is_hub_outage
 from triptych.runtime.devices.device import claim, loading_threads
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from triptych.models.model import Model
 from triptych.models.multimodal import MultimodalProcessor
-from triptych.models.network import Network
+from triptych.models.network import Network, TunedNetwork
 from triptych.models.processor import Processor
 from triptych.runtime.checkpoints import weights
 from triptych.runtime.checkpoints.allocate import allocate
@@ -39,19 +39,24 @@ class EncoderLoader(ABC, Generic[M]):
 
 
 class DecoderLoader(ABC, Generic[P]):
-    # The checkpoint's names for the network's tensors begin with this, except for those of `lm_head`.
-    prefix = "model."
-
     def __init__(self, processor: P) -> None:
         self.processor = processor
 
     @abstractmethod
-    def build(self) -> Network: ...
+    def load(self, device: Device) -> Network: ...
+
+
+class TunedDecoderLoader(DecoderLoader[P]):
+    # The checkpoint's names for the network's tensors begin with this, except for those of `lm_head`.
+    prefix = "model."
+
+    @abstractmethod
+    def build(self) -> TunedNetwork: ...
 
     def checkpoint_name(self, name: str) -> str:
         return name if name.startswith("lm_head.") else self.prefix + name
 
-    def load(self, device: Device) -> Network:
+    def load(self, device: Device) -> TunedNetwork:
         model = self.processor.model
         tied = self.processor.config.tie_word_embeddings
 

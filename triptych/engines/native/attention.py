@@ -1,7 +1,6 @@
 """Attention over the paged KV cache for one step, in a class for each kind of device.
 
-The cache has one tensor for each layer, [blocks, BLOCK_SIZE, 2 * kv_heads, dim], with the key heads before the value
-heads. Each class first stores the step's keys and values there, and then attends.
+Each class first stores the step's keys and values in the cache, and then attends.
 """
 
 from collections.abc import Sequence
@@ -9,11 +8,11 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from triptych.engines.native.batch import Batch
 from triptych.engines.native.block_manager import blocks_for
+from triptych.engines.native.kv_cache import LayerCache
 from triptych.models.network import Attend, attend_to_all
 from triptych.runtime import kernels
 from triptych.runtime.devices.transfer import upload
@@ -25,46 +24,44 @@ _PREFILL_ROWS = 128
 class TorchAttention:
     """Gathers each request's blocks for SDPA. It runs where no kernel can read them in place, as on Apple's GPUs."""
 
-    def __init__(self, kv_caches: Sequence[Tensor], batch: Batch) -> None:
-        device = kv_caches[0].device
+    def __init__(self, kv_caches: Sequence[LayerCache], batch: Batch) -> None:
+        device = kv_caches[0].blocks.device
         self._kv_caches = kv_caches
         self._slots = upload(batch.slots, device)
         block_tables = upload(batch.block_tables, device)
+        specs_by_window = {each.spec.window: each.spec for each in kv_caches}
         self._requests = []
         for row, count, start, table in batch.spans.tolist():
-            mask = torch.full((count, start + count), -torch.inf, device=device).triu_(start + 1)
-            block_table = block_tables[table : table + blocks_for(start + count)]
-            self._requests.append((slice(row, row + count), block_table, mask))
+            end = start + count
+            masks = {window: spec.visible(range(start, end), end, device) for window, spec in specs_by_window.items()}
+            self._requests.append((slice(row, row + count), block_tables[table : table + blocks_for(end)], end, masks))
 
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
         kv_cache = self._kv_caches[layer]
-        kv_cache.flatten(0, 1).index_copy_(0, self._slots, kv)
+        kv_cache.store(self._slots, kv)
+        spec = kv_cache.spec
         out = queries.new_empty(queries.shape)
-        for rows, block_table, mask in self._requests:
-            # On a CPU, SDPA is no faster in bfloat16 than in float32.
-            stored = kv_cache.index_select(0, block_table).flatten(0, 1)[None, : mask.shape[1]].float()
-            q = queries[None, rows].float().transpose(1, 2)
-            k, v = stored.transpose(1, 2).chunk(2, dim=1)
-            out[rows] = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
+        for rows, block_table, end, masks in self._requests:
+            out[rows] = spec.attend(queries[rows], kv_cache.read(block_table, end), masks[spec.window])
         return out.flatten(1)
 
 
 class CpuAttention:
     """Reads the blocks in place, with the CPU kernel."""
 
-    def __init__(self, kv_caches: Sequence[Tensor], batch: Batch) -> None:
-        device = kv_caches[0].device
+    def __init__(self, kv_caches: Sequence[LayerCache], batch: Batch) -> None:
+        device = kv_caches[0].blocks.device
         self._kv_caches = kv_caches
         self._slots = upload(batch.slots, device)
         self._block_tables = upload(batch.block_tables, device)
         self._spans = torch.from_numpy(batch.spans)
-        self._attend = kernels.on(kv_caches[0]).attend_paged
+        self._attend = kernels.on(kv_caches[0].blocks).attend_paged
 
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
         kv_cache = self._kv_caches[layer]
-        kv_cache.flatten(0, 1).index_copy_(0, self._slots, kv)
+        kv_cache.store(self._slots, kv)
         out = queries.new_empty(queries.shape)
-        self._attend(queries, kv_cache, self._spans, self._block_tables, out)
+        self._attend(queries, kv_cache.blocks, kv_cache.spec, self._spans, self._block_tables, out)
         return out.flatten(1)
 
 
@@ -72,16 +69,16 @@ class CpuAttention:
 class GpuAttention:
     """Reads the blocks in place, with the Triton kernel. Its inputs are all tensors, so a CUDA graph can capture it."""
 
-    kv_caches: Sequence[Tensor]
+    kv_caches: Sequence[LayerCache]
     slots: Tensor
     block_tables: Tensor
     decode_spans: Tensor
     prefill_spans: Tensor | None = None
 
     @classmethod
-    def of(cls, kv_caches: Sequence[Tensor], batch: Batch, heads_per_kv_head: int) -> "GpuAttention":
-        device = kv_caches[0].device
-        span_tokens = _PREFILL_ROWS // heads_per_kv_head
+    def of(cls, kv_caches: Sequence[LayerCache], batch: Batch) -> "GpuAttention":
+        device = kv_caches[0].blocks.device
+        span_tokens = _PREFILL_ROWS // max(each.spec.heads // each.spec.kv_heads for each in kv_caches)
         prefill_spans = [
             (row + offset, min(span_tokens, count - offset), start + offset, table)
             for row, count, start, table in batch.spans[batch.num_decodes :].tolist()
@@ -99,33 +96,42 @@ class GpuAttention:
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
         from triptych.runtime.kernels.gpu import paged_attention
 
-        kv_cache = self.kv_caches[layer]
+        blocks, spec = self.kv_caches[layer]
         out = queries.new_empty(queries.shape)
-        paged_attention.store(kv_cache, kv, self.slots)
+        if spec.kv_source is None:
+            paged_attention.store(blocks, kv, self.slots)
         count = len(self.decode_spans)
         if count:
-            kv_heads = kv.shape[1] // 2
-            rows = max(_next_power_of_2(queries.shape[1] // kv_heads), 16)
-            splits = min(_next_power_of_2(_wanted_programs(queries.device) // (count * kv_heads)), 32)
-            paged_attention.attend(queries[:count], kv_cache, self.decode_spans, self.block_tables, out, rows, splits)
+            rows = max(_next_power_of_2(spec.heads // spec.kv_heads), 16)
+            splits = min(_next_power_of_2(_wanted_programs(queries.device) // (count * spec.kv_heads)), 32)
+            paged_attention.attend(
+                queries[:count], blocks, spec, self.decode_spans, self.block_tables, out, rows, splits
+            )
         if self.prefill_spans is not None:
-            paged_attention.attend(queries, kv_cache, self.prefill_spans, self.block_tables, out, _PREFILL_ROWS, 1)
+            paged_attention.attend(queries, blocks, spec, self.prefill_spans, self.block_tables, out, _PREFILL_ROWS, 1)
         return out.flatten(1)
 
 
 class MixedAttention:
     """Runs causal attention, and then replaces the rows of bidirectional spans, whose tokens also see later ones."""
 
-    def __init__(self, causal: Attend, kv_caches: Sequence[Tensor], batch: Batch) -> None:
-        device = kv_caches[0].device
+    def __init__(self, causal: Attend, kv_caches: Sequence[LayerCache], batch: Batch) -> None:
+        device = kv_caches[0].blocks.device
         self._causal = causal
         self._kv_caches = kv_caches
-        self._spans = [(rows, upload(table, device), visible) for rows, table, visible in batch.bidirectional]
+        self._spans = [(rows, upload(table, device), end) for rows, table, end in batch.bidirectional]
 
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
         out = self._causal(layer, queries, kv)
-        for rows, block_table, visible in self._spans:
-            out[rows] = attend_to_all(queries[rows], self._kv_caches[layer][block_table].flatten(0, 1)[:visible])
+        kv_cache = self._kv_caches[layer]
+        spec = kv_cache.spec
+        for rows, block_table, end in self._spans if spec.bidirectional else ():
+            stored = kv_cache.read(block_table, end)
+            if spec.window or spec.soft_cap or spec.sinks is not None:
+                visible = spec.visible(range(end - (rows.stop - rows.start), end), end, out.device, causal=False)
+                out[rows] = spec.attend(queries[rows], stored, visible).flatten(1)
+            else:
+                out[rows] = attend_to_all(queries[rows], stored, spec.scale)
         return out
 
 

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from triptych.engines.native.batch import Batch
+from triptych.engines.native.kv_cache import LayerCache
 from triptych.models.llama.decoder import Llama
 from triptych.models.network import Network
 from triptych.runtime.kernels.cpu.openmp import Call, Program
 from triptych.runtime.kernels.cpu.ops import norm_call, rotate_call, silu_call
 from triptych.runtime.kernels.cpu.paged_attention import attend_call, store_call
-from triptych.runtime.rotary import Angles, Rotary
+from triptych.runtime.rotary import Angles
 
 
 def max_program_rows(network: Network) -> int:
@@ -27,10 +28,8 @@ def max_program_rows(network: Network) -> int:
 
 
 class DecodeProgram:
-    def __init__(
-        self, network: Any, rotary: Rotary, kv_caches: Sequence[Tensor], max_rows: int, max_blocks: int
-    ) -> None:
-        def buffer(*shape: int, dtype: torch.dtype = kv_caches[0].dtype) -> Tensor:
+    def __init__(self, network: Any, kv_caches: Sequence[LayerCache], max_rows: int, max_blocks: int) -> None:
+        def buffer(*shape: int, dtype: torch.dtype = kv_caches[0].blocks.dtype) -> Tensor:
             return torch.zeros(max_rows, *shape, dtype=dtype)
 
         self.max_rows = max_rows
@@ -41,7 +40,7 @@ class DecodeProgram:
         self._attended = buffer(network.heads * network.head_dim)
         self._gate_up = buffer(2 * config.intermediate_size)
         self._inner = buffer(config.intermediate_size)
-        self._angles = Angles(rotary, buffer(3, dtype=torch.int64))
+        self._angles = Angles(network.loaded_rotary, buffer(3, dtype=torch.int64))
         self._slots = buffer(dtype=torch.int64)
         self._spans = buffer(4, dtype=torch.int64)
         self._block_tables = buffer(max_blocks, dtype=torch.int64)
@@ -64,7 +63,7 @@ class DecodeProgram:
         self._program.run(count)
         return self._normed[:count]
 
-    def _calls(self, kv_caches: Sequence[Tensor]) -> Iterator[Call]:
+    def _calls(self, kv_caches: Sequence[LayerCache]) -> Iterator[Call]:
         """Yields the same operations as `Llama.forward`."""
         network = self._network
         x = self._x
@@ -73,15 +72,15 @@ class DecodeProgram:
         qkv = self._qkv
         heads = network.heads
         eps = network.config.rms_norm_eps
-        for layer, cache in zip(network.layers, kv_caches, strict=True):
+        for layer, (blocks, spec) in zip(network.layers, kv_caches, strict=True):
             attention = layer.self_attn
             mlp = layer.mlp
             norms = (attention.q_norm.weight, attention.k_norm.weight) if attention.normed else None
             yield norm_call(residual, x, layer.input_layernorm.weight, eps, normed)
             yield attention.qkv.call(normed, qkv)
             yield rotate_call(qkv[:, : heads + network.kv_heads], self._angles, heads, norms, eps)
-            yield store_call(qkv[:, heads:], cache, self._slots)
-            yield attend_call(qkv[:, :heads], cache, self._spans, self._block_tables, self._attended)
+            yield store_call(qkv[:, heads:], blocks, self._slots)
+            yield attend_call(qkv[:, :heads], blocks, spec, self._spans, self._block_tables, self._attended)
             yield attention.o_proj.call(self._attended, x)
             yield norm_call(residual, x, layer.post_attention_layernorm.weight, eps, normed)
             yield mlp.gate_up.call(normed, self._gate_up)

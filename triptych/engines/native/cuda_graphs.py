@@ -1,6 +1,6 @@
 """Decoding steps as CUDA graphs: one launch for a step, in place of hundreds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,16 +8,15 @@ from torch import Tensor
 
 from triptych.engines.native.attention import GpuAttention
 from triptych.engines.native.batch import Batch, fill_placeholders
-from triptych.models.network import Attend
-
-# A step maps token ids, positions and attention to hidden states.
-Step = Callable[[Tensor, Tensor, Attend], Tensor]
+from triptych.engines.native.kv_cache import LayerCache
+from triptych.models.network import Network, StepInputs
 
 
 class CudaGraphs:
     """Holds a graph for each of several batch sizes. All read one buffer, so a step needs one copy to the GPU."""
 
-    def __init__(self, step: Step, kv_caches: Sequence[Tensor], max_rows: int, max_blocks: int, axes: int) -> None:
+    def __init__(self, network: Network, kv_caches: Sequence[LayerCache], max_rows: int, max_blocks: int) -> None:
+        axes = network.position_axes
         self.max_rows = max_rows
         sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_rows, 32))
         self._sizes = [size for size in sizes if size < max_rows] + [max_rows]
@@ -26,7 +25,7 @@ class CudaGraphs:
         # The fields are token ids, positions, slots, spans and block tables. Only the last has no fixed length.
         widths = [rows, rows * axes, rows, rows * 4, rows * max_blocks]
         self._host = torch.zeros(sum(widths), dtype=torch.int64, pin_memory=True)
-        self._buffer = torch.zeros_like(self._host, device=kv_caches[0].device)
+        self._buffer = torch.zeros_like(self._host, device=kv_caches[0].blocks.device)
         self._tables_offset = sum(widths[:-1])
         self._fields = [field.numpy() for field in self._host.split(widths)]
         self._copied = torch.cuda.Event()
@@ -39,11 +38,11 @@ class CudaGraphs:
         # The largest graph is captured first, so that the smaller ones reuse its memory.
         for size in reversed(self._sizes):
             attend = GpuAttention(kv_caches, slots[:size], block_tables, spans.view(-1, 4)[:size])
-            inputs = token_ids[:size], positions.view(-1, axes)[:size], attend
-            step(*inputs)  # Kernels cannot be compiled during a capture.
+            inputs = StepInputs(token_ids[:size], positions.view(-1, axes)[:size], attend)
+            network.step(inputs)  # Kernels cannot be compiled during a capture.
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool):
-                hidden = step(*inputs)
+                hidden = network.step(inputs)
             self._graphs[size] = graph, hidden
 
     def run(self, batch: Batch, previous_tokens: Tensor | None) -> Tensor:

@@ -4,20 +4,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from triptych.engines.native.attention import CpuAttention, GpuAttention, MixedAttention, TorchAttention
 from triptych.engines.native.batch import Batch, fill_placeholders
 from triptych.engines.native.block_manager import BLOCK_SIZE, blocks_for
 from triptych.engines.native.cuda_graphs import CudaGraphs
+from triptych.engines.native.kv_cache import allocate_kv_cache
 from triptych.engines.native.sampler import Row, Sampled, sample
 from triptych.engines.native.scheduler import Work
-from triptych.models.network import Attend, Network
+from triptych.models.network import Attend, Network, StepInputs
 from triptych.runtime import kernels
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.transfer import to_tensor, upload, upload_tensor
-from triptych.runtime.rotary import Angles
 from triptych.types import Embeddings
 
 if TYPE_CHECKING:
@@ -29,23 +28,18 @@ class ModelRunner:
     def __init__(self, network: Network, device: Device, num_blocks: int, max_rows: int, context: int) -> None:
         self._network = network
         self._device = device
-        self._rotary = network.rotary(device.torch)
-        self._axes = 3 if self._rotary and self._rotary.axes.any() else 1
-        # The cache starts as zeros, because masked entries are still multiplied, and so must be finite.
-        shape = (len(network.layers), num_blocks + 1, BLOCK_SIZE, 2 * network.kv_heads, network.head_dim)
-        self._kv_caches = torch.zeros(shape, dtype=device.dtype, device=device.torch).unbind()
-        self._has_cpu_kernel = not device.is_gpu and hasattr(kernels.on(self._kv_caches[0]), "attend_paged")
+        self._axes = network.position_axes
+        self._kv_caches = allocate_kv_cache(network.attention_specs, num_blocks, device)
+        self._has_cpu_kernel = not device.is_gpu and hasattr(kernels.on(self._kv_caches[0].blocks), "attend_paged")
         self._graphs: CudaGraphs | DecodeProgram | None = None
         if device.is_gpu and device.ranks.size == 1 and network.can_capture():
-            self._graphs = CudaGraphs(self._decode, self._kv_caches, max_rows, blocks_for(context), self._axes)
-        elif device.torch.type == "cpu" and kernels.HAS_CPU_KERNELS and self._rotary:
+            self._graphs = CudaGraphs(network, self._kv_caches, max_rows, blocks_for(context))
+        elif device.torch.type == "cpu" and kernels.HAS_CPU_KERNELS:
             from triptych.engines.native import cpu_program
 
             rows = min(cpu_program.max_program_rows(network), max_rows)
             if rows:
-                self._graphs = cpu_program.DecodeProgram(
-                    network, self._rotary, self._kv_caches, rows, blocks_for(context)
-                )
+                self._graphs = cpu_program.DecodeProgram(network, self._kv_caches, rows, blocks_for(context))
         # If `run` returns before its results are ready, another step can be queued behind it.
         self.runs_async = isinstance(self._graphs, CudaGraphs)
 
@@ -71,9 +65,7 @@ class ModelRunner:
             return Sampled(torch.empty(0)), hidden[:0]
         if logits_indices != list(range(len(hidden))):
             hidden = hidden[upload(logits_indices, self._device.torch)]
-        # Further columns hold the hidden states that drafters have asked for.
-        logits = self._network.lm_head(hidden[:, : self._network.config.hidden_size])
-        return sample(logits, rows, previous_tokens), hidden
+        return sample(self._network.logits(hidden), rows, previous_tokens), hidden
 
     @torch.inference_mode()
     def export(self, block_table: list[int], tokens: range) -> Tensor:
@@ -82,35 +74,24 @@ class ModelRunner:
         slots = upload(
             np.asarray(block_table)[indices // BLOCK_SIZE] * BLOCK_SIZE + indices % BLOCK_SIZE, self._device.torch
         )
-        return torch.stack([layer.flatten(0, 1)[slots] for layer in self._kv_caches])
-
-    def _decode(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self._network(self._network.embed(token_ids), self._angles(positions), attend)
-
-    def _angles(self, positions: Tensor) -> Angles | None:
-        return Angles(self._rotary, positions) if self._rotary else None
+        return torch.stack([layer.blocks.flatten(0, 1)[slots] for layer in self._kv_caches])
 
     def _forward(
         self, batch: Batch, media: list[tuple[np.ndarray, Embeddings]], previous_tokens: Tensor | None
     ) -> Tensor:
-        network = self._network
         device = self._device.torch
-        x = network.embed(fill_placeholders(upload(batch.token_ids, device), previous_tokens))
-        for rows, embeddings in media:
-            values = upload_tensor(to_tensor(embeddings), device).to(x)
-            if values.shape[1] > x.shape[1]:
-                x = F.pad(x, (0, values.shape[1] - x.shape[1]))
-            x[upload(rows, device), : values.shape[1]] = values
         attend: Attend
         if self._device.is_gpu:
-            attend = GpuAttention.of(self._kv_caches, batch, network.heads // network.kv_heads)
+            attend = GpuAttention.of(self._kv_caches, batch)
         elif self._has_cpu_kernel:
             attend = CpuAttention(self._kv_caches, batch)
         else:
             attend = TorchAttention(self._kv_caches, batch)
         if batch.bidirectional:
             attend = MixedAttention(attend, self._kv_caches, batch)
-        return network(x, self._angles(upload(batch.positions, device)), attend)
+        token_ids = fill_placeholders(upload(batch.token_ids, device), previous_tokens)
+        uploaded = [(upload(rows, device), upload_tensor(to_tensor(embeddings), device)) for rows, embeddings in media]
+        return self._network.step(StepInputs(token_ids, upload(batch.positions, device), attend, uploaded))
 
 
 def _media_rows(works: list[Work], batch: Batch) -> list[tuple[np.ndarray, Embeddings]]:

@@ -37,7 +37,7 @@ def choose_sizing(network: Network, device: Device, settings: DecoderSettings, c
 
 
 def _default_cache_tokens(network: Network, device: Device, rows: int) -> int:
-    token_bytes = len(network.layers) * 2 * network.kv_heads * network.head_dim * device.dtype.itemsize
+    token_bytes = sum(spec.values_per_token for spec in network.attention_specs) * device.dtype.itemsize
     if not device.is_gpu:
         return cpu_cache_tokens(token_bytes)
     # This is reserved for activations, and for the sampler's sorted copies of the logits.

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.models.moe import Experts
-from triptych.models.network import Attend, Network
+from triptych.models.network import Attend, TunedNetwork
 from triptych.runtime import kernels
 from triptych.runtime.rotary import Angles, Rotary, inverse_frequencies
 
@@ -96,7 +96,7 @@ class DecoderLayer(nn.Module):
         return self.mlp(add_norm(residual, x, self.post_attention_layernorm.weight, self.eps))
 
 
-class Backbone(Network):
+class Backbone(TunedNetwork):
     def __init__(self, config: BackboneConfig, generates_text: bool) -> None:
         """Without `generates_text` it has only the layers, and only `forward_layers` works."""
         super().__init__(config, config.head_dim)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from triptych.errors import LoadError
-from triptych.models.loader import DecoderLoader
-from triptych.models.network import Attend, Network
+from triptych.models.loader import TunedDecoderLoader
+from triptych.models.network import Attend, TunedNetwork
 from triptych.models.processor import Processor
 from triptych.runtime import kernels
 from triptych.runtime.linear import MergedLinear
@@ -94,7 +94,7 @@ class Layer(nn.Module):
         return self.post_mlp_layernorm(x) if self.output_norms else x
 
 
-class Llama(Network):
+class Llama(TunedNetwork):
     def __init__(self, config: Any, traits: Traits | None = None) -> None:
         if not traits and config.model_type not in _TRAITS:
             raise LoadError(f"the decoder type '{config.model_type}' is not supported")
@@ -124,6 +124,6 @@ class Llama(Network):
         return kernels.on(x).add_rms_norm_(residual, x, self.norm.weight, self.config.rms_norm_eps)
 
 
-class LlamaLoader(DecoderLoader[Processor]):
+class LlamaLoader(TunedDecoderLoader[Processor]):
     def build(self) -> Llama:
         return Llama(self.processor.text_config)

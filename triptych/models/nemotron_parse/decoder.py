@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from triptych.models.loader import DecoderLoader
-from triptych.models.network import Attend, Network
+from triptych.models.loader import TunedDecoderLoader
+from triptych.models.network import Attend, TunedNetwork
 from triptych.models.processor import Processor
 from triptych.runtime.linear import MergedLinear
 
@@ -43,7 +43,7 @@ class Layer(nn.Module):
         return x + self.fc2(F.gelu(self.fc1(self.final_layer_norm(x))))
 
 
-class PrefixMBart(Network):
+class PrefixMBart(TunedNetwork):
     def __init__(self, config: Any) -> None:
         super().__init__(config, config.head_dim)
         width = config.hidden_size
@@ -77,7 +77,7 @@ class PrefixMBart(Network):
         return self.lm_head(self.extra_heads[0](hidden + self.extra_proj[0](self.embed_tokens(token_ids))))
 
 
-class PrefixMBartLoader(DecoderLoader[Processor]):
+class PrefixMBartLoader(TunedDecoderLoader[Processor]):
     prefix = "decoder."
 
     def build(self) -> PrefixMBart:

@@ -8,6 +8,7 @@ partial result of `dim + 2` floats: the weighted values, the highest score, and 
 partial results are merged at the end, as in FlashDecoding. All addresses and strides here are in bytes.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 from numba import cfunc, njit
 from torch import Tensor
 
+from triptych.runtime.attention import AttentionSpec
 from triptych.runtime.kernels.cpu.float_matmul import COLUMNS, LANES, ROWS, matmul_tile, transpose
 from triptych.runtime.kernels.cpu.intrinsics import (
     LIKE,
@@ -36,8 +38,10 @@ from triptych.runtime.kernels.cpu.intrinsics import (
 from triptych.runtime.kernels.cpu.openmp import (
     KERNEL_SIGNATURE,
     Call,
+    as_bits,
     barrier,
     call,
+    from_bits,
     next_task,
     run,
     shared_buffer,
@@ -48,6 +52,7 @@ from triptych.runtime.kernels.cpu.openmp import (
 _QUERIES, _KEYS = 96, 64
 # A span of few tokens would give too few tasks, so its keys are split among several.
 _FEW_TOKENS, _SPLITS = 16, 4
+_NO_WINDOW = 2**40
 
 
 @cache
@@ -76,7 +81,6 @@ def _attend_kernel(heads: int, kv_heads: int, dim: int, block_size: int, dtype: 
     """The sizes are compiled in as constants, so that the inner loops unroll."""
     group = heads // kv_heads
     like, size = LIKE[dtype], dtype.itemsize
-    scale = f32(dim**-0.5)
     slot_bytes = 2 * kv_heads * dim * size
     padded_dim = -(-dim // COLUMNS) * COLUMNS
 
@@ -84,6 +88,10 @@ def _attend_kernel(heads: int, kv_heads: int, dim: int, block_size: int, dtype: 
     def kernel(args: Any) -> None:
         wide_vectors()
         num_spans = args[0]
+        scale = f32(from_bits(args[7]))
+        window = args[8]
+        soft_cap = f32(from_bits(args[9]))
+        sinks_at = args[10]
         spans = pointer(args[4], np.int64(0))
         first_task, first_partial = _plan_tasks(spans, num_spans, heads, kv_heads)
         partials, memory = shared_buffer(args, 4 * first_partial[num_spans] * (dim + 2))
@@ -114,12 +122,16 @@ def _attend_kernel(heads: int, kv_heads: int, dim: int, block_size: int, dtype: 
                 for i in range(dim):
                     target[i] = to_f32(source[i]) * scale
                 peaks[n], totals[n] = -1e30, 0
+                if sinks_at and not split:
+                    peaks[n], totals[n] = pointer(sinks_at, f32(0))[kv_head * group + (first + n) % group], 1
             fill(address(result, 0), num_queries * padded_dim, 0)
 
             block_table = pointer(args[5] + 8 * table, np.int64(0))
             head_at = args[2] + size * kv_head * dim
-            rounds = last_key // _KEYS + 1
-            for key in range(rounds * split // splits * _KEYS, rounds * (split + 1) // splits * _KEYS, _KEYS):
+            first_round = max(start + first // group + 1 - window, 0) // _KEYS
+            rounds = last_key // _KEYS + 1 - first_round
+            for round_ in range(first_round + rounds * split // splits, first_round + rounds * (split + 1) // splits):
+                key = round_ * _KEYS
                 for lane in range(0, _KEYS, LANES):
                     here = head_at + slot_bytes * _slot(block_table, key + lane, last_key, block_size)
                     later = head_at + slot_bytes * _slot(block_table, key + lane + _KEYS, last_key, block_size)
@@ -134,8 +146,7 @@ def _attend_kernel(heads: int, kv_heads: int, dim: int, block_size: int, dtype: 
                     for n in range(top, top + rows):
                         visible = start + (first + n) // group + 1 - key
                         scores_at, result_at = address(scores, (n - top) * _KEYS), address(result, n * padded_dim)
-                        if visible < _KEYS:
-                            fill(scores_at + 4 * visible, _KEYS - visible, -1e30)
+                        _cap_and_mask(scores_at, soft_cap, visible - window, visible)
                         peaks[n], totals[n] = _online_softmax(scores_at, peaks[n], totals[n], result_at, padded_dim)
                     result_at = address(result, top * padded_dim)
                     _matmul(result_at, address(scores, 0), address(values, 0), rows, _KEYS, padded_dim, True)
@@ -210,6 +221,19 @@ def _matmul(c: int, a: int, b: int, rows: int, depth: int, columns: int, add: bo
 
 
 @njit(inline="always")
+def _cap_and_mask(scores_at: int, soft_cap: Any, first: int, end: int) -> None:
+    """Only the keys from `first` to before `end` are visible. Either may lie outside these scores."""
+    if soft_cap:
+        scores = pointer(scores_at, f32(0))
+        for i in range(_KEYS):
+            scores[i] = soft_cap * math.tanh(scores[i] / soft_cap)
+    if first > 0:
+        fill(scores_at, min(first, _KEYS), -1e30)
+    if end < _KEYS:
+        fill(scores_at + 4 * end, _KEYS - end, -1e30)
+
+
+@njit(inline="always")
 def _online_softmax(scores_at: int, peak: Any, total: Any, result_at: int, width: int) -> tuple[Any, Any]:
     """Turns a query's next scores into weights. Returns its highest score and the sum of its weights so far."""
     scores = pointer(scores_at, f32(0))
@@ -255,12 +279,17 @@ def _merge_partials(partials_at: int, count: int, out: Any, dim: int, like: Any)
         out[i] = from_f32(partials[i] / total, like)
 
 
-def attend_call(queries: Tensor, cache: Tensor, spans: Tensor, block_tables: Tensor, out: Tensor) -> Call:
+def attend_call(
+    queries: Tensor, cache: Tensor, spec: AttentionSpec, spans: Tensor, block_tables: Tensor, out: Tensor
+) -> Call:
     """`queries` and `out` are [tokens, heads, dim], and `cache` is [blocks, block size, 2 * kv_heads, dim]."""
-    _, heads, dim = queries.shape
-    kernel = _attend_kernel(heads, cache.shape[2] // 2, dim, cache.shape[1], out.dtype)
-    return call(kernel, len(spans), queries, cache, out, spans, block_tables, queries.stride(0))
+    kernel = _attend_kernel(spec.heads, spec.kv_heads, spec.head_dim, cache.shape[1], out.dtype)
+    sinks = 0 if spec.sinks is None else spec.sinks
+    options = (as_bits(spec.scale), spec.window or _NO_WINDOW, as_bits(spec.soft_cap), sinks)
+    return call(kernel, len(spans), queries, cache, out, spans, block_tables, queries.stride(0), *options)
 
 
-def attend_paged(queries: Tensor, cache: Tensor, spans: Tensor, block_tables: Tensor, out: Tensor) -> None:
-    run(attend_call(queries, cache, spans, block_tables, out))
+def attend_paged(
+    queries: Tensor, cache: Tensor, spec: AttentionSpec, spans: Tensor, block_tables: Tensor, out: Tensor
+) -> None:
+    run(attend_call(queries, cache, spec, spans, block_tables, out))

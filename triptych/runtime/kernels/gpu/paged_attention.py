@@ -14,7 +14,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from triptych.runtime.attention import AttentionSpec
 from triptych.runtime.kernels.gpu.tiles import fit_tiles
+
+# Scores are in base 2, for `exp2`.
+_LOG2_E = tl.constexpr(math.log2(math.e))
+# A program's results stay in registers up to this many.
+_MAX_RESULTS = 128 * 128
 
 
 @triton.jit
@@ -36,9 +42,10 @@ def store(cache: Tensor, kv: Tensor, slots: Tensor) -> None:
 @triton.jit
 def _attend(
     queries: tl.tensor, cache: tl.tensor, spans: tl.tensor, block_tables: tl.tensor, out: tl.tensor, sums: tl.tensor,
-    scale: float, STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    sinks: tl.tensor, scale: float,
+    STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
-    TILES: tl.constexpr,
+    TILES: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, HAS_SINKS: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head = tl.program_id(0) // TILES
     split = tl.program_id(1)
@@ -56,12 +63,19 @@ def _attend(
     q = tl.load(queries + ((first_row + token) * STRIDE + head * DIM)[:, None] + column, real, 0.0)
 
     length = first_index + count
-    split_keys = tl.cdiv(length, SPLITS * KEYS) * KEYS
+    first_key = 0
+    if WINDOW:
+        first_key = tl.maximum(first_index + 1 - WINDOW, 0) // KEYS * KEYS
+    split_keys = tl.cdiv(length - first_key, SPLITS * KEYS) * KEYS
+    first_key += split * split_keys
     # The floor is finite, so that a split with no keys yields a weight of zero and no NaN.
     peak = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
+    if HAS_SINKS:
+        peak = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, peak)
+        total = tl.where(split == 0, 1.0, total)
     result = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(split * split_keys, tl.minimum((split + 1) * split_keys, length), KEYS):
+    for start in range(first_key, tl.minimum(first_key + split_keys, length), KEYS):
         index = start + tl.arange(0, KEYS)
         # Past the end, read the reserved block 0. Its values are finite, and masked below.
         slot = tl.load(table + index // BLOCK_SIZE, index < length, 0) * BLOCK_SIZE + index % BLOCK_SIZE
@@ -73,7 +87,13 @@ def _attend(
             k = tl.load(at, column < DIM, 0.0)
             v = tl.load(at + KV_HEADS * DIM, column < DIM, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where(index[None, :] <= (first_index + token)[:, None], scores, float("-inf"))
+        if SOFT_CAP:
+            # This is tanh, which Triton's language lacks.
+            scores = SOFT_CAP * _LOG2_E * (2 * tl.sigmoid(scores * (2 / (SOFT_CAP * _LOG2_E))) - 1)
+        visible = index[None, :] <= (first_index + token)[:, None]
+        if WINDOW:
+            visible &= index[None, :] > (first_index + token - WINDOW)[:, None]
+        scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -102,8 +122,9 @@ def _merge(
 
 
 def attend(
-    queries: Tensor, cache: Tensor, spans: Tensor, block_tables: Tensor, out: Tensor, rows: int, splits: int
-) -> None:
+    queries: Tensor, cache: Tensor, spec: AttentionSpec, spans: Tensor, block_tables: Tensor, out: Tensor, rows: int,
+    splits: int,
+) -> None:  # fmt: skip
     """Write the spans' results to `out`, [tokens, heads, dim] like `queries`.
 
     `rows`, a power of two from 16, bounds a span's queries times the heads in a group. `splits` is a power of two.
@@ -118,12 +139,12 @@ def attend(
         sums = parts.new_empty(tokens, heads, splits)
     # Wider rows take fewer keys a round, to stay within shared memory.
     keys = 64 if columns * cache.element_size() <= 256 else 32
-    tile_rows, keys = fit_tiles(queries, rows, keys, columns, kv_buffers=1)
+    tile_rows, keys = fit_tiles(queries, min(rows, _MAX_RESULTS // columns), keys, columns, kv_buffers=1)
     tiles = rows // tile_rows
     _attend[(kv_heads * tiles, splits, spans.shape[0])](
-        queries, cache, spans, block_tables, parts, sums, math.log2(math.e) / math.sqrt(dim),
+        queries, cache, spans, block_tables, parts, sums, spec.sinks, spec.scale * _LOG2_E.value,
         queries.stride(0), kv_heads, heads // kv_heads, dim, cache.shape[1], splits, tile_rows, keys, columns, tiles,
-        num_warps=4, num_stages=3,
+        spec.window, spec.soft_cap, spec.sinks is not None, num_warps=4, num_stages=3,
     )  # fmt: skip
     if splits > 1:
         _merge[(tokens * heads,)](parts, sums, out, dim, splits, columns)
