@@ -1,5 +1,7 @@
 """A mixture of experts: gated MLPs, of which each token uses a few. They run as two grouped matmuls."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -39,3 +41,52 @@ class Experts(nn.Module):
     def can_capture(self) -> bool:
         """With other dtypes or GPUs, `grouped_mm` reads the groups' sizes back to the host and loops over them."""
         return self.down.dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.down.device)[0] in (9, 10)
+
+
+class SoftmaxRouter(nn.Module):
+    """Gives each token its likeliest experts. With `renormalize`, their weights sum to 1."""
+
+    def __init__(self, num_experts: int, width: int, top_k: int, renormalize: bool = True) -> None:
+        super().__init__()
+        self.top_k = top_k
+        self.renormalize = renormalize
+        self.weight = nn.Parameter(torch.empty(num_experts, width))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the experts' ids and their weights, both [tokens, top_k]."""
+        logits = F.linear(x, self.weight)
+        if self.renormalize:
+            top_logits, expert_ids = logits.topk(self.top_k)
+            return expert_ids, top_logits.softmax(-1)
+        weights, expert_ids = logits.softmax(-1).topk(self.top_k)
+        return expert_ids, weights
+
+
+class SparseMoe(nn.Module):
+    """A router and its experts, under Qwen's tensor names.
+
+    Every token also goes through `shared_expert`, if there is one. `gate_shared` scales its output by a sigmoid.
+    """
+
+    def __init__(
+        self, router: nn.Module, inner: int, shared_expert: nn.Module | None = None, gate_shared: bool = False
+    ) -> None:
+        super().__init__()
+        num_experts, width = router.get_parameter("weight").shape
+        self.gate = router
+        self.experts = Experts(num_experts, width, inner)
+        self.shared_expert = shared_expert
+        self.shared_expert_gate = nn.Linear(width, 1, bias=False) if gate_shared else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.experts(x, *self.gate(x))
+        if self.shared_expert is None:
+            return out
+        if self.shared_expert_gate is None:
+            return out.add_(self.shared_expert(x))
+        return out.addcmul_(self.shared_expert(x), self.shared_expert_gate(x).sigmoid())
+
+    def stored(self) -> Iterator[tuple[str, Tensor]]:
+        """The experts as transformers stacks them. `checkpoints.experts` finds them in other layouts."""
+        yield "experts.gate_up_proj", self.experts.gate_up.data
+        yield "experts.down_proj", self.experts.down.data

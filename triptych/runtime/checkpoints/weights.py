@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from triptych.errors import LoadError
 from triptych.runtime.checkpoints.config import read_config_file
+from triptych.runtime.checkpoints.experts import in_stored_layout
 from triptych.runtime.linear import MergedLinear
 
 
@@ -48,6 +49,7 @@ def open_tensors(folder: Path, rename: Callable[[str], str]) -> dict[str, Any]:
 
 def load(stored: dict[str, Any], targets: dict[str, Tensor], skip: Callable[[str], bool]) -> None:
     """Read only `targets`. Every other tensor in the files must be one to `skip`, such as another stage's."""
+    targets = in_stored_layout(targets, stored)
     _refuse("lacks", targets.keys() - stored.keys())
     _refuse("has unexpected", [name for name in stored if name not in targets and not skip(name)])
     for name, target in targets.items():
@@ -61,7 +63,8 @@ def seed(targets: dict[str, Tensor]) -> None:
     for name, target in targets.items():
         generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode()))
         if target.dim() > 1:
-            target.normal_(0, target[0].numel() ** -0.5, generator=generator)
+            fan_in = target.shape[-1] if ".experts." in name else target[0].numel()
+            target.normal_(0, fan_in**-0.5, generator=generator)
         else:
             target.normal_(0 if name.endswith("bias") else 1, 0.02, generator=generator)
 
