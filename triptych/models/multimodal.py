@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from PIL.Image import Image
@@ -27,6 +28,8 @@ _MAX_VIDEO_TOKENS = 65_536
 class MultimodalProcessor(Processor, ABC):
     """It takes images. A family adds video, audio or pages by also inheriting from the `Supports...` classes."""
 
+    unused_settings: tuple[str, ...] = ()
+
     @abstractmethod
     def prepare(self, key: str, image: Image, detail: Detail) -> Prepared:
         """Resizes an image, and cuts it into pieces."""
@@ -38,13 +41,31 @@ class MultimodalProcessor(Processor, ABC):
         The prompt may add text around those tokens. A size that `prepare` refuses raises the same `BadRequest`.
         """
 
+    def configured_pixels(self, min_pixels: int, max_pixels: int) -> tuple[int, int]:
+        """Applies the settings to a checkpoint's bounds on an image's area. Where bounds conflict, the setting wins."""
+        settings = self.model.settings
+        min_pixels = settings.min_pixels or min(min_pixels, settings.max_pixels or min_pixels)
+        return min_pixels, settings.max_pixels or max(max_pixels, min_pixels)
+
     @cached_property
-    def template(self) -> ChatTemplate:
+    def template_source(self) -> Any:
         from transformers import ProcessorMixin
 
         files, _ = ProcessorMixin.get_processor_dict(self.folder)
-        source = files.get("chat_template") or self.tokenizer.chat_template
-        return ChatTemplate(self.tokenizer, source, self.context, self.as_part)
+        return self.model.settings.chat_template or files.get("chat_template") or self.tokenizer.chat_template
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        """As in transformers, a processor lets its tokenizer add special tokens."""
+        tool_source = None if self.model.settings.chat_template else self.tokenizer.chat_template
+        return ChatTemplate(
+            self.tokenizer,
+            self.template_source,
+            self.context,
+            self.as_part,
+            tool_source=tool_source,
+            add_special_tokens=True,
+        )
 
     def as_part(self, media_info: MediaInfo) -> dict[str, str]:
         """The content part that the chat template sees for an image or clip."""

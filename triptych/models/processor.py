@@ -9,15 +9,23 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from triptych.errors import LoadError
+from triptych.errors import LoadError, invalid
 from triptych.models.model import Model
 from triptych.runtime.checkpoints.config import quantization_config
 from triptych.runtime.checkpoints.source import read_json
 from triptych.text.dialect import Dialect
 from triptych.text.standin import standin_tokenizer
-from triptych.text.template import ChatTemplate
+from triptych.text.template import PLAIN_TEMPLATE, ChatTemplate, end_of_turn
 from triptych.text.vocabulary import Vocabulary
 from triptych.types import ChatOptions, Message, Prompt
+
+# The names that configs give the context's length.
+_CONTEXT_KEYS = (
+    "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length", "max_seq_length",
+    "model_max_length", "max_target_positions",
+)  # fmt: skip
+# A model without position embeddings, such as BLOOM, states no length. vLLM assumes the same.
+_DEFAULT_CONTEXT = 2048
 
 
 @contextmanager
@@ -36,15 +44,18 @@ class Processor:
     wraps_answers = False
     # Where the template has no switch for thinking, the text after the user's last message that turns it on or off.
     thinking_suffixes: dict[bool, str] = {}
+    # The model's settings that this family cannot honour, and so refuses.
+    unused_settings: tuple[str, ...] = ("min_pixels", "max_pixels")
 
     def __init__(self, model: Model) -> None:
+        if keys := [key for key in model.settings.changed if key in self.unused_settings]:
+            raise LoadError(f"this model has no use for {', '.join(keys)}")
         self.model = model
         self.folder = model.checkpoint.folder()
         self.config = self.read_config()
-        self.text_config: PreTrainedConfig = self.config.get_text_config()
-        if not hasattr(self.text_config, "max_position_embeddings"):
-            raise LoadError("config.json lacks the key 'max_position_embeddings'")
-        self.context: int = self.text_config.max_position_embeddings
+        self.text_config: PreTrainedConfig = _text_config(self.config)
+        lengths = (getattr(config, key, None) for config in (self.text_config, self.config) for key in _CONTEXT_KEYS)
+        self.context: int = next((n for n in lengths if isinstance(n, int) and n > 0), _DEFAULT_CONTEXT)
 
     def read_config(self) -> PreTrainedConfig:
         with reading_config():
@@ -82,26 +93,41 @@ class Processor:
         raise LoadError(f"{self.folder} has no tokenizer.json")
 
     @cached_property
+    def template_source(self) -> Any:
+        """The chat template's Jinja, or several by name. It is None if neither settings nor checkpoint have one."""
+        return self.model.settings.chat_template or self.tokenizer.chat_template
+
+    @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.tokenizer.chat_template, self.context)
+        if self.template_source:
+            return ChatTemplate(self.tokenizer, self.template_source, self.context)
+        return ChatTemplate(self.tokenizer, PLAIN_TEMPLATE, self.context, add_special_tokens=True)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        eos = self.generation.get("eos_token_id")
-        return Vocabulary(self.tokenizer, self.text_config.vocab_size, eos if isinstance(eos, list) else [eos])
+        stops = _token_ids(self.generation.get("eos_token_id"))
+        if not stops:
+            for config in (self.config, self.text_config):
+                stops += _token_ids(getattr(config, "eos_token_id", None))
+        if self.template_source:
+            stops += _token_ids(end_of_turn(self.tokenizer, self.template_source))
+        return Vocabulary(self.tokenizer, self.text_config.vocab_size, stops)
 
     @cached_property
     def generation(self) -> dict[str, Any]:
         """The checkpoint's generation config, which has its defaults for sampling."""
         path = self.folder / "generation_config.json"
-        return read_json(path) if path.exists() else {"eos_token_id": self.text_config.eos_token_id}
+        return read_json(path) if path.exists() else {}
 
     def load_preprocessing(self) -> None:
         """Reads now what the media stage needs, so that a broken file fails the load and not a request."""
         _ = self.template
 
     def prompt(self, messages: list[Message], options: ChatOptions) -> Prompt:
-        return Prompt(self.template.encode(self.render(messages, options)))
+        token_ids = self.template.encode(self.render(messages, options))
+        if not token_ids:
+            raise invalid("messages", "they have no text, and this model's chat template adds none")
+        return Prompt(token_ids)
 
     def render(self, messages: list[Message], options: ChatOptions) -> str:
         """Applies the chat template."""
@@ -112,3 +138,20 @@ class Processor:
             messages = messages.copy()
             messages[last] = replace(messages[last], parts=parts)
         return self.template.render(messages, options.tools, options.thinking)
+
+
+def _text_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The decoder's part of a composite config. transformers finds it only under its usual names."""
+    text_config = config.get_text_config(decoder=True)
+    if hasattr(text_config, "vocab_size"):
+        return text_config
+    for key in ("llm_config", "language_config", "thinker_config", "vlm_config"):
+        if isinstance(part := getattr(config, key, None), PreTrainedConfig):
+            return _text_config(part)
+    return text_config
+
+
+def _token_ids(value: int | list[int] | None) -> list[int]:
+    if value is None:
+        return []
+    return [value] if isinstance(value, int) else list(value)

@@ -11,22 +11,49 @@ from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from triptych.errors import BadRequest, LoadError, context_exceeded
 from triptych.types import MediaInfo, Message, Tool
 
+# For a text model that has no chat template.
+PLAIN_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n') }}"
+
+# Tokenizers do not flag all their control tokens as special: Qwen's <tool_call>, Mistral's [TOOL_CALLS].
+_CONTROL_TOKEN = re.compile(r"<.+>|\[/?[A-Z_]+\]")
+# Gemma has tokens for these tags, which stand for ordinary text.
+_HTML_TAG = re.compile(
+    r"</?(table|caption|t(head|body|foot|[rhd])|h[1-6]|blockquote|strong|em|[abisu]|su[bp]|code|html|body|img|span|ul|li"
+    r"|div|iframe|footer)>"
+)
+# Marks the place of a text in what a template renders.
+_PROBE = "§"
+
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Any, source: Any, context: int, as_part: Callable[[MediaInfo], dict[str, str]] | None = None
+        self,
+        tokenizer: Any,
+        source: Any,
+        context: int,
+        as_part: Callable[[MediaInfo], dict[str, str]] | None = None,
+        *,
+        tool_source: Any = None,
+        add_special_tokens: bool = False,
     ) -> None:
-        """With `as_part`, the template reads a message's content as a list. Otherwise it reads a string."""
+        """With `as_part`, the template reads a message's content as a list. Otherwise it reads a string.
+
+        `tool_source` is a template that reads strings. It renders the conversations that have tools, if `source` knows
+        none. With `add_special_tokens`, the tokenizer adds its own, such as BOS, unless the prompt begins with BOS.
+        """
         if not source:
-            raise LoadError("the checkpoint has no chat template; use its instruction-tuned variant")
+            raise LoadError("the checkpoint has no chat template; use its instruct variant, or set chat_template")
+        _check_syntax(tokenizer, source)
         self._tokenizer = tokenizer
         self._source = source
+        self._tool_source = tool_source if "tools" in str(tool_source) and not self.mentions("tools") else None
+        self._add_special_tokens = add_special_tokens
         self._context = context
         self._as_part = as_part
         self._mark = f"\ufdd0{secrets.token_hex(8)}"
@@ -37,7 +64,7 @@ class ChatTemplate:
         backend.normalizer = normalizers.Sequence([unmark, backend.normalizer]) if backend.normalizer else unmark
 
         added = backend.get_added_tokens_decoder().values()
-        control = [t for t in added if t.special or re.fullmatch("<.+>", t.content)]
+        control = [t for t in added if t.special or _looks_like_control(t.content)]
         backend.add_tokens(
             [
                 AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, special=t.special, normalized=False)
@@ -56,12 +83,12 @@ class ChatTemplate:
 
         def reads_parts(role: str) -> bool:
             user = {"role": "user", "content": [{"type": "text", "text": "a"}]}
-            probe = {"role": role, "content": [{"type": "text", "text": "§"}]}
+            probe = {"role": role, "content": [{"type": "text", "text": _PROBE}]}
             try:
-                text = self._apply([probe, user] if role == "system" else [user, probe])
+                text = _apply(self._tokenizer, self._source, [probe, user] if role == "system" else [user, probe])
             except (TemplateError, TypeError):
                 return False
-            return "§" in text and "'§'" not in text
+            return _PROBE in text and repr(_PROBE) not in text
 
         return {role for role in ("system", "assistant", "tool") if not reads_parts(role)}
 
@@ -71,13 +98,14 @@ class ChatTemplate:
     def render(self, messages: list[Message], tools: Sequence[Tool] = (), thinking: bool | None = None) -> str:
         definitions = [tool.definition for tool in tools]
         self.check_size([definitions, [(m.parts, m.extras) for m in messages]])
-        options = {} if thinking is None else {"enable_thinking": thinking}
+        options = {"tools": _map_strings(definitions, self._escape) or None}
+        if thinking is not None and self.mentions("enable_thinking"):
+            options["enable_thinking"] = thinking
         try:
-            return self._apply(
-                [self._template_message(message) for message in messages],
-                tools=_map_strings(definitions, self._escape) or None,
-                **options,
-            )
+            if self._tool_source and (tools or has_tool_calls(messages)):
+                flattened = [self._template_message(message, flatten=True) for message in messages]
+                return _apply(self._tokenizer, self._tool_source, flattened, **options)
+            return _apply(self._tokenizer, self._source, list(map(self._template_message, messages)), **options)
         except TemplateError as error:
             raise BadRequest(
                 f"The model's chat template refused the messages: {error}", "invalid_value", "messages"
@@ -90,13 +118,7 @@ class ChatTemplate:
         if sum(sizes) > self._context * self._longest_token:
             raise context_exceeded(f"over {sum(sizes) // self._longest_token}", self._context)
 
-    def _apply(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        # Of several named templates, the tokenizer picks the one for tools, or the default.
-        source = None if isinstance(self._source, dict) else self._source
-        options |= {"chat_template": source, "tokenize": False, "add_generation_prompt": True}
-        return str(self._tokenizer.apply_chat_template(messages, **options))
-
-    def _template_message(self, message: Message) -> dict[str, Any]:
+    def _template_message(self, message: Message, flatten: bool = False) -> dict[str, Any]:
         parts = _map_strings(message.parts, partial(self._escape, is_assistant=message.role == "assistant"))
         if "tool_calls" in message.extras:
             # Qwen3-VL's template writes a newline before the calls if the content has any part, even an empty one.
@@ -104,10 +126,19 @@ class ChatTemplate:
         fields = {"role": message.role, **_map_strings(message.extras, self._escape)}
         if not self._as_part:
             return fields | {"content": "\n".join(parts)}
+        if flatten:
+            texts = [part if isinstance(part, str) else self._marker(self._as_part(part)) for part in parts]
+            return fields | {"content": "".join(texts)}
         if message.role in self._string_roles and all(isinstance(part, str) for part in parts):
             return fields | {"content": "".join(parts)}
         content = [{"type": "text", "text": p} if isinstance(p, str) else self._as_part(p) for p in parts]
         return fields | {"content": content}
+
+    def _marker(self, part: dict[str, str]) -> str:
+        """The text that the template writes for an image or clip."""
+        probe = {"type": "text", "text": _PROBE}
+        text = _apply(self._tokenizer, self._source, [{"role": "user", "content": [probe, part, probe]}])
+        return text.partition(_PROBE)[2].rpartition(_PROBE)[0]
 
     def _escape(self, text: str, is_assistant: bool = False) -> str:
         pattern = self._escaped_in_answers if is_assistant else self._escaped_in_input
@@ -116,12 +147,57 @@ class ChatTemplate:
         return pattern.sub(rf"\g<0>{self._mark}", text) + end
 
     def encode(self, text: str) -> list[int]:
-        # Unlike encode, the batch call releases the GIL.
-        return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        """Encodes a rendered prompt."""
+        bos = self._tokenizer.bos_token
+        return self._encode(text, self._add_special_tokens and not (bos and text.startswith(bos)))
 
     def encode_plain(self, text: str) -> list[int]:
         """Encodes text outside a rendered prompt. Anything that spells a control token stays plain text."""
-        return self.encode(self._escape(text))
+        return self._encode(self._escape(text), add_special_tokens=False)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike encode, the batch call releases the GIL.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+def has_tool_calls(messages: list[Message]) -> bool:
+    return any(message.role == "tool" or "tool_calls" in message.extras for message in messages)
+
+
+def end_of_turn(tokenizer: Any, source: Any) -> int | None:
+    """The special token that a template writes after an answer, such as Gemma's <end_of_turn>."""
+    for content in (_PROBE, [{"type": "text", "text": _PROBE}]):
+        messages = [{"role": role, "content": content} for role in ("user", "assistant")]
+        try:
+            text = _apply(tokenizer, source, messages, add_generation_prompt=False)
+        except (TemplateError, TypeError, ValueError):
+            continue
+        if _PROBE in text:
+            after = text.rpartition(_PROBE)[2].lstrip()
+            added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+            return next((number for number, t in added.items() if t.special and after.startswith(t.content)), None)
+    return None
+
+
+def _apply(tokenizer: Any, source: Any, messages: list[dict[str, Any]], **options: Any) -> str:
+    if isinstance(source, dict):
+        # Of several named templates, transformers picks the one for tools, or the default.
+        source = source["tool_use" if options.get("tools") and "tool_use" in source else "default"]
+    options = {"add_generation_prompt": True, **options}
+    return str(tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, **options))
+
+
+def _check_syntax(tokenizer: Any, source: Any) -> None:
+    try:
+        _apply(tokenizer, source, [{"role": "user", "content": ""}])
+    except TemplateSyntaxError as error:
+        raise LoadError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
+    except Exception:  # A valid template may refuse this message in any way.
+        return
+
+
+def _looks_like_control(token: str) -> bool:
+    return bool(_CONTROL_TOKEN.fullmatch(token)) and not _HTML_TAG.fullmatch(token)
 
 
 def _map_strings(value: Any, change: Callable[[str], Any]) -> Any:

@@ -52,23 +52,41 @@ class Idefics3Processor(PlaceholderProcessor, SupportsPages):
         return MediaInfo(key, grid, len(tiles) * self.tile_tokens), tiles
 
     def image_tokens(self, width: int, height: int, detail: Detail) -> int:
+        if detail == "low" or not self.image_processor.do_image_splitting:
+            return self.tile_tokens
+        tiles = self._count_tiles(width, height, self._longest_edge(width, height, detail))
+        return (1 if tiles == 1 else tiles + 1) * self.tile_tokens
+
+    def _count_tiles(self, width: int, height: int, longest_edge: int) -> int:
         """transformers' `get_number_of_image_patches` is not used, because it rounds differently from the resizing."""
         from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 
-        if detail == "low" or not self.image_processor.do_image_splitting:
-            return self.tile_tokens
         no_pixels = torch.empty(0, height, width)
-        short, long = sorted(get_resize_output_image_size(no_pixels, self._longest_edge(width, height, detail)))
-        side = self.image_processor.max_image_size["longest_edge"]
-        long_tiles = math.ceil(long / side)
-        short_tiles = math.ceil(int(long_tiles * side / (long / short)) / side)
-        tiles = long_tiles * short_tiles
-        return (1 if tiles == 1 else tiles + 1) * self.tile_tokens
+        short, long = sorted(get_resize_output_image_size(no_pixels, longest_edge))
+        long_tiles = math.ceil(long / self._tile_side)
+        short_tiles = math.ceil(int(long_tiles * self._tile_side / (long / short)) / self._tile_side)
+        return long_tiles * short_tiles
+
+    @property
+    def _tile_side(self) -> int:
+        return int(self.image_processor.max_image_size["longest_edge"])
 
     def _longest_edge(self, width: int, height: int, detail: Detail) -> int:
-        """The checkpoint has no minimum size, so `auto` does not enlarge a small image."""
+        """The checkpoint has no minimum size, so `auto` does not enlarge a small image.
+
+        `min_pixels` and `max_pixels` bound the area of the tiles, without the overview. The checkpoint's own size stays
+        the upper limit, because its tokenizer names only so many rows and columns.
+        """
         longest: int = self.image_processor.size["longest_edge"]
-        return min(longest, max(width, height)) if detail == "auto" else longest
+        edge = min(longest, max(width, height)) if detail == "auto" else longest
+        side = self._tile_side
+        min_pixels = self.model.settings.min_pixels
+        max_pixels = self.model.settings.max_pixels
+        while min_pixels and edge < longest and self._count_tiles(width, height, edge) * side**2 < min_pixels:
+            edge = min((edge // side + 1) * side, longest)
+        while max_pixels and edge > side and self._count_tiles(width, height, edge) * side**2 > max_pixels:
+            edge = (edge - 1) // side * side
+        return edge
 
     @property
     def markers(self) -> list[str]:

@@ -129,7 +129,8 @@ class KeyeProcessor(MRopeProcessor):
     def _resized(self, width: int, height: int, detail: Detail) -> tuple[int, int]:
         """The height and width at which the vision encoder sees an image."""
         config = self.preprocessor_config
-        bounds = pixel_bounds(config["min_pixels"], config["max_pixels"], detail, TOKEN_AREA)
+        min_pixels, max_pixels = self.configured_pixels(config["min_pixels"], config["max_pixels"])
+        bounds = pixel_bounds(min_pixels, max_pixels, detail, TOKEN_AREA)
         return smart_resize((height, width), *bounds)
 
     def _video_info(self, key: str, video: Video, steps: list[VideoStep]) -> MediaInfo:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from triptych.errors import BadRequest, unsupported
 from triptych.text.answers.grammar import GrammarBuilder
 from triptych.text.answers.markup import CALL, END_THINK, THINK, call_style
-from triptych.text.template import ChatTemplate
+from triptych.text.template import ChatTemplate, has_tool_calls
 from triptych.text.vocabulary import Vocabulary
 from triptych.types import ChatOptions, Message, OutputFormat
 
@@ -32,8 +32,7 @@ class OutputFormatBuilder:
 
     def check(self, messages: list[Message], options: ChatOptions) -> None:
         """Refuses what the chat template would drop."""
-        has_calls = any(m.role == "tool" or "tool_calls" in m.extras for m in messages)
-        if not self._style and (options.tools or has_calls):
+        if not self._style and (options.tools or has_tool_calls(messages)):
             raise unsupported(
                 "tools" if options.tools else "messages",
                 "this model's chat template has no tool calls in a supported format",
