@@ -17,13 +17,15 @@ Box = tuple[float, float, float, float]
 class Document:
     """A file with pages, or a video or audio file.
 
-    In a task, `data` is a `Ref` to the file's bytes. In a processor, it is the bytes.
+    In a task, `data` is a `Ref` to the file's bytes. In a processor, it is the bytes. `name` is the file's name or its
+    media type, which tells formats apart that have no signature, such as Markdown and CSV.
     """
 
     digest: str
     size: int
     data: Any = field(repr=False, compare=False)
     password: str | None = field(default=None, repr=False)
+    name: str = ""
 
 
 @dataclass(frozen=True)
