@@ -1,11 +1,13 @@
 """A model's settings and the limits on input, as the config spells them."""
 
+import re
 from difflib import get_close_matches
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -21,6 +23,7 @@ DType = Literal["auto", "float32", "bfloat16", "float16"]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=100)]
 Steps = Annotated[int, Field(ge=1, le=1000)]
 Guidance = Annotated[float, Field(ge=0, le=100)]
+_JINJA_TAG = re.compile(r"\{[{%]")
 
 # vLLM's arguments that the graph depends on, and the key to set instead, if there is one.
 _VLLM_RESERVED = {
@@ -182,12 +185,27 @@ class Rewrite(Settings):
     max_tokens: PositiveInt = 256
 
 
+def _template_text(value: str) -> str:
+    """A file is read with the config, so that every replica gets the same template on any node."""
+    if _JINJA_TAG.search(value):
+        return value
+    try:
+        text = Path(value).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ValueError(f"it is neither a Jinja template nor a file that can be read: {error}") from error
+    if not _JINJA_TAG.search(text):
+        raise ValueError(f"{value} holds no Jinja template")
+    if Path(value).suffix == ".json":
+        raise ValueError(f"{value} is JSON; give a file that holds only the template, such as chat_template.jinja")
+    return text
+
+
 class ModelSettings(Source):
     kind: str | None = None
     weights: Literal["checkpoint", "random"] = "checkpoint"
     engine: Literal["auto", "vllm", "native"] = "auto"
     family: Literal["auto", "generic", "whole"] = "auto"
-    chat_template: str | None = None
+    chat_template: Annotated[str, AfterValidator(_template_text)] | None = None
     min_pixels: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
     placement: Literal["split", "together"] = "split"
@@ -215,6 +233,12 @@ class ModelSettings(Source):
 
     def dtype_of(self, name: str) -> DType:
         return self.stage(name).dtype or self.dtype
+
+    @model_validator(mode="after")
+    def _pixels_ordered(self) -> Self:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError(f"min_pixels ({self.min_pixels}) is above max_pixels ({self.max_pixels})")
+        return self
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:

@@ -170,7 +170,7 @@ def rewrite_config(**changes):
             "cannot read the weights",
         ),
         ("qwen3", lambda f: next(f.glob("model-*")).unlink(), "cannot read the weights"),
-        ("llama", lambda f: (f / "chat_template.jinja").unlink(), "no chat template"),
+        ("llama", lambda f: (f / "chat_template.jinja").write_text("{% if %}"), "not valid Jinja: line 1"),
         ("llama", lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
         ("llama", rewrite_config(architectures=["GPT2LMHeadModel"]), "GPT2LMHeadModel.*one of these"),
         ("llama", rewrite_config(quantization_config={"quant_method": "awq"}), "quantised"),

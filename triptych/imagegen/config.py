@@ -9,7 +9,10 @@ from triptych.settings import ModelSettings, ParallelSettings, StageSettings
 _OTHER_STAGES = ("encoder", "decoder", "vae")
 _PLACEMENT_KEYS = ParallelSettings.model_fields.keys() - {"dtype"}
 # Prefixes of the config keys that no back end has a use for.
-_UNUSED = ("adapters", "video_positions", "decoder.pipeline_parallel", "decoder.quant", "decoder.spec", "decoder.vllm")
+_UNUSED = (
+    "adapters", "video_positions", "chat_template", "min_pixels", "max_pixels",
+    "decoder.pipeline_parallel", "decoder.quant", "decoder.spec", "decoder.vllm",
+)  # fmt: skip
 
 
 def complete_settings(settings: ModelSettings, checkpoint: Checkpoint, backend: ImageBackend) -> ModelSettings:

@@ -1,5 +1,6 @@
 """What a job declares. The Ray Data pipeline and the output folder are built from this alone."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Set
 from dataclasses import dataclass, replace
@@ -78,6 +79,7 @@ class Job(ABC):
     def settings(self) -> dict[str, Any]:
         """Everything that the results depend on. An output folder that holds rows refuses other settings."""
         model = self.kind.model
+        template = model.settings.chat_template
         return {
             "model": model.checkpoint.source,
             "revision": model.checkpoint.revision,
@@ -85,6 +87,9 @@ class Job(ABC):
             "weights": model.settings.weights,
             "dtype": [model.settings.dtype_of(stage) for group in self.kind.groups for stage in group.stages],
             "quantization": model.settings.decoder.quantization,
+            "chat_template": template and f"sha256:{hashlib.sha256(template.encode()).hexdigest()[:16]}",
+            "min_pixels": model.settings.min_pixels,
+            "max_pixels": model.settings.max_pixels,
         }
 
     @classmethod

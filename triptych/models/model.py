@@ -63,7 +63,8 @@ class Model:
             # An adapter that leaves the encoder alone shares the base model's embeddings.
             adapter = None
         dtype = self.settings.dtype_of("encoder")
-        settings = (self.name, self.checkpoint.revision, self.has_random_weights, dtype, detail)
+        pixels = (self.settings.min_pixels, self.settings.max_pixels)
+        settings = (self.name, self.checkpoint.revision, self.has_random_weights, dtype, detail, pixels)
         # A document's repr has its digest, and neither its bytes nor its password.
         reference = None if isinstance(data, bytes) else data
         digest = hashlib.sha256(repr((settings, adapter_version, reference)).encode())
