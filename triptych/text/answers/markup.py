@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from triptych.text.template import ChatTemplate
-from triptych.types import Message, Tool
+from triptych.types import Message, OutputFormat, Tool
 
 THINK, END_THINK = "<think>", "</think>"
 ANALYSIS, END_ANALYSIS = "<analysis>", "</analysis>"
@@ -24,6 +24,18 @@ class CallStyle:
         """The text between a call's opening tag and its arguments."""
         newline = "\n" if self.tagged else ""
         return newline + f'{{"name": "{name}", "{self.key}": '
+
+
+def visible_tokens(output_format: OutputFormat) -> list[str]:
+    """The tokens that an answer's parser must see, even if they are special."""
+    tokens = []
+    if output_format.reasoning != "never":
+        tokens += [THINK, END_THINK]
+    if output_format.calls:
+        tokens.append(CALL)
+    if output_format.wrapped:
+        tokens += [ANALYSIS, END_ANALYSIS]
+    return tokens
 
 
 def call_style(template: ChatTemplate) -> CallStyle | None:
