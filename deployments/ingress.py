@@ -45,7 +45,7 @@ class Ingress:
         batch_catalog = Catalog(topology, {name: m.batch for name, m in self._models.items()}, sys.maxsize)
 
         def max_batch_requests(name: object) -> int:
-            model = self._models.get(topology.parents.get(str(name), str(name)))
+            model = self._models.get(topology.model_of(str(name)))
             return model.max_batch_requests if model else BatchLimits.max_requests
 
         database = Database(home)

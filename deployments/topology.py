@@ -1,15 +1,20 @@
 """The deployments of a graph, as the builder describes them to the ingress."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from deployments.loading import WAITS_FOR_HUB
 from triptych.chat.calls import CACHE
 from triptych.graph.kind import ModelKind, StageGroup
 from triptych.graph.media_stage import MEDIA
 
-__all__ = ["CACHE", "INGRESS", "MEDIA", "DeploymentSpec", "Topology"]
+__all__ = ["CACHE", "INGRESS", "MEDIA", "DeploymentSpec", "Topology", "deployment_prefix"]
 
 INGRESS = "ingress"
+
+
+def deployment_prefix(model: str) -> str:
+    """What the names of a model's deployments begin with. Serve puts those in file names, so they hold no slash."""
+    return f"{model.replace('/', '--')}-"
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,12 @@ class Topology:
     parents: dict[str, str]
     # It is set if the ingress may have several replicas.
     build_id: str | None = None
+    # Each alias's model.
+    aliases: dict[str, str] = field(default_factory=dict)
+
+    def model_of(self, name: str) -> str:
+        """The model that serves a request's `model`, which may be an adapter or an alias."""
+        return self.parents.get(name) or self.aliases.get(name, name)
 
     @property
     def waiting_for_hub(self) -> set[str]:

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from cluster.pools import Pool
 from cluster.scaling import Autoscaling
+from deployments.topology import deployment_prefix
 from triptych.settings import MIB, Limits, ModelName, ModelSettings, Replicas, Settings
 
 
@@ -30,18 +31,26 @@ class GraphConfig(Settings):
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
-        names = [*self.models, *(name for model in self.models.values() for name in model.adapters)]
+        names = [*self.models, *(name for model in self.models.values() for name in (*model.adapters, *model.aliases))]
         repeated = sorted({name for name in names if names.count(name) > 1})
         if repeated:
             raise ValueError(f"requests choose a model or an adapter by name, but {', '.join(repeated)} names several")
+        prefixes = [deployment_prefix(name) for name in self.models]
+        if alike := [name for name in self.models if prefixes.count(deployment_prefix(name)) > 1]:
+            raise ValueError(f"{' and '.join(alike)} would have the same deployments, whose names have -- for /")
         return self
 
     @model_validator(mode="after")
     def _rewriters_exist(self) -> Self:
         for name, model in self.models.items():
-            if model.rewrite and model.rewrite.model not in self.models:
+            if model.rewrite and model.rewrite.model not in (*self.models, *self.aliases):
                 raise ValueError(f"{name}'s rewrite names '{model.rewrite.model}', which is not among the models")
         return self
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Each alias's model."""
+        return {alias: name for name, model in self.models.items() for alias in model.aliases}
 
     def check_exposure(self, host: str | None, has_key: bool) -> None:
         if not (has_key or self.allow_unauthenticated or _is_loopback(host)):

@@ -2,7 +2,7 @@
 
 from cluster.pools import Demand, Share, divide
 from deployments.loading import failure_message
-from deployments.topology import CACHE, INGRESS, MEDIA, DeploymentSpec, Topology
+from deployments.topology import CACHE, INGRESS, MEDIA, DeploymentSpec, Topology, deployment_prefix
 from graphs.config import GraphConfig
 from triptych.errors import load_failure
 from triptych.kinds import resolve_model
@@ -19,7 +19,11 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
             # Of the failures here, only an outage is tried again: see `HubWatcher`.
             failures[name] = failure_message(name, error) if is_hub_outage(error) else load_failure(name, error).message
 
-    groups = {f"{name}-{group.stages[-1]}": (name, group) for name, kind in models.items() for group in kind.groups}
+    groups = {
+        deployment_prefix(name) + group.stages[-1]: (name, group)
+        for name, kind in models.items()
+        for group in kind.groups
+    }
     demands = [Demand(name, model, group.gpu_weight, group.settings) for name, (model, group) in groups.items()]
     shares = divide(demands, config.pools, cluster_gpus)
     specs = [
@@ -31,4 +35,4 @@ def plan(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Sh
         replicas = (group.settings.min_replicas, group.settings.replica_limit)
         specs.append(DeploymentSpec(name, *replicas, model, group.stages, shares[name].pool, shares[name].gpus))
     parents = {adapter: name for name, settings in config.models.items() for adapter in settings.adapters}
-    return Topology(models, failures, specs, parents), shares
+    return Topology(models, failures, specs, parents, aliases=config.aliases), shares

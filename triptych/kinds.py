@@ -4,6 +4,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from triptych.chat.kind import ChatModel
+from triptych.chat.remote.kind import RemoteModel
 from triptych.documents.kind import DocumentParser
 from triptych.errors import HubUnavailable, LoadError
 from triptych.graph.kind import ModelKind
@@ -17,6 +18,8 @@ KINDS: list[type[ModelKind]] = [ImageModel, DocumentParser, ChatModel]
 
 def resolve_model(name: str, settings: ModelSettings) -> ModelKind:
     """Reads config.json or model_index.json, and the adapters. It downloads no weights of the model."""
+    if settings.is_remote:
+        return RemoteModel.resolve(name, settings, Checkpoint(settings.source, on_hub=False, revision="", config={}))
     checkpoint = _find_checkpoint(settings)
     kind = _import_kind(settings.kind) if settings.kind else _kind_of(checkpoint) or ChatModel
     resolved = kind.resolve(name, settings, checkpoint)

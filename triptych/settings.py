@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -20,7 +21,7 @@ from pydantic import (
 
 MIB = 2**20
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=100)]
+ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]*$", max_length=100)]
 Steps = Annotated[int, Field(ge=1, le=1000)]
 Guidance = Annotated[float, Field(ge=0, le=100)]
 _JINJA_TAG = re.compile(r"\{[{%]")
@@ -39,9 +40,15 @@ _VLLM_RESERVED = {
     "quantization": "quantization",
     "speculative_config": "speculative",
     "enable_lora": "adapters",
+    "trust_remote_code": "the model's trust_remote_code",
     **dict.fromkeys(("enable_prompt_embeds", "generation_config", "language_model_only", "logprobs_mode"), ""),
-    **dict.fromkeys(("reasoning_parser", "structured_outputs_config", "tokenizer", "trust_remote_code"), ""),
+    **dict.fromkeys(("reasoning_parser", "structured_outputs_config", "tokenizer"), ""),
 }
+# All the keys that a model with `engine: remote` has a use for.
+_REMOTE_KEYS = (
+    "source", "engine", "url", "api_key_env", "aliases", "decoder.max_running", "decoder.min_replicas",
+    "decoder.max_replicas", "decoder.gpus",
+)  # fmt: skip
 
 
 class Settings(BaseModel):
@@ -203,7 +210,11 @@ def _template_text(value: str) -> str:
 class ModelSettings(Source):
     kind: str | None = None
     weights: Literal["checkpoint", "random"] = "checkpoint"
-    engine: Literal["auto", "vllm", "native"] = "auto"
+    aliases: tuple[ModelName, ...] = ()
+    engine: Literal["auto", "vllm", "native", "remote"] = "auto"
+    url: str | None = None
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    trust_remote_code: bool = False
     family: Literal["auto", "generic", "whole"] = "auto"
     chat_template: Annotated[str, AfterValidator(_template_text)] | None = None
     min_pixels: PositiveInt | None = None
@@ -223,6 +234,10 @@ class ModelSettings(Source):
         """The built-in kinds' stages have keys of their own. Any other's settings are under `stages`."""
         own_key = getattr(self, name, None)
         return own_key if isinstance(own_key, StageSettings) else self.stages.get(name, StageSettings())
+
+    @property
+    def is_remote(self) -> bool:
+        return self.engine == "remote"
 
     @property
     def changed(self) -> list[str]:
@@ -258,6 +273,23 @@ class ModelSettings(Source):
         keys = [key for key in self.decoder.vllm_keys if key != "decoder.tensor_parallel"]
         if self.engine == "native" and keys:
             raise ValueError(f"the native engine cannot honour {', '.join(keys)}; set engine: vllm")
+        return self
+
+    @model_validator(mode="after")
+    def _remote_keys(self) -> Self:
+        if not self.is_remote:
+            if self.url or self.api_key_env:
+                raise ValueError("url and api_key_env are for engine: remote")
+            return self
+        url = urlsplit(self.url or "")
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("engine: remote needs a url, such as http://localhost:8001/v1")
+        if url.username or url.password:
+            raise ValueError("url must hold no credentials; name the key's environment variable in api_key_env")
+        if self.decoder.gpus:
+            raise ValueError("a remote model takes no GPU, so leave out decoder.gpus")
+        if unused := [key for key in self.changed if key not in _REMOTE_KEYS]:
+            raise ValueError(f"a remote model has no use for {', '.join(unused)}")
         return self
 
 

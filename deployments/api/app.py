@@ -70,7 +70,8 @@ def create_app(
         # Mistral's client refuses a model without these.
         mistral = {"type": "base", "capabilities": catalog.capabilities(name)}
         parent = {"parent": catalog.parents[name]} if name in catalog.parents else {}
-        return {"id": name, "object": "model", "created": started, "owned_by": "triptych", **mistral, **parent}
+        root = {"root": catalog.aliases[name]} if name in catalog.aliases else {}
+        return {"id": name, "object": "model", "created": started, "owned_by": "triptych", **mistral, **parent, **root}
 
     @v1.get("/graph")
     async def graph() -> dict[str, Any]:

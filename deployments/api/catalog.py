@@ -21,7 +21,9 @@ class Catalog:
         self.failures = topology.failures
         # An adapter's name leads to its model.
         self.parents = topology.parents
-        self.names = [*tasks, *self.failures, *self.parents]
+        self.aliases = topology.aliases
+        self.model_of = topology.model_of
+        self.names = [*tasks, *self.failures, *self.parents, *self.aliases]
 
     @property
     def routes(self) -> list[Route]:
@@ -38,7 +40,7 @@ class Catalog:
         return [name for name, tasks in self._tasks.items() if any(isinstance(task, task_type) for task in tasks)]
 
     def capabilities(self, name: str) -> dict[str, bool]:
-        kind = self._kinds.get(self.parents.get(name, name))
+        kind = self._kinds.get(self.model_of(name))
         return kind.capabilities if kind else {"completion_chat": False, "vision": False}
 
     def adapter(self, name: str) -> str | None:
@@ -56,7 +58,7 @@ class Catalog:
     @contextmanager
     def admit(self, name: str, task_type: type[T]) -> Iterator[T]:
         self.check_known(name)
-        name = self.parents.get(name, name)
+        name = self.model_of(name)
         if name in self.failures:
             raise Unavailable(self.failures[name], "model_load_failed")
         task = next((task for task in self._tasks[name] if isinstance(task, task_type)), None)

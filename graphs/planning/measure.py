@@ -13,6 +13,7 @@ import aiohttp
 
 from cluster.planning.files import Cost, Profile, Traffic
 from deployments.report import work_ms
+from deployments.topology import deployment_prefix
 from graphs.planning.samples import Samples
 from triptych.chat.calls import Encode, Generate
 from triptych.graph.media_stage import MEDIA
@@ -43,7 +44,7 @@ class Server:
         work = {MEDIA: work_ms(graph["stages"][MEDIA]) / 1000}
         for name, deployment in graph["stages"].items():
             if deployment["model"] == self._model:
-                work[name.removeprefix(f"{self._model}-")] = work_ms(deployment) / 1000
+                work[name.removeprefix(deployment_prefix(self._model))] = work_ms(deployment) / 1000
         if len(work) == 1:
             raise ValueError(f"the server has no model '{self._model}'")
         return work

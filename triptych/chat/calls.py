@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 import numpy as np
 
 from triptych.chat.cache import MediaCache
+from triptych.errors import Unavailable
 from triptych.graph.calls import Call, Ref, StoredCall, StreamCall
 from triptych.graph.media_stage import MEDIA, MediaStage, load_document_bytes
 from triptych.types import (
@@ -28,11 +29,11 @@ from triptych.types import (
 if TYPE_CHECKING:
     from triptych.chat.decoder import Decoder
     from triptych.chat.encoder import Encoder
-    from triptych.chat.processor import MediaProcessor
+    from triptych.chat.file_processor import FileProcessor
 
 CACHE = "cache"
 
-ChatMedia: TypeAlias = "MediaStage[MediaProcessor]"
+ChatMedia: TypeAlias = "MediaStage[FileProcessor]"
 # The parts of an image or clip that the encoder takes independently, such as tiles.
 Pieces = list[np.ndarray]
 
@@ -78,6 +79,19 @@ class Preprocess(StoredCall[ChatMedia, tuple[MediaInfo, int], Pieces]):
             lambda: media.processor.prepare(source), "clips" if isinstance(source.data, ClipRef) else "images"
         )
         return (info, info.nbytes + sum(piece.nbytes for piece in pieces)), pieces
+
+
+@dataclass(frozen=True)
+class PreprocessForDecoder(StoredCall[ChatMedia, MediaInfo, Embeddings]):
+    """`Preprocess` for a model with no encoder stage. Its decoder takes the one piece in place of embeddings."""
+
+    stage = MEDIA
+    precedes_first_token = True
+    source: MediaSource
+
+    async def run(self, media: ChatMedia) -> tuple[MediaInfo, Embeddings]:
+        (info, _), pieces = await Preprocess(self.source).run(media)
+        return info, Embeddings(pieces[0] if pieces else np.empty(0, np.uint8), "uint8")
 
 
 @dataclass(frozen=True)
@@ -187,5 +201,32 @@ class Generate(StreamCall["Decoder", TextChunk]):
                     count = len(chunk.token_ids) + (usage.completion_tokens if usage else 0)
                     usage = replace(usage or chunk.usage, completion_tokens=count)
                     yield replace(chunk, usage=usage)
+
+        return attempt
+
+
+@dataclass(frozen=True)
+class GenerateRemotely(Generate):
+    def resumable(
+        self, send: Callable[[Self], AsyncGenerator[TextChunk, None]]
+    ) -> Callable[[], AsyncGenerator[TextChunk, None]]:
+        """A remote server cannot go on with an answer, so only a call that has delivered nothing is tried again."""
+        has_begun = False
+        unfinished = self.options.n
+
+        async def attempt() -> AsyncGenerator[TextChunk, None]:
+            nonlocal has_begun, unfinished
+            if not unfinished:
+                return
+            if has_begun:
+                raise Unavailable(
+                    "The decoder was replaced in mid-answer. Send the request again.", "stage_unavailable"
+                )
+            async with aclosing(send(self)) as chunks:
+                async for chunk in chunks:
+                    has_begun = True
+                    if chunk.finish_reason:
+                        unfinished -= 1
+                    yield chunk
 
         return attempt

@@ -71,7 +71,9 @@ class CaptionJob(Job):
         modality = "video" if isinstance(part, ClipUrl) else "image"
         text = item.prompt or self.prompt or f"Describe this {modality}."
         prompt, media = await ChatTask(context).preprocess([Message("user", (part, text))], self._options)
-        return replace(work, payload=(prompt, media))
+        work = replace(work, payload=(prompt, media))
+        # Without an encoder stage, `encode` only hands on the files, and no other actor would run it.
+        return work if context.model.has_encoder else await self.encode(context, work)
 
     async def encode(self, context: TaskContext, work: Work) -> Work:
         prompt, media = work.payload
@@ -87,6 +89,9 @@ class CaptionJob(Job):
 
     @property
     def _options(self) -> ChatOptions:
+        if self.kind.model.settings.is_remote:
+            # Not every server takes a seed. In the background, a request waits longer for a server that is busy.
+            return ChatOptions(self.max_tokens, schema=self.schema, background=True)
         return ChatOptions(self.max_tokens, seed=0, schema=self.schema, adapter=self.adapter)
 
     async def _image_or_video(self, context: TaskContext, item: Item, data: bytes) -> MediaPart:

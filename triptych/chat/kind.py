@@ -16,7 +16,7 @@ from triptych.runtime.checkpoints.source import Checkpoint
 from triptych.settings import Limits, ModelSettings
 
 if TYPE_CHECKING:
-    from triptych.chat.processor import MediaProcessor
+    from triptych.chat.file_processor import FileProcessor
     from triptych.media.pages.source import PageSource
 
 logger = logging.getLogger("ray.serve")
@@ -75,7 +75,7 @@ class ChatModel(ModelKind):
         stages["decoder"] = Decoder(family.processor, engine)
         return LoadedStages(stages, engine.runtime_info, engine.close, engine.runtime_info["engine"] == "vllm")
 
-    def load_processor(self, limits: Limits, pages: "PageSource") -> "MediaProcessor":
+    def load_processor(self, limits: Limits, pages: "PageSource") -> "FileProcessor":
         from triptych.chat.processor import MediaProcessor
 
         return MediaProcessor(self.model, limits, pages)
@@ -88,7 +88,7 @@ class ChatModel(ModelKind):
 
     def example_request(self) -> tuple[str, dict[str, Any]]:
         content: Any = "Say hello."
-        if self.model.has_encoder:
+        if self.capabilities["vision"] and not self.model.settings.is_remote:
             content = [
                 {"type": "image_url", "image_url": {"url": red_circle()}},
                 {"type": "text", "text": "What shape and colour is this?"},

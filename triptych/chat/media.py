@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from triptych.chat.calls import CACHE, CachedEncode, CachedPreprocess, Encode, Preprocess
+from triptych.chat.calls import CACHE, CachedEncode, CachedPreprocess, Encode, Preprocess, PreprocessForDecoder
 from triptych.errors import BadRequest
 from triptych.graph.calls import Ref
 from triptych.graph.kind import TaskContext
@@ -31,6 +31,9 @@ class DecodedMedia:
 async def decode_media(context: TaskContext, source: MediaSource) -> DecodedMedia:
     """A graph has a cache, which keeps the pixels. A job has none, and the pixels travel with the row."""
     client = context.client
+    if not context.model.has_encoder:
+        async with context.input_slot:
+            return DecodedMedia(*await client.store(PreprocessForDecoder(source)))
     if not client.backend.has_stage(CACHE):
         (info, _), pieces = await client.store(Preprocess(source))
         return DecodedMedia(info, Encode(pieces, info.adapter))

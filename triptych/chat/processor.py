@@ -1,6 +1,6 @@
 """What the `media` stage does for a chat model: files become pixels, and messages become token ids.
 
-It decodes the files, and leaves all that depends on the model to the family's `Processor`. Its methods are thread-safe.
+It leaves all that depends on the model to the family's `Processor`.
 """
 
 import hashlib
@@ -8,8 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
+from PIL.Image import Image
+
+from triptych.chat.file_processor import FileProcessor
 from triptych.errors import BadRequest, check_fits, context_exceeded
-from triptych.media.images import decode_image, open_image, upright_size
+from triptych.media.images import upright_size
 from triptych.media.pages.source import PageSource
 from triptych.media.recording import Recording
 from triptych.media.video import Video
@@ -18,46 +21,24 @@ from triptych.models.model import Model
 from triptych.models.multimodal import MultimodalProcessor, Prepared, SupportsAudio, SupportsVideo, media_of
 from triptych.settings import Limits
 from triptych.text.answers.output_format import OutputFormatBuilder
-from triptych.text.dialect import DEFAULT_DPI
 from triptych.types import (
     ChatOptions,
     ClipRef,
-    Document,
+    Detail,
     MediaInfo,
     MediaSource,
     Message,
-    PageRef,
     Prompt,
 )
 
 
-class MediaProcessor:
+class MediaProcessor(FileProcessor):
     def __init__(self, model: Model, limits: Limits, pages: PageSource) -> None:
         self._processor = Family(model).processor
-        self._limits = limits
-        self.pages = pages
         self._processor.load_preprocessing()
-        self.dialect = self._processor.dialect
-        self._dpi = self.dialect.dpi if self.dialect else DEFAULT_DPI
-
-    def count_pages(self, document: Document, to_parse: bool) -> int:
-        if to_parse:
-            self.check_parses()
-        return self.pages.count(document)
-
-    def check_parses(self) -> None:
-        if not self.dialect:
-            raise BadRequest(f"'{self._processor.model.name}' does not parse pages.", "unsupported_model").at("model")
-
-    def check(self, source: MediaSource) -> None:
-        """Refuses a file whose header is damaged or exceeds a limit, without decoding the file."""
-        if isinstance(source.data, bytes):
-            open_image(source.data, self._limits.max_pixels)
-        elif isinstance(source.data, ClipRef):
-            _ = self._recording(source.data).packets
+        super().__init__(model, limits, pages, self._processor.dialect)
 
     def check_context(self, sources: list[MediaSource]) -> int:
-        """Refuses images whose headers show that they cannot all fit the context. Returns the context's length."""
         assert isinstance(self._processor, MultimodalProcessor)
         tokens = 0
         for source in sources:
@@ -70,34 +51,16 @@ class MediaProcessor:
             raise context_exceeded(f"over {tokens}", self._processor.context)
         return self._processor.context
 
-    def prepare(self, source: MediaSource) -> Prepared:
-        """Decodes an image, a page or a clip into pieces. A page to parse has none if it is blank, or has parts."""
+    def prepare_image(self, source: MediaSource, image: Image, detail: Detail) -> Prepared:
         assert isinstance(self._processor, MultimodalProcessor)
-        if isinstance(source.data, ClipRef):
-            recording = self._recording(source.data)
-            options = source.data.options
-            if options.kind == "audio":
-                assert isinstance(self._processor, SupportsAudio)
-                media_info, pieces = self._processor.prepare_audio(source.key, recording)
-            else:
-                assert isinstance(self._processor, SupportsVideo)
-                media_info, pieces = self._processor.prepare_video(source.key, Video(recording), options, source.detail)
-            return replace(media_info, adapter=source.adapter), pieces
-        page_info = None
-        if not isinstance(source.data, PageRef):
-            image = decode_image(source.data, self._limits.max_pixels)
-        elif source.data.attempt is None:
-            image, _ = self.pages.render(source.data, self._dpi)
-        else:
-            image, page_info = self.pages.inspect(source.data, self._dpi)
-            if page_info.blank or page_info.parts:
-                return MediaInfo(source.key, (), 0, page=page_info), []
-        detail = source.detail
-        if page_info and page_info.crop:
-            # A crop has its size already, and a formula fills a single tile.
-            detail = "low" if page_info.crop.kind == "formula" else "auto"
-        media_info, pieces = self._processor.prepare(source.key, image, detail)
-        return replace(media_info, adapter=source.adapter, page=page_info), pieces
+        return self._processor.prepare(source.key, image, detail)
+
+    def prepare_clip(self, source: MediaSource, clip: ClipRef, recording: Recording) -> Prepared:
+        if clip.options.kind == "audio":
+            assert isinstance(self._processor, SupportsAudio)
+            return self._processor.prepare_audio(source.key, recording)
+        assert isinstance(self._processor, SupportsVideo)
+        return self._processor.prepare_video(source.key, Video(recording), clip.options, source.detail)
 
     def prompt(self, messages: list[Message], options: ChatOptions) -> Prompt:
         """Refuses a prompt that is too long, or a schema that cannot be enforced, before any image is encoded."""
@@ -116,9 +79,6 @@ class MediaProcessor:
         return OutputFormatBuilder(
             processor.template, processor.vocabulary, processor.wraps_answers, bool(processor.thinking_suffixes)
         )
-
-    def _recording(self, clip: ClipRef) -> Recording:
-        return Recording(clip.document.data, clip.options.kind, self._limits)
 
 
 def _affinity_key(messages: list[Message], adapter: str | None) -> str:

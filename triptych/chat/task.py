@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
-from triptych.chat.calls import BuildPrompt, CheckContext, CountPages, Generate
+from triptych.chat.calls import BuildPrompt, CheckContext, CountPages, Generate, GenerateRemotely
 from triptych.chat.media import DecodedMedia, decode_media, encode_media, for_each_part, share_document
 from triptych.errors import BadRequest, context_exceeded, invalid
 from triptych.graph.calls import Ref
@@ -75,7 +75,8 @@ class ChatTask:
     def generate(
         self, prompt: Prompt, embeddings: list[Ref[Embeddings]], options: ChatOptions
     ) -> AsyncGenerator[TextChunk, None]:
-        return self._client.stream(Generate(prompt, embeddings, options))
+        call = GenerateRemotely if self._context.model.settings.is_remote else Generate
+        return self._client.stream(call(prompt, embeddings, options))
 
     async def decode_media(
         self, messages: list[Message], adapter: str | None
