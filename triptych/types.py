@@ -204,6 +204,10 @@ class Tool:
     strict: bool = False
 
 
+class Verbatim(str):
+    """A part of a message in which the model's control tokens keep their meaning. A user's text is never this."""
+
+
 @dataclass(frozen=True)
 class Message:
     """`extras` has the further keys that chat templates read: `tool_calls`, `tool_call_id`, `reasoning_content`."""
@@ -325,6 +329,7 @@ class ChatOptions:
     logit_bias: dict[int, float] | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     n: int = 1
     logprobs: int | None = None
     schema: dict[str, Any] | None = None

@@ -15,7 +15,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from triptych.errors import BadRequest, LoadError, context_exceeded
-from triptych.types import MediaInfo, Message, Tool
+from triptych.types import MediaInfo, Message, Tool, Verbatim
 
 # For a text model that has no chat template.
 PLAIN_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n') }}"
@@ -141,6 +141,8 @@ class ChatTemplate:
         return text.partition(_PROBE)[2].rpartition(_PROBE)[0]
 
     def _escape(self, text: str, is_assistant: bool = False) -> str:
+        if isinstance(text, Verbatim):
+            return text
         pattern = self._escaped_in_answers if is_assistant else self._escaped_in_input
         # The next part could complete a token that this one begins.
         end = self._mark if text.endswith(self._control_prefixes) else ""
