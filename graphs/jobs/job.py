@@ -48,6 +48,7 @@ def configure(
     """`make_job` is a subclass of `Job`. `name` is a model or an adapter in the config, a hub id or a folder."""
     config = read_config(config_file)
     name = name or _default_model(config, default_name)
+    name = config.aliases.get(name, name)
     key = next((key for key, model in config.models.items() if name == key or name in model.adapters), None)
     settings = config.models[key] if key else ModelSettings(source=name)
     try:
@@ -87,7 +88,7 @@ def parse_job(config: str | Path | None, name: str | None, max_tokens: int | Non
 
 
 def _default_model(config: GraphConfig, default_name: str) -> str:
-    if default_name in config.models:
+    if default_name in config.models or default_name in config.aliases:
         return default_name
     if len(config.models) == 1:
         return next(iter(config.models))
@@ -98,5 +99,5 @@ def _check_reads_images(kind: ModelKind, name: str | None) -> None:
     name = name or kind.model.name
     if isinstance(kind, ImageModel):
         raise JobError(f"model '{name}' makes images, which jobs do not; use the Batch API")
-    if not kind.model.has_encoder:
+    if not kind.capabilities["vision"]:
         raise JobError(f"model '{name}' reads only text")
