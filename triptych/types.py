@@ -250,6 +250,9 @@ class OutputFormat:
     (`open`). `calls` maps the text that begins a tool call to the tool's name. Other text may precede calls only with
     `text_before_calls`. A `wrapped` answer, as Keye-VL writes, may begin with an analysis and has tags around its
     content.
+
+    `call_syntax` is how a call's arguments are written. `xml` does not show a value's type, so `parameter_types` has
+    the JSON types of each tool's parameters, and under None those of any other parameter.
     """
 
     grammar: str | None = None
@@ -257,6 +260,9 @@ class OutputFormat:
     calls: dict[str, str] = field(default_factory=dict)
     text_before_calls: bool = False
     wrapped: bool = False
+    reasoning_tags: tuple[str, str] = ("<think>", "</think>")
+    call_syntax: Literal["json", "xml", "gemma"] = "json"
+    parameter_types: dict[str, dict[str | None, frozenset[str]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 from triptych.engines.protocol import Engine
 from triptych.errors import invalid
 from triptych.models.processor import Processor
-from triptych.text.answers.markup import ANALYSIS, CALL, END_ANALYSIS, END_THINK, THINK
+from triptych.text.answers.markup import visible_tokens
 from triptych.text.answers.parser import AnswerParser
 from triptych.text.detokenizer import Detokenizer
 from triptych.types import ChatOptions, Embeddings, Logprob, Prompt, SamplingParams, TextChunk, TokenLogprobs, Usage
@@ -93,13 +93,7 @@ class Decoder:
 
     def _hidden_tokens(self, prompt: Prompt) -> frozenset[int]:
         """Special tokens are left out of the text, except for the markers that the answer's parser looks for."""
-        markers = []
-        if prompt.form.reasoning != "never":
-            markers += [THINK, END_THINK]
-        if prompt.form.calls:
-            markers.append(CALL)
-        if prompt.form.wrapped:
-            markers += [ANALYSIS, END_ANALYSIS]
+        markers = visible_tokens(prompt.form)
         return frozenset(self._vocabulary.special - {self._vocabulary.added.get(marker) for marker in markers})
 
     def _logprob(self, token: int, scores: TokenLogprobs) -> Logprob:
