@@ -12,6 +12,8 @@ from tests.clips import Clip, scenes, tones
 from tests.pictures import noise
 
 NAMES = [*tiny_keye.VERSIONS, *tiny_mrope.NAMES]
+# These differ from a family above only in their decoders, so tests of media leave them out.
+WITH_MOE = [*NAMES, *tiny_mrope.MOE_NAMES]
 TOKENS = 12
 # Keye's golden file has every seventh row.
 EVERY = 7
@@ -37,7 +39,7 @@ class Case:
         if not self.is_keye:
             self.talks["text"] = [("user", ["what is this?"])]
             # transformers' GLM fails on images beside videos, and its Omni gives all videos one rate.
-            first, last = ("a", "b") if name == "glm4v" else (noise(1, (30, 300)), noise(2))
+            first, last = ("a", "b") if name.startswith("glm4v") else (noise(1, (30, 300)), noise(2))
             other = Clip(scenes(2, 16 if name == "omni" else 28, (60, 130)))
             self.talks["mixed"] = [("user", [first, MEDIA["video"]]), ("assistant", ["yes"]), ("user", [other, last])]
         self.tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(self.source)

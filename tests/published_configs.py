@@ -51,6 +51,21 @@ QWEN3 = {
     "vocab_size": 151936,
 }
 
+QWEN3_FP8 = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
+
+# Qwen3 30B-A3B.
+QWEN3_MOE = {
+    "architectures": ["Qwen3MoeForCausalLM"], "attention_bias": False, "attention_dropout": 0.0, "bos_token_id": 151643,
+    "decoder_sparse_step": 1, "eos_token_id": 151645, "head_dim": 128, "hidden_act": "silu", "hidden_size": 2048,
+    "initializer_range": 0.02, "intermediate_size": 6144, "max_position_embeddings": 40960, "max_window_layers": 48,
+    "mlp_only_layers": [], "model_type": "qwen3_moe", "moe_intermediate_size": 768, "norm_topk_prob": True,
+    "num_attention_heads": 32, "num_experts": 128, "num_experts_per_tok": 8, "num_hidden_layers": 48,
+    "num_key_value_heads": 4, "output_router_logits": False, "rms_norm_eps": 1e-06, "rope_scaling": None,
+    "rope_theta": 1000000.0, "router_aux_loss_coef": 0.001, "sliding_window": None, "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16", "transformers_version": "4.51.0", "use_cache": True, "use_sliding_window": False,
+    "vocab_size": 151936,
+}
+
 # SmolVLM2-256M-Video-Instruct, without its unused perceiver_config.
 SMOLVLM = {
     "architectures": ["SmolVLMForConditionalGeneration"], "image_token_id": 49190, "model_type": "smolvlm",
@@ -165,6 +180,26 @@ QWEN3_VL_PREPROCESSOR = {
     "size": {"longest_edge": 16777216, "shortest_edge": 65536}, "temporal_patch_size": 2,
 }
 
+# Qwen3-VL 30B-A3B. This copy leaves rope_scaling and the ids of the vision tags to transformers' defaults.
+QWEN3_VL_MOE = {
+    "architectures": ["Qwen3VLMoeForConditionalGeneration"], "image_token_id": 151655, "model_type": "qwen3_vl_moe",
+    "text_config": {
+        "attention_bias": False, "attention_dropout": 0.0, "bos_token_id": 151643, "decoder_sparse_step": 1,
+        "dtype": "bfloat16", "eos_token_id": 151645, "head_dim": 128, "hidden_act": "silu", "hidden_size": 2048,
+        "initializer_range": 0.02, "intermediate_size": 6144, "max_position_embeddings": 262144, "mlp_only_layers": [],
+        "model_type": "qwen3_vl_moe_text", "moe_intermediate_size": 768, "norm_topk_prob": True,
+        "num_attention_heads": 32, "num_experts": 128, "num_experts_per_tok": 8, "num_hidden_layers": 48,
+        "num_key_value_heads": 4, "rms_norm_eps": 1e-06, "rope_theta": 5000000, "use_cache": True, "vocab_size": 151936,
+    },
+    "tie_word_embeddings": False, "video_token_id": 151656,
+    "vision_config": {
+        "deepstack_visual_indexes": [8, 16, 24], "depth": 27, "hidden_act": "gelu_pytorch_tanh", "hidden_size": 1152,
+        "in_channels": 3, "initializer_range": 0.02, "intermediate_size": 4304, "model_type": "qwen3_vl_moe",
+        "num_heads": 16, "num_position_embeddings": 2304, "out_hidden_size": 2048, "patch_size": 16,
+        "spatial_merge_size": 2, "temporal_patch_size": 2,
+    },
+}
+
 # GLM-4.1V 9B.
 GLM4V = {
     "architectures": ["Glm4vForConditionalGeneration"], "image_end_token_id": 151340, "image_start_token_id": 151339,
@@ -182,6 +217,35 @@ GLM4V = {
         "pad_token_id": 151329, "partial_rotary_factor": 0.5, "rms_norm_eps": 1e-05,
         "rope_scaling": {"mrope_section": [8, 12, 12], "rope_type": "default", "type": "default"},
         "rope_theta": 10000.0, "vocab_size": 151552, "model_type": "glm4v_text",
+    },
+}
+
+# GLM-4.5V, as transformers 5.7 prints its config.
+GLM4V_MOE = {
+    "architectures": ["Glm4vMoeForConditionalGeneration"], "dtype": "bfloat16", "image_end_token_id": 151340,
+    "image_start_token_id": 151339, "image_token_id": 151363, "model_type": "glm4v_moe",
+    "text_config": {
+        "attention_bias": True, "attention_dropout": 0.0, "bos_token_id": None, "dtype": "bfloat16",
+        "eos_token_id": [151329, 151336, 151338], "first_k_dense_replace": 1, "head_dim": 128, "hidden_act": "silu",
+        "hidden_size": 4096, "image_end_token_id": 151340, "image_start_token_id": 151339, "image_token_id": 151363,
+        "initializer_range": 0.02, "intermediate_size": 10944, "max_position_embeddings": 65536,
+        "model_type": "glm4v_moe_text", "moe_intermediate_size": 1408, "n_group": 1, "n_routed_experts": 128,
+        "n_shared_experts": 1, "norm_topk_prob": True, "num_attention_heads": 96, "num_experts_per_tok": 8,
+        "num_hidden_layers": 46, "num_key_value_heads": 8, "pad_token_id": 151329, "partial_rotary_factor": 0.5,
+        "rms_norm_eps": 1e-05,
+        "rope_parameters": {
+            "mrope_section": [8, 12, 12], "partial_rotary_factor": 0.5, "rope_theta": 10000.0, "rope_type": "default",
+        },
+        "routed_scaling_factor": 1.0, "router_aux_loss_coef": 0.0001, "tie_word_embeddings": False, "topk_group": 1,
+        "use_cache": True, "use_qk_norm": False, "vocab_size": 151552,
+    },
+    "tie_word_embeddings": False, "transformers_version": "5.7.0", "video_end_token_id": 151342,
+    "video_start_token_id": 151341, "video_token_id": 151364,
+    "vision_config": {
+        "attention_bias": False, "attention_dropout": 0.0, "depth": 24, "hidden_act": "silu", "hidden_size": 1536,
+        "image_size": 336, "in_channels": 3, "initializer_range": 0.02, "intermediate_size": 10944,
+        "model_type": "glm4v_moe_vision", "num_heads": 12, "out_hidden_size": 4096, "patch_size": 14,
+        "rms_norm_eps": 1e-05, "spatial_merge_size": 2, "temporal_patch_size": 2,
     },
 }
 

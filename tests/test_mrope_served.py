@@ -5,7 +5,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from benchmarks.server import serving
 from tests.client import Client, at_once
-from tests.mrope_cases import NAMES, TOKENS
+from tests.mrope_cases import TOKENS, WITH_MOE
 
 pytestmark = pytest.mark.slow
 
@@ -15,13 +15,13 @@ BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
 @pytest.fixture(scope="module")
 def served(mrope):
     common = {"dtype": "float32", "engine": "native", "decoder": {"kv_cache_tokens": 8192}}
-    models = {name: common | {"source": str(mrope(name).source), "placement": "together"} for name in NAMES}
+    models = {name: common | {"source": str(mrope(name).source), "placement": "together"} for name in WITH_MOE}
     models["keye"] |= {"placement": "split"}
     with serving({"models": models}) as server:
         yield Client(server)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", WITH_MOE)
 def test_mrope_greedy_tokens_through_http_equal_the_reference(served, mrope, name):
     case = mrope(name)
 

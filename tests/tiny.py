@@ -40,9 +40,11 @@ CONTROL += [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in ran
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
 SIZES = {"hidden_size": 96, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
 SIZES |= {"num_hidden_layers": 2, "max_position_embeddings": CONTEXT}
-TEXT = ["llama", "qwen2", "qwen3"]
+TEXT = ["llama", "qwen2", "qwen3", "qwen3_moe"]
 VISION = ["idefics3", "smolvlm"]
-NAMES = [*TEXT, *VISION]
+# A checkpoint's place here is its seed.
+NAMES = ["llama", "qwen2", "qwen3", *VISION, "qwen3_moe"]
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 
 
 def tokenizer(template=TEMPLATE, tags=("<think>", "</think>", "<tool_call>", "</tool_call>")):
@@ -66,6 +68,8 @@ def _text_config(name, tokens):
         return published.cut(published.LLAMA, sizes | rope | {"eos_token_id": [tokens.eos_token_id]})
     if name == "qwen3":
         return published.cut(published.QWEN3, sizes | {"head_dim": 32})
+    if name == "qwen3_moe":
+        return published.cut(published.QWEN3_MOE, sizes | EXPERTS | {"head_dim": 32})
     # This one is in the layout that transformers 5 saves a fine-tune in.
     config = hf.Qwen2Config(**sizes, tie_word_embeddings=True, rope_parameters=YARN, architectures=["Qwen2ForCausalLM"])
     return config.to_diff_dict()
@@ -125,6 +129,9 @@ def seed(model):
             weight.data.normal_(0, 0.1 if key.endswith("bias") else 1.5 * inputs**-0.5)
         else:
             weight.data.normal_(0 if key.endswith("bias") else 1, 0.2)
+    for key, buffer in model.named_buffers():
+        if key.endswith("gate.e_score_correction_bias"):
+            buffer.normal_(0, 0.1)
 
 
 def write_adapter(source, folder, targets, seed=0, **options):

@@ -26,6 +26,7 @@ QWEN = {
 GLM = {"image": "<|begin_of_image|><|image|><|end_of_image|>", "video": "<|begin_of_video|><|video|><|end_of_video|>"}
 ERNIE = {kind: f"<|{kind}_start|><|{kind}_pad|><|{kind}_end|>" for kind in ("image", "video")}
 NAMES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v", "ernie", "omni"]
+MOE_NAMES = ["qwen3_vl_moe", "glm4v_moe"]
 # Heads of 32, which is the least that vLLM takes on a CPU.
 TEXT = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 TEXT |= {"num_hidden_layers": 3, "max_position_embeddings": CONTEXT, "bos_token_id": None, "pad_token_id": None}
@@ -83,7 +84,15 @@ def _qwen(name, folder):
     text |= decoder_sizes(tokens, 6, 5, 5) | {"head_dim": 32}
     images = hf.Qwen2VLImageProcessor(size=size(4, 30, 32), patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     videos = hf.Qwen3VLVideoProcessor(size=size(4, 60, 32))
-    config = published.cut(published.QWEN3_VL, ids | {"hidden_size": 128, "text_config": text, "vision_config": vision})
+    if name == "qwen3_vl_moe":
+        # Its config has no mrope_section, and the default one needs heads of 128.
+        del text["rope_scaling"]
+        tags = {key: ids.pop(key) for key in ("vision_start_token_id", "vision_end_token_id")}
+        text |= tiny.EXPERTS | {"head_dim": 128}
+        config = published.cut(published.QWEN3_VL_MOE, ids | {"text_config": text, "vision_config": vision}) | tags
+    else:
+        sizes = {"hidden_size": 128, "text_config": text, "vision_config": vision}
+        config = published.cut(published.QWEN3_VL, ids | sizes)
     return config, hf.Qwen3VLProcessor(images, tokens, videos, tokens.chat_template)
 
 
@@ -95,7 +104,10 @@ def _glm(name, folder):
         ids[f"{kind}_end_token_id"] = tokens.vocab[f"<|end_of_{kind}|>"]
     text = decoder_sizes(tokens, 2, 3, 3) | {"eos_token_id": [tokens.eos_token_id], "pad_token_id": None}
     vision = TOWER | {"out_hidden_size": 128, "image_size": 84}
-    config = published.cut(published.GLM4V, ids | {"text_config": text, "vision_config": vision})
+    if name == "glm4v_moe":
+        text["rope_parameters"] = {"rope_theta": text.pop("rope_theta"), **text.pop("rope_scaling")}
+        text |= {"head_dim": 32, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+    config = published.cut(getattr(published, name.upper()), ids | {"text_config": text, "vision_config": vision})
     images, videos = hf.Glm4vImageProcessor(size=size(8, 60)), hf.Glm4vVideoProcessor(size=size(4, 70))
     return config, hf.Glm4vProcessor(images, tokens, videos, tokens.chat_template)
 
@@ -133,11 +145,15 @@ def _omni(name, folder):
 
 
 def write(name, folder):
-    config, processor = {"glm4v": _glm, "ernie": _ernie, "omni": _omni}.get(name, _qwen)(name, folder)
-    torch.manual_seed(NAMES.index(name))
+    config, processor = {"glm4v": _glm, "glm4v_moe": _glm, "ernie": _ernie, "omni": _omni}.get(name, _qwen)(
+        name, folder
+    )
+    torch.manual_seed([*NAMES, *MOE_NAMES].index(name))
     processor.save_pretrained(folder)
     if isinstance(config, dict):
         tiny.write_model(hf.AutoModelForImageTextToText, config, processor.tokenizer, folder)
+        if name in MOE_NAMES:
+            _as_published_moe(name, folder)
         return folder
     if name == "omni":
         model = hf.Qwen2_5OmniThinkerForConditionalGeneration(config)
@@ -148,6 +164,19 @@ def write(name, folder):
     if name == "omni":
         _as_published_omni(folder, config)
     return folder
+
+
+def _as_published_moe(name, folder):
+    """Qwen3-VL's experts are stacked as [experts, in, out]. GLM may have one more layer, to predict a second token."""
+    tensors = load_file(folder / "model.safetensors")
+    if name == "glm4v_moe":
+        tensors["model.language_model.layers.3.eh_proj.weight"] = torch.zeros(128, 256)
+    for key, tensor in tensors.items():
+        if key.endswith("experts.gate_up_proj") and tensor.shape[1] != TEXT["hidden_size"]:
+            down = key.replace("gate_up", "down")
+            tensors[key] = tensor.mT.contiguous()
+            tensors[down] = tensors[down].mT.contiguous()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def _as_published_omni(folder, thinker):

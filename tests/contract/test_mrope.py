@@ -10,7 +10,7 @@ from tests.pipeline import BEST_DEVICE, EAGER, Pipeline
 from triptych.errors import LoadError
 
 
-@pytest.mark.parametrize("name", mrope_cases.NAMES)
+@pytest.mark.parametrize("name", mrope_cases.WITH_MOE)
 async def test_mrope_greedy_tokens_equal_the_reference(mrope, name, engine):
     """Prompts run in chunks, and the cache is small enough to force pre-emption."""
     if (name, engine) == ("keye_1_5", "vllm"):

@@ -82,6 +82,11 @@ def test_our_tensors_are_those_of_the_published_index(tmp_path, config, preproce
     assert sum(tensor.numel() for tensor in ours.values()) == parameters
 
 
+def test_glm4v_moe_has_as_many_parameters_as_the_published_checkpoint(tmp_path):
+    family = open_published(tmp_path, published.GLM4V_MOE, published.QWEN2_VL_PREPROCESSOR)
+    assert sum(tensor.numel() for tensor in tensors_on_meta(family).values()) == 107_710_933_120
+
+
 @pytest.mark.parametrize("config", [published.GLM4V, published.flat_glm(published.GLM4V)], ids=["nested", "flat"])
 def test_glm4v_has_the_decoder_tensors_of_transformers(tmp_path, config):
     family = open_published(tmp_path, config)
@@ -134,16 +139,13 @@ def test_detail_auto_keeps_the_checkpoints_minimum_pixels(tmp_path, config, prep
     assert media_info.tokens == tokens
 
 
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
-
-
 @pytest.mark.parametrize(
     ("keys", "files"),
     [
-        ({}, {"hf_quant_config.json": published.MODELOPT_FILE}),
+        ({}, {"hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}),
         ({}, {"quantize_config.json": {"bits": 4, "group_size": 128}}),
         ({}, {"quant_config.json": {"w_bit": 4, "q_group_size": 128}}),
-        ({"quantization_config": FP8}, {}),
+        ({"quantization_config": {"quant_method": "gptq"}}, {}),
         ({"compression_config": {"quant_method": "compressed-tensors"}}, {}),
         ({"quantization": {"bits": 4, "group_size": 64}}, {}),
     ],
@@ -160,12 +162,9 @@ def test_a_null_quantization_config_is_no_quantisation(tmp_path):
 
 
 def test_quantisation_in_the_decoders_section_reaches_vllm(tmp_path):
-    text = published.QWEN3_VL["text_config"] | {"quantization_config": FP8}
+    text = published.QWEN3_VL["text_config"] | {"quantization_config": published.QWEN3_FP8}
     family = open_published(tmp_path, published.QWEN3_VL | {"text_config": text})
-    assert (family.model.needs_vllm, family.processor.vllm_config["quantization_config"]) == (
-        "a quantised checkpoint",
-        FP8,
-    )
+    assert family.processor.vllm_config["quantization_config"] == published.QWEN3_FP8
 
 
 @pytest.mark.parametrize(

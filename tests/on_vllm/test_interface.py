@@ -125,7 +125,7 @@ def test_the_nemotron_plugin_is_registered_and_fits_vllms_layers(nemotron, tmp_p
     assert len(built(config_of(tiny.family(nemotron, dtype="float32"), scratch=tmp_path), nemotron).layers) == 4
 
 
-@pytest.mark.parametrize("name", [name for name in mrope_cases.NAMES if name != "ernie"])
+@pytest.mark.parametrize("name", [name for name in mrope_cases.WITH_MOE if name != "ernie"])
 async def test_the_mrope_plugin_fits_vllms_layers_and_takes_our_requests(mrope, name, tmp_path):
     source = mrope(name).source
     config, stages = config_of(tiny.family(source, dtype="float32"), scratch=tmp_path), Pipeline(source)

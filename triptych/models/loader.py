@@ -6,12 +6,15 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
+from triptych.models import fp8
 from triptych.models.model import Model
 from triptych.models.multimodal import MultimodalProcessor
 from triptych.models.network import Network, TunedNetwork
 from triptych.models.processor import Processor
 from triptych.runtime.checkpoints import weights
 from triptych.runtime.checkpoints.allocate import allocate
+from triptych.runtime.checkpoints.fp8 import with_scales
+from triptych.runtime.checkpoints.fp8_format import fp8_format
 from triptych.runtime.devices.device import Device
 
 P = TypeVar("P", bound=Processor)
@@ -56,18 +59,44 @@ class TunedDecoderLoader(DecoderLoader[P]):
     def checkpoint_name(self, name: str) -> str:
         return name if name.startswith("lm_head.") else self.prefix + name
 
+    def is_unused(self, name: str) -> bool:
+        """Whether to skip one of the checkpoint's tensors, where that depends on the config."""
+        return False
+
     def load(self, device: Device) -> TunedNetwork:
         model = self.processor.model
         tied = self.processor.config.tie_word_embeddings
 
         def skip(name: str) -> bool:
-            return model.family_spec.is_encoder_tensor(name) or (tied and name == "lm_head.weight")
+            return (
+                model.family_spec.is_encoder_tensor(name) or (tied and name == "lm_head.weight") or self.is_unused(name)
+            )
 
-        decoder = allocate(self.build, device)
+        fp8_layers = None
+        if fp8.has_fp8(device) and (quantization := fp8_format(model.checkpoint)):
+            stored = None if model.has_random_weights else open_weights(model)
+            fp8_layers = fp8.Fp8Layers(quantization, stored, self.checkpoint_name)
+
+        def build() -> TunedNetwork:
+            network = self.build()
+            if fp8_layers:
+                fp8_layers.choose(network)
+            return network
+
+        decoder = allocate(build, device)
         if tied:
             decoder.lm_head.weight = decoder.embed_tokens.weight
         load_weights(model, weights.slots(decoder, self.checkpoint_name), skip)
+        if fp8_layers:
+            fp8_layers.finish(decoder)
         return decoder
+
+
+def open_weights(model: Model) -> dict[str, Any]:
+    """A lazy slice of each of the checkpoint's tensors. An FP8 tensor is dequantised when it is read."""
+    stored = weights.open_tensors(model.download(), model.family_spec.rename)
+    quantization = fp8_format(model.checkpoint)
+    return with_scales(stored, quantization) if quantization else stored
 
 
 def load_weights(
@@ -84,7 +113,7 @@ def load_weights(
         weights.seed(targets)
         return
     spec = model.family_spec
-    stored = weights.open_tensors(model.download(), spec.rename)
+    stored = open_weights(model)
     if convert:
         stored = {name: convert(name, tensor) for name, tensor in stored.items()}
     weights.load(stored, targets, lambda name: skip(name) or spec.is_unused_tensor(name))

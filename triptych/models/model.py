@@ -8,6 +8,7 @@ from typing import Self
 from triptych.models.adapters.source import Adapter
 from triptych.models.registry import FamilySpec
 from triptych.runtime.checkpoints.config import is_quantized
+from triptych.runtime.checkpoints.fp8_format import fp8_format
 from triptych.runtime.checkpoints.source import Checkpoint
 from triptych.settings import ModelSettings
 from triptych.types import ClipRef, Detail, MediaSource, PageRef
@@ -39,7 +40,10 @@ class Model:
             if adapter.decoder_layers:
                 needs.append(f"the decoder's part of adapter '{name}'")
         if is_quantized(self.checkpoint):
-            needs.append("a quantised checkpoint")
+            if not fp8_format(self.checkpoint):
+                needs.append("a quantised checkpoint in another format than FP8")
+            elif not self.family_spec.reads_fp8:
+                needs.append("a quantised checkpoint (FP8) of a model without a tuned family")
         return ", ".join(needs)
 
     @property

@@ -7,6 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.runtime import kernels
+from triptych.runtime.fp8 import Fp8Scales
+
+# From this many tokens for each expert, torch's `grouped_mm` fills its tiles, and takes over from our kernel.
+_GROUPED_MM_ROWS = 128
 
 
 class Experts(nn.Module):
@@ -14,17 +18,38 @@ class Experts(nn.Module):
         super().__init__()
         self.gate_up = nn.Parameter(torch.empty(num_experts, 2 * inner, width))
         self.down = nn.Parameter(torch.empty(num_experts, width, inner))
+        # The scales of those two weights, by name, if they are FP8.
+        self.scales: dict[str, Fp8Scales] = {}
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, mask: Tensor | None = None) -> Tensor:
         """`expert_ids` and `weights` are [tokens, top_k].
 
         `mask` is [tokens, 1]. A token for which it is False costs no matmul, and its output is zero.
         """
-        num_experts = len(self.down)
-        top_k = expert_ids.shape[1]
         if mask is not None:
             # An id beyond the last expert sorts masked tokens after every group.
-            expert_ids = expert_ids.where(mask, num_experts)
+            expert_ids = expert_ids.where(mask, len(self.down))
+        if self._uses_triton(expert_ids.numel()):
+            from triptych.runtime.kernels.gpu.moe import fused_experts
+
+            out = fused_experts(x, self.gate_up, self.down, expert_ids, weights, self.scales)
+        else:
+            out = self._grouped_mm(x, expert_ids, weights)
+        return out if mask is None else out.where(mask, 0)
+
+    def _uses_triton(self, rows: int) -> bool:
+        if self.scales:
+            return True
+        if not self.down.is_cuda:
+            return False
+        # With other dtypes or GPUs, `grouped_mm` reads the groups' sizes back to the host and loops over them.
+        major, _ = torch.cuda.get_device_capability(self.down.device)
+        has_grouped_mm = self.down.dtype == torch.bfloat16 and major in (9, 10)
+        return not has_grouped_mm or rows < _GROUPED_MM_ROWS * len(self.down)
+
+    def _grouped_mm(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        num_experts = len(self.down)
+        top_k = expert_ids.shape[1]
         sorted_ids, order = expert_ids.flatten().sort()
         ends = torch.searchsorted(sorted_ids, torch.arange(num_experts, device=x.device), right=True, out_int32=True)
         # Rows after the last group are left uninitialised.
@@ -33,14 +58,11 @@ class Experts(nn.Module):
         inverse_order = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=x.device))
         if x.is_cuda:
             # This takes each token's weighted sum of its rows in one pass.
-            out = F.embedding_bag(inverse_order.view(-1, top_k), rows, mode="sum", per_sample_weights=weights)
-        else:
-            out = (rows[inverse_order.view(-1, top_k)] * weights[..., None]).sum(1)
-        return out if mask is None else out.where(mask, 0)
+            return F.embedding_bag(inverse_order.view(-1, top_k), rows, mode="sum", per_sample_weights=weights)
+        return (rows[inverse_order.view(-1, top_k)] * weights[..., None]).sum(1)
 
     def can_capture(self) -> bool:
-        """With other dtypes or GPUs, `grouped_mm` reads the groups' sizes back to the host and loops over them."""
-        return self.down.dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.down.device)[0] in (9, 10)
+        return True
 
 
 class SoftmaxRouter(nn.Module):
@@ -55,6 +77,10 @@ class SoftmaxRouter(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the experts' ids and their weights, both [tokens, top_k]."""
         logits = F.linear(x, self.weight)
+        if x.is_cuda:
+            from triptych.runtime.kernels.gpu.moe import top_k_softmax
+
+            return top_k_softmax(logits, self.top_k, self.renormalize)
         if self.renormalize:
             top_logits, expert_ids = logits.topk(self.top_k)
             return expert_ids, top_logits.softmax(-1)

@@ -30,6 +30,8 @@ class FamilySpec:
     # Whether some of its checkpoints are document parsers. `Processor.dialect` says whether a given one is.
     may_parse: bool = False
     supports_chat: bool = True
+    # Whether the native decoder loads FP8 checkpoints, as a `TunedDecoderLoader` does.
+    reads_fp8: bool = False
 
     def rename(self, name: str) -> str:
         for pattern, replacement in self.tensor_renames:
@@ -43,7 +45,7 @@ class FamilySpec:
         return name.endswith("rotary_emb.inv_freq") or any(re.search(each, name) for each in self.unused_tensors)
 
 
-_LLAMA = FamilySpec(native_decoder="triptych.models.llama.decoder:LlamaLoader")
+_LLAMA = FamilySpec(native_decoder="triptych.models.llama.decoder:LlamaLoader", reads_fp8=True)
 _IDEFICS3 = FamilySpec(
     processor="triptych.models.idefics3.processor:Idefics3Processor",
     encoder="triptych.models.idefics3.encoder:Idefics3EncoderLoader",
@@ -51,6 +53,7 @@ _IDEFICS3 = FamilySpec(
     modalities=("image",),
     encoder_prefixes=("model.vision_model.", "model.connector."),
     may_parse=True,
+    reads_fp8=True,
 )
 _SMOLVLM = replace(
     _IDEFICS3, processor="triptych.models.idefics3.smolvlm:SmolVlmProcessor", modalities=("image", "video")
@@ -64,6 +67,7 @@ _NEMOTRON_PARSE = FamilySpec(
     unused_tensors=(r"input_conditioner\.", r"summary_idxs$"),
     may_parse=True,
     supports_chat=False,
+    reads_fp8=True,
 )
 # What the M-RoPE families share. Our vLLM plugin reads its tensor names too.
 MROPE = FamilySpec(
@@ -79,6 +83,7 @@ MROPE = FamilySpec(
         (r"(spatial|temporal)_linear\.2\b", r"\1_linear.fc2"),
         (r"(spatial|temporal)_linear\.3\b", r"\1_linear.ln"),
     ),
+    reads_fp8=True,
 )
 
 
@@ -93,6 +98,15 @@ _KEYE_UNUSED = (r"^visual\.vision_model\.(head|embeddings\.packing_position_embe
 _ERNIE = _mrope(
     "ernie", "ErnieProcessor", "ErnieEncoderLoader", native_decoder="triptych.models.ernie.decoder:ErnieDecoderLoader"
 )
+_QWEN3_VL_MOE = _mrope(
+    "qwen3_moe",
+    "Qwen3VlMoeProcessor",
+    "Qwen3VlMoeEncoderLoader",
+    native_decoder="triptych.models.qwen3_moe.decoder:Qwen3VlMoeLoader",
+)
+_GLM4V_MOE = _mrope(
+    "glm4v", "Glm4vMoeProcessor", "Glm4vMoeEncoderLoader", native_decoder="triptych.models.glm4v.decoder:Glm4vMoeLoader"
+)
 _OMNI = _mrope(
     "qwen_omni",
     "OmniProcessor",
@@ -106,6 +120,7 @@ FAMILIES = {
     "LlamaForCausalLM": _LLAMA,
     "Qwen2ForCausalLM": _LLAMA,
     "Qwen3ForCausalLM": _LLAMA,
+    "Qwen3MoeForCausalLM": replace(_LLAMA, native_decoder="triptych.models.qwen3_moe.decoder:Qwen3MoeLoader"),
     "Idefics3ForConditionalGeneration": _IDEFICS3,
     "SmolVLMForConditionalGeneration": _SMOLVLM,
     "RadioMBartPrefixForCausalLM": _NEMOTRON_PARSE,
@@ -114,7 +129,9 @@ FAMILIES = {
     "Qwen2VLForConditionalGeneration": _mrope("qwen_vl", "Qwen2VlProcessor", "Qwen2VlEncoderLoader"),
     "Qwen2_5_VLForConditionalGeneration": _mrope("qwen_vl", "Qwen25VlProcessor", "Qwen25VlEncoderLoader"),
     "Qwen3VLForConditionalGeneration": _mrope("qwen_vl", "Qwen3VlProcessor", "Qwen3VlEncoderLoader"),
+    "Qwen3VLMoeForConditionalGeneration": _QWEN3_VL_MOE,
     "Glm4vForConditionalGeneration": _mrope("glm4v", "Glm4vProcessor", "Glm4vEncoderLoader"),
+    "Glm4vMoeForConditionalGeneration": _GLM4V_MOE,
     "Ernie4_5_VLMoeForConditionalGeneration": _ERNIE,
     "Ernie4_5_VL_MoeForConditionalGeneration": _ERNIE,
     "Qwen2_5OmniModel": _OMNI,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from triptych.errors import LoadError
 from triptych.runtime.checkpoints.config import read_config_file
 from triptych.runtime.checkpoints.experts import in_stored_layout
+from triptych.runtime.fp8 import FP8
 from triptych.runtime.linear import MergedLinear
 
 
@@ -25,7 +26,7 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     covered = set()
     for path, layer in module.named_modules():
         for name, view in getattr(layer, "stored", tuple)():
-            covered.add(view.untyped_storage().data_ptr())
+            covered.add(view.untyped_storage())
             yield f"{path}.{name}", view
     for name, parameter in module.named_parameters():
         path, _, leaf = name.rpartition(".")
@@ -34,7 +35,7 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             parent = path.rpartition(".")[0]
             for part, rows in zip(layer.parts, parameter.data.split(list(layer.parts.values())), strict=True):
                 yield f"{parent}.{part}.{leaf}", rows
-        elif parameter.untyped_storage().data_ptr() not in covered:
+        elif parameter.untyped_storage() not in covered:
             yield name, parameter.data
 
 
@@ -55,14 +56,20 @@ def load(stored: dict[str, Any], targets: dict[str, Tensor], skip: Callable[[str
     for name, target in targets.items():
         if (shape := stored[name].get_shape()) != list(target.shape):
             raise LoadError(f"tensor {name} is {shape}, but config.json implies {list(target.shape)}")
-        target.copy_(stored[name][...])
+        # An FP8 target takes a `ScaledWeight`'s values as they are stored.
+        source = stored[name].values if target.dtype == FP8 else stored[name]
+        target.copy_(source[...])
 
 
 def seed(targets: dict[str, Tensor]) -> None:
     """Fills each tensor at random, with its name as the seed. Activations stay near 1, so timings are realistic."""
     for name, target in targets.items():
         generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode()))
-        if target.dim() > 1:
+        if target.dtype == FP8:
+            values = torch.empty_like(target, dtype=torch.bfloat16)
+            seed({name: values})
+            target.copy_(values)
+        elif target.dim() > 1:
             fan_in = target.shape[-1] if ".experts." in name else target[0].numel()
             target.normal_(0, fan_in**-0.5, generator=generator)
         else:

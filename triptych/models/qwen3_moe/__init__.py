@@ -1,0 +1,1 @@
+"""Qwen3 and Qwen3-VL with mixtures of experts."""
