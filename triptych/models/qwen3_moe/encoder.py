@@ -2,8 +2,10 @@
 
 from transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe import Qwen3VLMoeVisionModel
 
-from triptych.models.qwen_vl.encoder import Qwen3VlEncoderLoader
+from triptych.models.mrope.encoder import PatchEncoderLoader
+from triptych.models.qwen_vl.encoder import DeepStackEncoder
 
 
-class Qwen3VlMoeEncoderLoader(Qwen3VlEncoderLoader):
+class Qwen3VlMoeEncoderLoader(PatchEncoderLoader):
     vision_model_class = Qwen3VLMoeVisionModel
+    encoder_class = DeepStackEncoder
