@@ -32,11 +32,11 @@ def call(name, arguments):
 
 
 class Model:
-    def __init__(self, template=tiny.AGENT_TEMPLATE, **tokenizer):
-        self.tokenizer = tiny.tokenizer(template, **tokenizer)
+    def __init__(self, template=tiny.AGENT_TEMPLATE, tokenizer=None, wraps_answers=False, **tags):
+        self.tokenizer = tokenizer or tiny.tokenizer(template, **tags)
         self.template = ChatTemplate(self.tokenizer, template, 4096)
         self.vocabulary = Vocabulary(self.tokenizer, 400, [self.tokenizer.convert_tokens_to_ids("<global-img>")])
-        self.forms = OutputFormatBuilder(self.template, self.vocabulary)
+        self.forms = OutputFormatBuilder(self.template, self.vocabulary, wraps_answers)
 
     def form(self, messages=HI, **options):
         options = ChatOptions(**options)

@@ -15,7 +15,7 @@ from triptych.runtime.checkpoints.config import quantization_config
 from triptych.runtime.checkpoints.source import read_json
 from triptych.text.dialect import Dialect
 from triptych.text.standin import standin_tokenizer
-from triptych.text.template import PLAIN_TEMPLATE, ChatTemplate, end_of_turn
+from triptych.text.template import PLAIN_TEMPLATE, ChatTemplate, template_stops
 from triptych.text.vocabulary import Vocabulary
 from triptych.types import ChatOptions, Message, Prompt
 
@@ -110,7 +110,7 @@ class Processor:
             for config in (self.config, self.text_config):
                 stops += _token_ids(getattr(config, "eos_token_id", None))
         if self.template_source:
-            stops += _token_ids(end_of_turn(self.tokenizer, self.template_source))
+            stops += template_stops(self.tokenizer, self.template_source)
         return Vocabulary(self.tokenizer, self.text_config.vocab_size, stops)
 
     @cached_property

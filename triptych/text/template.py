@@ -27,6 +27,8 @@ _HTML_TAG = re.compile(
     r"</?(table|caption|t(head|body|foot|[rhd])|h[1-6]|blockquote|strong|em|[abisu]|su[bp]|code|html|body|img|span|ul|li"
     r"|div|iframe|footer)>"
 )
+# Gemma 4 ends its calls with this token, and its turn goes on after their results.
+_AWAITS_RESULTS = "<|tool_response>"
 # Marks the place of a text in what a template renders.
 _PROBE = "§"
 
@@ -106,7 +108,7 @@ class ChatTemplate:
                 flattened = [self._template_message(message, flatten=True) for message in messages]
                 return _apply(self._tokenizer, self._tool_source, flattened, **options)
             return _apply(self._tokenizer, self._source, list(map(self._template_message, messages)), **options)
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise BadRequest(
                 f"The model's chat template refused the messages: {error}", "invalid_value", "messages"
             ) from error
@@ -166,8 +168,18 @@ def has_tool_calls(messages: list[Message]) -> bool:
     return any(message.role == "tool" or "tool_calls" in message.extras for message in messages)
 
 
-def end_of_turn(tokenizer: Any, source: Any) -> int | None:
-    """The special token that a template writes after an answer, such as Gemma's <end_of_turn>."""
+def template_stops(tokenizer: Any, source: Any) -> list[int]:
+    """The special tokens with which a template ends the model's turn, such as Gemma 3's <end_of_turn>."""
+    after = _after_answer(tokenizer, source)
+    added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    special = {token.content: number for number, token in added.items() if token.special}
+    stops = [number for token, number in special.items() if after.startswith(token)]
+    if _AWAITS_RESULTS in special and _AWAITS_RESULTS in str(source):
+        stops.append(special[_AWAITS_RESULTS])
+    return stops
+
+
+def _after_answer(tokenizer: Any, source: Any) -> str:
     for content in (_PROBE, [{"type": "text", "text": _PROBE}]):
         messages = [{"role": role, "content": content} for role in ("user", "assistant")]
         try:
@@ -175,10 +187,8 @@ def end_of_turn(tokenizer: Any, source: Any) -> int | None:
         except (TemplateError, TypeError, ValueError):
             continue
         if _PROBE in text:
-            after = text.rpartition(_PROBE)[2].lstrip()
-            added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
-            return next((number for number, t in added.items() if t.special and after.startswith(t.content)), None)
-    return None
+            return text.rpartition(_PROBE)[2].lstrip()
+    return ""
 
 
 def _apply(tokenizer: Any, source: Any, messages: list[dict[str, Any]], **options: Any) -> str:

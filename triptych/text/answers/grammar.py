@@ -1,94 +1,100 @@
 """The grammar of an answer, in llguidance's dialect of Lark. Both engines get the same one."""
 
-import json
-from typing import Any
-
-from triptych.text.answers.markup import CALL, END_THINK, THINK, CallStyle
+from triptych.text.answers.gemma_grammar import GemmaArguments
+from triptych.text.answers.markup import ANALYSIS, ANSWER, END_ANALYSIS, END_ANSWER, CallStyle
+from triptych.text.answers.rules import Rules, either, quoted
+from triptych.text.answers.schema import Schema, reading_schema
+from triptych.text.answers.xml_grammar import XmlArguments
 from triptych.text.vocabulary import Vocabulary
 from triptych.types import ChatOptions, OutputFormat, Tool
-
-# Free whitespace would let a weak model write blanks until its tokens run out.
-_JSON_WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class GrammarBuilder:
     """Builds one grammar. Each private method returns a Lark expression, and adds the rules that it needs."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, output_format: OutputFormat, options: ChatOptions) -> None:
         self._vocabulary = vocabulary
-        self._rules = ["ANY: /(?s:.*)/", r"GAP: /\n{1,2}/"]
+        self._format = output_format
+        self._options = options
+        self._rules = Rules(vocabulary)
+        self._any_gemma_arguments = GemmaArguments(self._rules, Schema({}, lenient=True))
 
-    def build(
-        self, output_format: OutputFormat, options: ChatOptions, style: CallStyle | None, tools: list[Tool]
-    ) -> str:
-        """`tools` are those that the answer may call."""
-        if options.tool_choice == "required":
+    def build(self, style: CallStyle | None, tools: list[Tool]) -> str:
+        """`tools` are those that the answer may call. Raises `UnsupportedSchema`."""
+        rules = self._rules
+        if self._options.tool_choice == "required":
             bodies = []
-        elif options.schema is not None:
-            bodies = [self._json(options.schema)]
+        elif self._options.schema is not None:
+            bodies = [rules.json(self._options.schema)]
         else:
-            bodies = [self._text(output_format, style)]
+            bodies = [self._text(style)]
         if style and tools:
-            bodies.append(self._calls(output_format, options, style, tools))
-        reasoning = ""
-        if output_format.reasoning != "never":
-            reasoning = f"{self._text_until(END_THINK)} GAP?"
-        if output_format.reasoning == "optional":
-            reasoning = f"(GAP? {self._tag(THINK)} {reasoning})?"
+            bodies.append(self._calls(style, tools))
+        body = either(bodies)
+        if self._format.wrapped:
+            opening = f"{rules.tag(ANSWER)}?" if rules.is_token(ANSWER) else ""
+            body = f"{opening} {body} {rules.tag(END_ANSWER)}?"
         # An engine's grammar knows only the tokenizer's own end token.
-        ends = " | ".join(f"<[{token}]>" for token in sorted(self._vocabulary.stop_token_ids - {self._vocabulary.eos}))
-        start = f"start: {reasoning} ({' | '.join(bodies)})" + (f" ({ends})?" if ends else "")
-        return "\n".join(("%llguidance {}", start, *self._rules))
+        ends = [f"<[{token}]>" for token in sorted(self._vocabulary.stop_token_ids - {self._vocabulary.eos})]
+        return rules.grammar(f"{self._reasoning()} {body}" + (f" {either(ends)}?" if ends else ""))
 
-    def _text(self, output_format: OutputFormat, style: CallStyle | None) -> str:
+    @property
+    def _optional_sections(self) -> list[tuple[str, str]]:
+        """The tags around each kind of reasoning that the answer may begin with."""
+        if self._format.reasoning != "optional":
+            return []
+        analysis = [(ANALYSIS, END_ANALYSIS)] if self._format.wrapped else []
+        return [*analysis, self._format.reasoning_tags]
+
+    def _reasoning(self) -> str:
+        rules = self._rules
+        if self._format.reasoning == "open":
+            return f"{rules.text_until(self._format.reasoning_tags[1])} GAP?"
+        return " ".join(
+            f"(GAP? {rules.tag(opening)} {rules.text_until(closing)} GAP?)?"
+            for opening, closing in self._optional_sections
+        )
+
+    def _text(self, style: CallStyle | None) -> str:
         """Matches any text that cannot be mistaken for a tool call, or for reasoning that never ends."""
-        forbidden = []
-        if style and style.tagged:
-            forbidden.append(f"ANY {_quoted(CALL)}")
+        forbidden = [f"GAP? {quoted(opening)}" for opening, _ in self._optional_sections]
+        if style and style.opening:
+            forbidden.append(f"ANY {quoted(style.opening)}")
         elif style:
             # Without tags, an opening brace commits the model to a call, which the grammar then keeps to one spelling.
             forbidden.append(r"/[\s{]/")
-        if output_format.reasoning == "optional":
-            forbidden.append(f"GAP? {_quoted(THINK)}")
-        return self._rule("TEXT", f"ANY & ~(({' | '.join(forbidden)}) ANY)") if forbidden else "ANY"
+        return self._rules.add("TEXT", f"ANY & ~({either(forbidden)} ANY)") if forbidden else "ANY"
 
-    def _calls(self, output_format: OutputFormat, options: ChatOptions, style: CallStyle, tools: list[Tool]) -> str:
-        forced = options.tool_choice == "required"
-        choices = []
-        for tool in tools:
-            # A schema also fixes the order of keys. That can make a model skip an argument, so it is used only
-            # for a strict tool or a required call.
-            schema = {"type": "object", **tool.schema} if tool.strict or forced else {"type": "object"}
-            choices.append(f"{_quoted(style.header(tool.name))} {self._json(schema, lenient=not tool.strict)}")
-        call = self._rule("call", f'({" | ".join(choices)}) "}}"')
-        if not style.tagged:
+    def _calls(self, style: CallStyle, tools: list[Tool]) -> str:
+        rules = self._rules
+        with reading_schema():
+            choices = [f"{quoted(style.header(tool.name))} {self._arguments(style, tool)}" for tool in tools]
+        call = rules.add("call", f"{either(choices)} {quoted(style.footer)}")
+        if not style.opening:
             python = self._vocabulary.added.get("<|python_tag|>")
             return call if python is None else f"<[{python}]>? {call}"
-        closed = self._rule("closed", f'{call} "\\n" {self._tag("</tool_call>")}')
-        more = f'("\\n" {self._tag(CALL)} {closed})*' if options.parallel_tool_calls and not options.only_tool else ""
-        return f"{self._text_until(CALL) if output_format.text_before_calls else self._tag(CALL)} {closed} {more}"
+        opening = rules.tag(style.opening)
+        closed = rules.add("closed", f"{call} {rules.tag(style.closing)}")
+        more = ""
+        if self._options.parallel_tool_calls and not self._options.only_tool:
+            more = f"({quoted(style.between_calls)} {opening} {closed})*"
+        if self._format.text_before_calls and rules.is_token(style.opening):
+            opening = f"{self._text(style)} {opening}"
+        elif self._format.text_before_calls:
+            opening = rules.text_until(style.opening)
+        return f"{opening} {closed} {more}"
 
-    def _json(self, schema: dict[str, Any], lenient: bool = False) -> str:
-        return self._rule(
-            "json", f"%json {json.dumps(schema | {'x-guidance': _JSON_WHITESPACE | {'lenient': lenient}})}"
-        )
-
-    def _tag(self, tag: str) -> str:
-        """llguidance never lets text stand for an added token."""
-        return f"<[{self._vocabulary.added[tag]}]>" if tag in self._vocabulary.added else _quoted(tag)
-
-    def _text_until(self, tag: str) -> str:
-        """Matches any text up to and including the first `tag`."""
-        if tag in self._vocabulary.added:
-            return f"{self._rule('TEXT', f'ANY & ~(ANY {_quoted(tag)} ANY)')} {self._tag(tag)}"
-        return self._rule("text", f"ANY {_quoted(tag)}", "[lazy]")
-
-    def _rule(self, kind: str, body: str, flags: str = "") -> str:
-        """A name in capitals makes a lexeme."""
-        name = f"{kind}_{len(self._rules)}"
-        self._rules.append(f"{name}{flags}: {body}")
-        return name
+    def _arguments(self, style: CallStyle, tool: Tool) -> str:
+        enforced = is_enforced(tool, self._options)
+        schema = Schema(tool.schema, lenient=not tool.strict)
+        if style.syntax == "xml":
+            arguments = XmlArguments(self._rules, schema, self._format.parameter_types[tool.name])
+            return arguments.enforced() if enforced else arguments.typed()
+        if style.syntax == "gemma":
+            return (GemmaArguments(self._rules, schema) if enforced else self._any_gemma_arguments).enforced()
+        return self._rules.json({"type": "object", **(tool.schema if enforced else {})}, schema.lenient)
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text)
+def is_enforced(tool: Tool, options: ChatOptions) -> bool:
+    """A schema also fixes the order of keys, which can make a model skip an argument. So it is not always enforced."""
+    return tool.strict or options.tool_choice == "required"

@@ -5,14 +5,18 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from triptych.errors import BadRequest, unsupported
-from triptych.text.answers.grammar import GrammarBuilder
-from triptych.text.answers.markup import CALL, END_THINK, THINK, call_style
+from triptych.text.answers.grammar import GrammarBuilder, is_enforced
+from triptych.text.answers.markup import END_THINK, HERMES, THINK, CallStyle, call_style, reasoning_tags
+from triptych.text.answers.schema import UnsupportedSchema
+from triptych.text.answers.xml_grammar import parameter_types
 from triptych.text.template import ChatTemplate, has_tool_calls
 from triptych.text.vocabulary import Vocabulary
-from triptych.types import ChatOptions, Message, OutputFormat
+from triptych.types import ChatOptions, Message, OutputFormat, Tool
 
 # llguidance makes a rule for each item that an array must or may have, before it checks a grammar's size.
 _MAX_ARRAY_ITEMS = 20_000
+# Enough to spell a reasoning tag with a token for each byte.
+_TAIL_TOKENS = 24
 
 
 class OutputFormatBuilder:
@@ -27,7 +31,9 @@ class OutputFormatBuilder:
         self._vocabulary = vocabulary
         self._style = call_style(template)
         self._wraps_answers = wraps_answers
-        self._thinks = wraps_answers or template.mentions(THINK) or template.mentions(END_THINK)
+        tags = reasoning_tags(template)
+        self._thinks = wraps_answers or tags is not None
+        self._reasoning_tags = tags or (THINK, END_THINK)
         self._has_thinking_switch = has_thinking_switch or template.mentions("enable_thinking")
 
     def check(self, messages: list[Message], options: ChatOptions) -> None:
@@ -41,41 +47,58 @@ class OutputFormatBuilder:
             raise unsupported("chat_template_kwargs.enable_thinking", "this model's chat template has no such switch")
 
     def build(self, prompt: list[int], options: ChatOptions) -> OutputFormat:
-        style = self._style
+        style = self._style if options.tools else None
         tools = [t for t in options.tools if options.tool_choice != "none" and options.only_tool in (None, t.name)]
-        output_format = OutputFormat(reasoning=self._reasoning(prompt))
-        may_write_text = options.tool_choice == "auto" and options.schema is None
-        if style and tools:
-            opening = CALL if style.tagged else ""
-            calls = {opening + style.header(tool.name): tool.name for tool in tools}
-            output_format = replace(output_format, calls=calls, text_before_calls=may_write_text and style.tagged)
-        if options.schema is None and not options.tools:
-            return replace(output_format, wrapped=self._wraps_answers)
-        param = "tools"
-        if options.schema is not None:
-            param = "response_format or tools" if tools else "response_format"
-        if (
-            _count_array_items([options.schema, *(tool.schema for tool in tools if tool.strict or not may_write_text)])
-            > _MAX_ARRAY_ITEMS
-        ):
-            raise _schema_error(param, f"its minItems and maxItems add up to over {_MAX_ARRAY_ITEMS:,}")
-        grammar = GrammarBuilder(self._vocabulary).build(
-            output_format, options, style if options.tools else None, tools
+        may_write_text = options.tool_choice != "required" and options.schema is None
+        output_format = OutputFormat(
+            reasoning=self._reasoning(prompt),
+            reasoning_tags=self._reasoning_tags,
+            wrapped=self._wraps_answers and may_write_text,
         )
+        if style and tools:
+            output_format = replace(
+                output_format,
+                calls={style.opening + style.header(tool.name): tool.name for tool in tools},
+                text_before_calls=may_write_text and bool(style.opening),
+                call_syntax=style.syntax,
+                parameter_types={tool.name: parameter_types(tool.schema) for tool in tools if style.syntax == "xml"},
+            )
+        if options.schema is None and not options.tools:
+            return output_format
+        try:
+            enforced = [tool for tool in tools if is_enforced(tool, options)]
+            if _count_array_items([options.schema, *(tool.schema for tool in enforced)]) > _MAX_ARRAY_ITEMS:
+                raise UnsupportedSchema(f"its minItems and maxItems add up to over {_MAX_ARRAY_ITEMS:,}")
+            if style and style.syntax != "json" and enforced:
+                # llguidance reads the schemas first, so that every format refuses what JSON calls refuse.
+                self._grammar(output_format, options, HERMES, enforced)
+            return replace(output_format, grammar=self._grammar(output_format, options, style, tools))
+        except UnsupportedSchema as error:
+            param = "tools"
+            if options.schema is not None:
+                param = "response_format or tools" if tools else "response_format"
+            message = f"{param}: the schema is not supported: {str(error)[:300]}"
+            raise BadRequest(message, "invalid_schema", param.split()[0]) from error
+
+    def _grammar(
+        self, output_format: OutputFormat, options: ChatOptions, style: CallStyle | None, tools: list[Tool]
+    ) -> str:
+        grammar = GrammarBuilder(self._vocabulary, output_format, options).build(style, tools)
         matcher = self._vocabulary.matcher(grammar)
         matcher.compute_bitmask()
         if matcher.is_error():
             # The rest of llguidance's message quotes our grammar.
             cause = re.split(r"\n +\d+ \||\n<", matcher.get_error())[0]
-            raise _schema_error(param, cause.rpartition("JSON schema: ")[2][:300])
-        return replace(output_format, grammar=grammar)
+            raise UnsupportedSchema(cause.rpartition("JSON schema: ")[2])
+        return grammar
 
     def _reasoning(self, prompt: list[int]) -> Literal["never", "optional", "open"]:
-        """A template may end with <think> to start the reasoning, or with </think> to turn it off."""
-        tail = self._vocabulary.backend.decode(prompt[-16:], skip_special_tokens=False).rstrip()
-        if not self._thinks or tail.endswith(END_THINK):
+        """A template may end with the opening tag to start the reasoning, or with the closing tag to turn it off."""
+        opening, closing = self._reasoning_tags
+        tail = self._vocabulary.backend.decode(prompt[-_TAIL_TOKENS:], skip_special_tokens=False).rstrip()
+        if not self._thinks or tail.endswith(closing):
             return "never"
-        return "open" if tail.endswith(THINK) else "optional"
+        return "open" if tail.endswith(opening) else "optional"
 
 
 def _count_array_items(value: Any) -> float:
@@ -83,7 +106,3 @@ def _count_array_items(value: Any) -> float:
         bounds = [abs(n) for key in ("minItems", "maxItems") if isinstance(n := value.get(key), int | float)]
         return max(bounds, default=0) + _count_array_items(list(value.values()))
     return sum(map(_count_array_items, value)) if isinstance(value, list) else 0
-
-
-def _schema_error(param: str, cause: str) -> BadRequest:
-    return BadRequest(f"{param}: the schema is not supported: {cause}", "invalid_schema", param.split()[0])

@@ -1,11 +1,12 @@
 """Splits an answer's streamed text into reasoning, content and tool calls.
 
-Where there may be calls, the answer keeps to our grammar. So a call's header is exact, and its arguments are JSON.
+Where there may be calls, the answer keeps to our grammar. So a call's header is exact, and its arguments are valid.
 """
 
 from collections.abc import Callable, Collection
 
-from triptych.text.answers.markup import ANALYSIS, ANSWER, END_ANALYSIS, END_ANSWER, END_THINK, THINK
+from triptych.text.answers.arguments import ArgumentReader, argument_reader
+from triptych.text.answers.markup import ANALYSIS, ANSWER, END_ANALYSIS, END_ANSWER
 from triptych.text.markers import split_at
 from triptych.types import CallPiece, Delta, OutputFormat
 
@@ -26,17 +27,14 @@ class AnswerParser:
         self._held_whitespace = ""
         self._after_marker = output_format.reasoning == "open"
         # The opening tags that may still come, each with its closing tag.
-        self._reasoning_tags = {THINK: END_THINK}
+        self._reasoning_tags = dict([output_format.reasoning_tags])
         if output_format.wrapped:
             self._reasoning_tags[ANALYSIS] = END_ANALYSIS
-        self._closing_tag = END_THINK
+        self._closing_tag = output_format.reasoning_tags[1]
         # What goes between an <analysis> and a <think> that follows it.
         self._separator = ""
         self._num_calls = 0
-        # Where a call's JSON arguments have got to.
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
+        self._reader: ArgumentReader | None = None
 
     @property
     def ended_in_call(self) -> bool:
@@ -69,14 +67,14 @@ class AnswerParser:
             self._separator = ""
         if marker == END_ANALYSIS:
             self._state = self._start
-            self._reasoning_tags = {THINK: END_THINK}
+            del self._reasoning_tags[ANALYSIS]
             self._separator = "\n\n"
         elif marker:
             self._state = self._answer_start
         return bool(marker)
 
     def _answer_start(self) -> bool:
-        header = self._take_marker([ANSWER] if self._format.wrapped else self._format.calls)
+        header = self._take_marker([ANSWER, *self._format.calls] if self._format.wrapped else self._format.calls)
         if header is None:
             return False
         if header == ANSWER:
@@ -87,11 +85,12 @@ class AnswerParser:
         return True
 
     def _wrapped_content(self) -> bool:
-        text, marker = self._take_until([END_ANSWER])
+        text, marker = self._take_until([END_ANSWER, *self._format.calls])
         self._delta.content += text
-        if marker:
+        if marker == END_ANSWER:
             self._state = self._after_answer
-        return bool(marker)
+            return True
+        return self._open_call(marker)
 
     def _after_answer(self) -> bool:
         """Whitespace after </answer> is kept only if text follows it."""
@@ -113,23 +112,26 @@ class AnswerParser:
         return self._open_call(header)
 
     def _arguments(self) -> bool:
-        end = self._end_of_object()
-        text = self._unread[:end]
-        self._unread = self._unread[end:] if end else ""
+        assert self._reader
+        text = self._reader.add(self._unread)
+        self._unread = ""
         if text and not self._delta.calls:
             self._delta.calls.append(CallPiece(self._num_calls - 1, None))
         if text:
             self._delta.calls[-1].arguments += text
-        if end:
+        if self._reader.done:
+            self._unread = self._reader.unread
             self._state = self._between_calls
-        return bool(end)
+        return self._reader.done
 
     def _between_calls(self) -> bool:
         return self._open_call(self._take_until(self._format.calls)[1])
 
     def _open_call(self, header: str) -> bool:
         if header:
-            self._delta.calls.append(CallPiece(self._num_calls, self._format.calls[header]))
+            name = self._format.calls[header]
+            self._delta.calls.append(CallPiece(self._num_calls, name))
+            self._reader = argument_reader(self._format, name)
             self._num_calls += 1
             self._state = self._arguments
         return bool(header)
@@ -163,18 +165,3 @@ class AnswerParser:
         else:
             self._held_whitespace += text
         return out, marker
-
-    def _end_of_object(self) -> int | None:
-        for at, character in enumerate(self._unread):
-            if self._in_string:
-                self._in_string = self._escaped or character != '"'
-                self._escaped = not self._escaped and character == "\\"
-                continue
-            self._in_string = character == '"'
-            if character in "{[":
-                self._depth += 1
-            elif character in "}]":
-                self._depth -= 1
-            if not self._depth:
-                return at + 1
-        return None
