@@ -219,6 +219,16 @@ def test_a_string_is_streamed_before_it_ends(name, types):
     assert (piece.name, piece.arguments) == ("f", '{"a": "one \\"two\\"')
 
 
+@each_format
+def test_a_long_maximum_length_does_not_exhaust_the_matcher(name):
+    model = MODELS[name]
+    schema = closed(a={"type": ["string", "array"], "maxLength": 50_000})
+    matcher = model.vocabulary.matcher(model.form(tools=(tool("f", schema, True),), thinking=False).grammar)
+    for token in written(model, ("f", {"a": 'x<|"|\n</parameter'})):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+
+
 def test_xml_values_keep_to_their_types_without_strict():
     model = MODELS["xml"]
     form = model.form(tools=(tool("f", closed(n={"type": "integer"}, s={"type": "string"})),), thinking=False)

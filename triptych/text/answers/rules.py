@@ -60,7 +60,7 @@ class Rules:
     def text_until(self, tag: str) -> str:
         """Matches any text up to and including the first `tag`."""
         if self.is_token(tag):
-            return f"{self.add('TEXT', without(tag))} {self.tag(tag)}"
+            return f"{self.add('TEXT', f'ANY & ~(ANY {quoted(tag)} ANY)')} {self.tag(tag)}"
         return self.add("text", f"ANY {quoted(tag)}", "[lazy]")
 
 
@@ -72,8 +72,3 @@ def either(choices: Iterable[str]) -> str:
     if not (body := " | ".join(choices)):
         raise UnsupportedSchema("no value can satisfy it")
     return f"({body})"
-
-
-def without(marker: str) -> str:
-    """A lexeme's expression for any text in which `marker` does not occur."""
-    return f"(ANY & ~(ANY {quoted(marker)} ANY))"

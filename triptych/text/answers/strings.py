@@ -4,7 +4,7 @@ import re
 
 from llguidance import regex_to_lark
 
-from triptych.text.answers.rules import either, quoted, without
+from triptych.text.answers.rules import either, quoted
 from triptych.text.answers.schema import Branch, Schema
 
 _DATE = r"\d{4}-((0[13578]|1[02])-(0[1-9]|[12]\d|3[01])|(0[469]|11)-(0[1-9]|[12]\d|30)|02-(0[1-9]|[12]\d))"
@@ -33,9 +33,9 @@ def raw_string(schema: Schema, branch: Branch, end: str) -> str:
     if "const" in branch:
         if end in branch["const"]:
             schema.cannot_enforce(f"a value that holds {end!r}")
-            return without(end)
+            return _without(end)
         return quoted(branch["const"])
-    parts = [without(end)]
+    parts = [_without(end)]
     if "minLength" in branch or "maxLength" in branch:
         parts.append(f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/")
     if "pattern" in branch:
@@ -50,6 +50,18 @@ def raw_string(schema: Schema, branch: Branch, end: str) -> str:
 def regex(pattern: str) -> str:
     """As in JSON Schema, \\d and \\w match only ASCII."""
     return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def _without(marker: str) -> str:
+    """Any text that does not hold `marker`, whose first character must not recur in it.
+
+    Lark's `~` would be shorter. But beside a long `maxLength`, llguidance then runs out of fuel in mid-answer.
+    """
+    first, *middle, last = (f"\\x{ord(character):02x}" for character in marker)
+    tail = f"([^{first}{last}][^{first}]*)?"
+    for character in reversed(middle):
+        tail = f"([^{first}{character}][^{first}]*|{character}{tail})?"
+    return f"/[^{first}]*({first}{tail})*/"
 
 
 def _search(pattern: str) -> str:

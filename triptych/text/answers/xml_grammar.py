@@ -13,7 +13,7 @@ from triptych.text.answers.strings import raw_string, regex
 ParameterTypes = dict[str | None, frozenset[str]]
 
 _END = quoted(END_PARAMETER)
-_FIRST_CHARACTERS = {"object": '"{"', "array": '"["', "number": "/[-0-9]/", "integer": "/[-0-9]/"}
+_FIRST_CHARACTERS = {"object": r"\{", "array": r"\[", "number": r"0-9\-", "integer": r"0-9\-"}
 
 
 def parameter_types(root: dict[str, Any]) -> ParameterTypes:
@@ -98,15 +98,11 @@ class XmlArguments:
                 lexemes.append(regex(NUMBER_PATTERNS[branch["type"]]))
             elif branch["type"] != "string":
                 json_branches.append(branch)
-        not_strings = [quoted(text) for text in _literals(types)]
-        not_strings += [regex(pattern) for name, pattern in NUMBER_PATTERNS.items() if name in types]
-        json_types = {branch["type"] for branch in json_branches} | (types & {"object", "array"})
-        not_strings += [f"{_FIRST_CHARACTERS[name]} ANY" for name in sorted(json_types)]
+        unambiguous = _only_strings(types, {branch["type"] for branch in json_branches})
         for branch in branches:
             if branch["type"] == "string":
                 string = raw_string(self._schema, branch, END_PARAMETER)
-                ambiguous = not_strings and "const" not in branch
-                lexemes.append(f"({string} & ~{either(not_strings)})" if ambiguous else string)
+                lexemes.append(string if "const" in branch else f"({' & '.join([string, *unambiguous])})")
 
         choices = [self._rules.add("VALUE", f"{either(lexemes)} {_END}")] if lexemes else []
         if json_branches:
@@ -116,6 +112,18 @@ class XmlArguments:
 
 def _opening(key: str) -> str:
     return quoted(f"{PARAMETER}{key}>\n")
+
+
+def _only_strings(types: frozenset[str], json_types: set[str]) -> list[str]:
+    """Lexemes' expressions that together keep a string from reading as another of `types`, or beginning as JSON."""
+    conditions = []
+    scalars = [quoted(text) for text in _literals(types)]
+    scalars += [regex(pattern) for name, pattern in NUMBER_PATTERNS.items() if name in types]
+    if scalars:
+        conditions.append(f"~{either(scalars)}")
+    if first := "".join(_FIRST_CHARACTERS[name] for name in sorted(json_types | (types & {"object", "array"}))):
+        conditions.append(f"/([^{first}](?s:.*))?/")
+    return conditions
 
 
 def _literals(types: set[str] | frozenset[str]) -> list[str]:
