@@ -1,16 +1,12 @@
-"""A few PDFium processes, started as they are needed. One that crashes or stalls costs one page."""
+"""A few PDFium processes, and the calls that count and render pages in them. One that crashes or stalls costs one page."""
 
-import os
-import subprocess
-import sys
 from dataclasses import dataclass
-from multiprocessing import Pipe
-from queue import LifoQueue
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
 from triptych.errors import BadRequest
+from triptych.media.pages.child_pool import Child, ChildPool
 from triptych.types import Box, Document, PageInfo
 
 if TYPE_CHECKING:
@@ -50,56 +46,20 @@ class RenderPdfBox:
 
 
 class PdfPool:
-    """It is thread-safe. The processes end when this one does."""
+    """It is thread-safe."""
 
     def __init__(self, size: int, timeout_seconds: float) -> None:
-        self._timeout = timeout_seconds
-        # None is the place of a process that has not started yet.
-        self._idle: LifoQueue[_Worker | None] = LifoQueue()
-        for _ in range(size):
-            self._idle.put(None)
+        self._children = ChildPool("triptych.media.pages.pdfium", "PDF", size, timeout_seconds)
 
     def call(self, document: Document, call: PdfCall[T]) -> T:
-        worker = self._idle.get()
-        try:
-            if not worker or worker.process.poll() is not None:
-                worker = _Worker()
-            try:
-                result = worker.call(document, call, self._timeout)
-            except (EOFError, OSError) as error:
-                worker.process.kill()
-                worker.process.wait()
-                stalled = isinstance(error, TimeoutError)
-                cause = f"took over {self._timeout:g} seconds" if stalled else "crashed the PDF reader"
-                result = BadRequest(f"reading the PDF {cause}.", "invalid_document")
-        finally:
-            self._idle.put(worker)
-        if isinstance(result, BadRequest):
-            raise result
-        return result
+        def exchange(child: Child) -> T | BadRequest:
+            key = (document.digest, document.password)
+            child.pipe.send((key, call))
+            result = child.receive()
+            if result is None:
+                child.pipe.send_bytes(document.data)
+                child.pipe.send(document.password)
+                result = child.receive()
+            return result
 
-
-class _Worker:
-    def __init__(self) -> None:
-        self._pipe, child_end = Pipe()
-        command = [sys.executable, "-m", "triptych.media.pages.pdfium", str(child_end.fileno())]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-        # glibc would otherwise give each page's bitmaps back to the system, and fault them in again for the next.
-        environment |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
-        self.process = subprocess.Popen(command, pass_fds=[child_end.fileno()], env=environment)
-        child_end.close()
-
-    def call(self, document: Document, call: PdfCall[T], timeout: float) -> T | BadRequest:
-        key = (document.digest, document.password)
-        self._pipe.send((key, call))
-        result = self._receive(timeout)
-        if result is None:
-            self._pipe.send_bytes(document.data)
-            self._pipe.send(document.password)
-            result = self._receive(timeout)
-        return result
-
-    def _receive(self, timeout: float) -> Any:
-        if not self._pipe.poll(timeout):
-            raise TimeoutError
-        return self._pipe.recv()
+        return self._children.run(exchange)

@@ -9,8 +9,6 @@ import io
 import logging
 import math
 import re
-import resource
-import sys
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +22,7 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
 from triptych.errors import BadRequest
+from triptych.media.pages.child_pool import run_as_child
 from triptych.media.pages.forms import field_value
 from triptych.media.pages.ink import LETTER_PIXELS
 from triptych.types import Box, PageInfo
@@ -39,7 +38,6 @@ _MIN_SCAN_SIDE = 800
 _MAX_CHARACTERS = 50_000
 _MAX_FORM_FIELDS = 1000
 _MAX_OPEN_DOCUMENTS = 4
-_MAX_MEMORY_BYTES = 4 * 2**30
 # PDFium keeps the fonts and images of every page that it has rendered, until the document is closed.
 _PAGES_BEFORE_REOPENING = 32
 _OBJECT_START = re.compile(rb"\d\s+obj\b")
@@ -59,6 +57,13 @@ class Pdf:
 
     def count(self) -> int:
         return len(self._document)
+
+    def unlocked_copy(self) -> tuple[io.BytesIO, int | None]:
+        """The file as PDFium reads it, mended and decrypted. If it was encrypted, this also returns its permissions."""
+        copy = io.BytesIO()
+        self._document.save(copy, flags=raw.FPDF_REMOVE_SECURITY)
+        is_encrypted = raw.FPDF_GetSecurityHandlerRevision(self._document) >= 0
+        return copy, raw.FPDF_GetDocPermissions(self._document) if is_encrypted else None
 
     @contextmanager
     def page(self, index: int) -> Iterator[Any]:
@@ -242,9 +247,4 @@ def serve(connection: Connection) -> None:
 
 if __name__ == "__main__":
     logging.getLogger("pypdf").setLevel(logging.CRITICAL)
-    if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
-    try:
-        serve(Connection(int(sys.argv[1])))
-    except (EOFError, ConnectionError, KeyboardInterrupt):
-        sys.exit()
+    run_as_child(serve)

@@ -8,6 +8,7 @@ from PIL import Image
 
 from triptych.errors import BadRequest
 from triptych.media.images import count_pages, decode_image, open_image
+from triptych.media.pages.file_pool import FilePool
 from triptych.media.pages.ink import LETTER_PIXELS, find_ink, find_text, is_blank, likely_rotations
 from triptych.media.pages.parts import cut_at_blank_bands
 from triptych.media.pages.pdf_pool import CountPdfPages, PdfCall, PdfPool, RenderPdfBox, RenderPdfPage
@@ -31,31 +32,30 @@ class PageSource:
     """It is thread-safe."""
 
     def __init__(self, limits: Limits, processes: int) -> None:
-        self._limits = limits
+        self.limits = limits
         self._pdfs = PdfPool(processes, limits.render_seconds)
+        self.files = FilePool(processes, limits.decode_seconds)
 
     def count(self, document: Document) -> int:
-        max_pages = self._limits.max_pages
-        if self._is_pdf(document):
+        max_pages = self.limits.max_pages
+        if self.is_pdf(document):
             count = self._pdfs.call(document, CountPdfPages())
         else:
             try:
-                count = count_pages(bytes(document.data), self._limits.max_pixels, max_pages + 1)
+                count = count_pages(bytes(document.data), self.limits.max_pixels, max_pages + 1)
             except BadRequest as error:
                 raise BadRequest(error.message.replace("not a", "not a PDF or a"), error.code) from None
-        if count > max_pages:
-            raise BadRequest(f"the document has more than {max_pages:,} pages, which is the limit.", "too_many_pages")
+        check_page_count(count, max_pages)
         return count
 
     def render(self, page: PageRef, dpi: int) -> tuple[Image.Image, PageInfo]:
         """Returns the page as a viewer displays it. `dpi` applies only to PDFs."""
-        if self._is_pdf(page.document):
+        if self.is_pdf(page.document):
             pixels, page_info = self._pdfs.call(page.document, RenderPdfPage(page.index, dpi))
             return Image.fromarray(pixels), page_info
-        image = decode_image(bytes(page.document.data), self._limits.max_pixels, page.index)
-        x_dpi, y_dpi = (float(d) if 10 <= d <= 10_000 else 72.0 for d in image.info.get("dpi", (72, 72)))
-        # A fax has about half the resolution vertically that it has horizontally.
-        if 1.5 < x_dpi / y_dpi < 2.5:
+        image = decode_image(bytes(page.document.data), self.limits.max_pixels, page.index)
+        x_dpi, y_dpi = resolution(image)
+        if x_dpi != y_dpi:
             image = image.resize((image.width, round(image.height * x_dpi / y_dpi)))
         return image, PageInfo(*image.size, round(x_dpi))
 
@@ -87,10 +87,21 @@ class PageSource:
 
     def call_pdf(self, document: Document, call: PdfCall[T]) -> T | None:
         """Runs the call in a PDFium process. It is None for a document that is no PDF."""
-        return self._pdfs.call(document, call) if self._is_pdf(document) else None
+        return self._pdfs.call(document, call) if self.is_pdf(document) else None
+
+    def is_pdf(self, document: Document) -> bool:
+        offset = bytes(document.data[:_MAX_PDF_OFFSET]).find(b"%PDF-")
+        if offset <= 0:
+            return offset == 0
+        # An image's metadata may hold a PDF or its signature.
+        try:
+            open_image(bytes(document.data), self.limits.max_pixels)
+        except BadRequest as error:
+            return error.code == "invalid_image"
+        return False
 
     def _render_crop(self, page: PageRef, crop: Crop, dpi: int) -> tuple[Image.Image, PageInfo]:
-        if self._is_pdf(page.document):
+        if self.is_pdf(page.document):
             image = Image.fromarray(self._pdfs.call(page.document, RenderPdfBox(page.index, crop.box, crop.scale)))
         else:
             whole, _ = self.render(page, dpi)
@@ -101,16 +112,16 @@ class PageSource:
             image, view = _on_paper(image, crop.box, is_sideways=crop.rotation in (1, 3))
         return image, PageInfo(*image.size, dpi, crop=crop, view=view)
 
-    def _is_pdf(self, document: Document) -> bool:
-        offset = bytes(document.data[:_MAX_PDF_OFFSET]).find(b"%PDF-")
-        if offset <= 0:
-            return offset == 0
-        # An image's metadata may hold a PDF or its signature.
-        try:
-            open_image(bytes(document.data), self._limits.max_pixels)
-        except BadRequest as error:
-            return error.code == "invalid_image"
-        return False
+
+def check_page_count(count: int, max_pages: int) -> None:
+    if count > max_pages:
+        raise BadRequest(f"the document has more than {max_pages:,} pages, which is the limit.", "too_many_pages")
+
+
+def resolution(image: Image.Image) -> tuple[float, float]:
+    """Dots per inch across and down. They differ only for a fax, which has about half as many down."""
+    x_dpi, y_dpi = (float(d) if 10 <= d <= 10_000 else 72.0 for d in image.info.get("dpi", (72, 72)))
+    return x_dpi, y_dpi if 1.5 < x_dpi / y_dpi < 2.5 else x_dpi
 
 
 def _parts(image: Image.Image, page_info: PageInfo) -> tuple[Crop, ...]:

@@ -1,0 +1,82 @@
+"""An XLSX file, with a page for each sheet. Each area of cells that touch is a table."""
+
+import io
+import re
+import zipfile
+from typing import Any
+
+import openpyxl
+from docling.backend.msexcel_backend import MsExcelDocumentBackend
+from docling.datamodel.backend_options import MsExcelBackendOptions
+
+from triptych.documents.office.backends import archive_options, open_backend
+from triptych.documents.office.blocks import BlockReader
+from triptych.documents.office.inline import Span, to_markdown
+from triptych.documents.office.number_formats import displayed
+from triptych.documents.office.pages import Part, flowing_page
+from triptych.documents.office.tables import check_cell_count
+from triptych.media.pages.source import check_page_count
+from triptych.settings import Limits
+from triptych.text.page import Page
+
+_CHUNK_BYTES = 2**20
+# An empty cell that only has a style is written as <c/>, and so does not count.
+_CELL_END = re.compile(rb"</(?:\w+:)?c>")
+_FORMULA_WITHOUT_VALUE = re.compile(rb"</f>(?:<v ?/>|<v></v>)?</c>")
+
+
+def read_xlsx(data: bytes, limits: Limits) -> list[Page]:
+    has_uncalculated_formulas = _scan_sheets(data)
+    backend = open_backend(MsExcelDocumentBackend, MsExcelBackendOptions(**archive_options(limits)), data, "xlsx")
+    workbook = backend.workbook
+    check_page_count(len(workbook.sheetnames), limits.max_pages)
+    if has_uncalculated_formulas:
+        _show_formulas(workbook, data)
+    for sheet in workbook.worksheets:
+        sheet.sheet_state = "visible"
+        # openpyxl's public iterators would create every empty cell between the filled ones.
+        for cell in sheet._cells.values():
+            if cell.value is not None and not isinstance(cell.value, str):
+                cell.value = displayed(cell.value, cell.number_format)
+    document = backend.convert()
+    reader = BlockReader(document, limits)
+    groups = [child.resolve(document) for child in document.body.children]
+    sheets = [group for group in groups if group.label == "sheet"]
+    return [_page(index, sheet.name, reader.read(sheet)) for index, sheet in enumerate(sheets)]
+
+
+def _page(index: int, name: str, parts: list[Part]) -> Page:
+    heading = Part.of("heading", to_markdown([Span(name)]), mark="##")
+    return flowing_page(index, [heading, *parts] if parts else [])
+
+
+def _scan_sheets(data: bytes) -> bool:
+    """Refuses too many cells before any is parsed. Returns whether some formula was saved without its result."""
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    cells = 0
+    is_uncalculated = False
+    for name in archive.namelist():
+        if name.startswith("xl/worksheets/"):
+            with archive.open(name) as sheet:
+                end = b""
+                while chunk := sheet.read(_CHUNK_BYTES):
+                    cells += len(_CELL_END.findall(chunk))
+                    check_cell_count(cells)
+                    is_uncalculated |= bool(_FORMULA_WITHOUT_VALUE.search(end + chunk))
+                    end = chunk[-32:]
+    return is_uncalculated
+
+
+def _show_formulas(workbook: Any, data: bytes) -> None:
+    """Programs that write a workbook seldom calculate it. Such a cell shows its formula, so that it is not empty."""
+    formulas = openpyxl.load_workbook(io.BytesIO(data), read_only=True)
+    for sheet in formulas.worksheets:
+        sheet.reset_dimensions()
+        for row in sheet.iter_rows():
+            for formula in row:
+                if formula.data_type != "f":
+                    continue
+                cell = workbook[sheet.title].cell(formula.row, formula.column)
+                # A formula whose result is the empty string has the type of a string.
+                if cell.value is None and cell.data_type == "n":
+                    cell.value = formula.value if isinstance(formula.value, str) else getattr(formula.value, "text", "")

@@ -1,0 +1,53 @@
+"""A DOCX file as one page."""
+
+from typing import Any
+
+from docling.backend.msword_backend import MsWordDocumentBackend
+from docling.datamodel.backend_options import MsWordBackendOptions
+from docx.opc.constants import RELATIONSHIP_TYPE
+from docx.oxml import OxmlElement, parse_xml
+from docx.oxml.ns import qn
+from lxml import etree
+
+from triptych.documents.office.backends import archive_options, open_backend
+from triptych.documents.office.blocks import BlockReader
+from triptych.documents.office.pages import flowing_page
+from triptych.settings import Limits
+from triptych.text.page import Page
+
+_NOTE_PARTS = {RELATIONSHIP_TYPE.FOOTNOTES: "footnote", RELATIONSHIP_TYPE.ENDNOTES: "endnote"}
+
+
+def read_docx(data: bytes, limits: Limits) -> list[Page]:
+    backend = open_backend(MsWordDocumentBackend, MsWordBackendOptions(**archive_options(limits)), data, "docx")
+    _number_notes(backend.docx_obj)
+    document = backend.convert()
+    return [flowing_page(0, BlockReader(document, limits).read(document.body))]
+
+
+def _number_notes(docx: Any) -> None:
+    """Writes [1], [2] and so on where the text refers to a footnote or an endnote, and before that note.
+
+    Word numbers notes as it displays them, so the file has no such text, and docling would not tie them together.
+    """
+    kinds = {qn(f"w:{kind}Reference"): kind for kind in _NOTE_PARTS.values()}
+    numbers: dict[tuple[str, str], int] = {}
+    for reference in list(docx.element.body.iter(*kinds)):
+        number = numbers.setdefault((kinds[reference.tag], reference.get(qn("w:id"))), len(numbers) + 1)
+        reference.addnext(_text(f"[{number}]"))
+    for relationship in docx.part.rels.values():
+        if kind := _NOTE_PARTS.get(relationship.reltype):
+            notes = parse_xml(relationship.target_part.blob)
+            for note in notes.iter(qn(f"w:{kind}")):
+                first_run = next(note.iter(qn("w:r")), None)
+                if first_run is not None and (key := (kind, note.get(qn("w:id")))) in numbers:
+                    run = OxmlElement("w:r")
+                    run.append(_text(f"[{numbers[key]}] "))
+                    first_run.addprevious(run)
+            relationship.target_part._blob = etree.tostring(notes)
+
+
+def _text(text: str) -> Any:
+    element = OxmlElement("w:t")
+    element.text = text
+    return element
