@@ -153,7 +153,7 @@ def test_a_photo_is_set_upright_by_its_exif():
 
 
 def test_a_tiff_keeps_all_its_pages_and_only_those_read_get_text():
-    frames = [IMAGE.convert("1", dither=Image.Dither.NONE), IMAGE.convert("L"), IMAGE]
+    frames = [IMAGE.convert("1", dither=Image.Dither.NONE), IMAGE.convert("L"), IMAGE.copy()]
     tiff = saved(frames[0], "TIFF", save_all=True, append_images=frames[1:])
     result = export(tiff, ScannedText(2, 0, ((BOX, "Другой текст"),)), READ)
     assert [words(result, index) for index in range(3)] == [words(ORIGINAL), [], ["Другой", "текст"]]

@@ -21,6 +21,7 @@ _CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)(-?[\d.]+)\]")
 _COMPARISONS = {
     "<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": operator.ge, "=": operator.eq, "<>": operator.ne,
 }  # fmt: skip
+_THOUSANDS = re.compile(r"(?<=\d)(?=(?:\d{3})+$)")
 _DIGITS = ("0", "#", "?")
 # It has room for the largest double with all its decimals.
 _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
@@ -126,10 +127,7 @@ def _decimal(value: Decimal, tokens: list[str]) -> str:
     whole, _, decimals = f"{rounded:f}".partition(".")
     decimals = decimals.rstrip("0").ljust(after.count("0"), "0")
     whole = whole.lstrip("0").zfill(before.count("0"))
-    if "," in before:
-        whole = re.sub(r"(?<=\d)(?=(?:\d{3})+$)", ",", whole)
-    else:
-        whole = _fill_places(whole, before)
+    whole = _THOUSANDS.sub(",", whole) if "," in before else _fill_places(whole, before)
     return f"{whole}.{decimals}" if decimals else whole
 
 

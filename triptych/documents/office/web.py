@@ -31,7 +31,7 @@ def read_html(text: str, limits: Limits) -> list[Page]:
     # docling would replace dashes and quotation marks by ASCII, and drop the joiners that Persian and Hindi need.
     HTMLDocumentBackend._clean_unicode = staticmethod(lambda text: text.translate(_INVISIBLE))  # type: ignore[method-assign]
     # With fetching off, `fetch_images` reads only the pictures in data: URLs.
-    options = HTMLBackendOptions(
+    options = HTMLBackendOptions(  # type: ignore[call-arg]
         infer_furniture=False,
         fetch_images=True,
         max_image_pixels=limits.max_pixels,

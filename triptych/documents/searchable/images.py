@@ -41,13 +41,13 @@ def image_to_pdf(data: bytes, limits: Limits) -> bytes:
 def _in_fewest_bits(image: Image.Image) -> Image.Image:
     """Most scans are grey, or black and white."""
     grey = image.getchannel("R")
-    if not all(np.array_equal(grey, image.getchannel(channel)) for channel in "GB"):
+    if any(image.getchannel(channel).tobytes() != grey.tobytes() for channel in "GB"):
         return image
     return grey if any(grey.histogram()[1:255]) else grey.convert("1", dither=Image.Dither.NONE)
 
 
 def _add_page(writer: PdfWriter, image: Image.Image, encoded: bytes, encoding: str, rotation: int) -> None:
-    size = np.divide(image.size, resolution(image)) * 72
+    size = np.divide(image.size, np.round(resolution(image))) * 72
     width, height = (size * min(_MAX_SIDE / size.max(), 1)).round(3).tolist()
     scan = add_stream(
         writer,

@@ -53,7 +53,7 @@ def find_lines(ink: np.ndarray, box: Box) -> list[InkLine]:
     for start, end in bands:
         # A much lower band is a row of accents, or the edge of a line outside the box.
         if end - start >= max(0.45 * usual_height, _MIN_LINE_HEIGHT):
-            pieces = _runs(level[start:end].any(0), _WORD_GAP * usual_height) + left
+            pieces = _runs(level[start:end].max(0), _WORD_GAP * usual_height) + left
             lines.append(InkLine(float(first_row + end), end - start, slope, tuple(map(tuple, pieces.tolist()))))
     return lines
 
@@ -79,7 +79,7 @@ def _without_rules(ink: np.ndarray) -> np.ndarray:
 
 def _bands(profile: np.ndarray) -> list[tuple[int, int]]:
     """The rows that each line begins and ends at. Lines whose ascenders and descenders touch are cut between them."""
-    bands = []
+    bands: list[tuple[int, int]] = []
     for start, end in _runs(profile > 0.01 * profile.max(), 1).tolist():
         part = profile[start:end]
         cores = _runs(part > 0.12 * part.max(), 2)

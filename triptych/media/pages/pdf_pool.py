@@ -1,4 +1,4 @@
-"""A few PDFium processes, and the calls that count and render pages in them. One that crashes or stalls costs one page."""
+"""A few PDFium processes, and the calls that count and render pages in them."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar
