@@ -97,26 +97,26 @@ class BlockReader:
         filled_spans = [span for span in spans if span.text.strip()]
         if not filled_spans:
             return
+        # These are bold or italic by their style, which is no emphasis.
+        if node.label in ("title", "section_header") or runs[0].label == "caption":
+            spans = [replace(span, emphasis=span.emphasis.rstrip("*")) for span in spans]
         text = to_markdown(spans)
         if isinstance(node, CodeItem):
             language = node.code_language.value.lower()
             part = Part.of("code", node.text.strip("\n"), mark="" if language == "unknown" else language)
         elif node.label == "formula" or [span.style for span in filled_spans] == ["display_math"]:
             part = Part.of("formula", filled_spans[0].text.strip())
-        elif node.content_layer == ContentLayer.NOTES or runs[0].label == "footnote":
+        elif node.content_layer == ContentLayer.NOTES:
             part = Part.of("footnote", text)
-        elif node.label == "title" and node.content_layer == ContentLayer.FURNITURE:
-            part = Part.of("header", text)
         elif node.label == "title" or isinstance(node, SectionHeaderItem):
             level = min(node.level + 1, 6) if isinstance(node, SectionHeaderItem) else 1
-            text = to_markdown([replace(span, emphasis=span.emphasis.rstrip("*")) for span in spans])
             # Hashes at the end of a heading would be taken for its closing marks.
             text = re.sub(r"(?<= )#+$", r"\\\g<0>", text)
             part = Part.of("heading" if level > 1 else "title", text, mark="#" * level)
         elif isinstance(node, ListItem):
             part = _list_item(node, spans, depth)
         else:
-            part = Part.of(_LABELS.get(node.label.value, "text"), text)
+            part = Part.of(_LABELS.get(runs[0].label.value, "text"), text)
         located = node if isinstance(node, TextItem) and node.prov else runs[0]
         yield replace(part, place=_place(located), links=_links(spans))
 

@@ -33,7 +33,7 @@ def displayed(value: bool | float | date | time | timedelta, number_format: str)
     plain_format = number_format.replace("\\", "").lower()
     number_format = _REGIONAL_FORMATS.get(plain_format) or _REGIONAL_FORMATS.get(plain_format[:8], number_format)
     # openpyxl's copy of the built-in accounting format lacks its semicolons.
-    number_format = re.sub(r"(?<=[)_]\))(?=_\()", ";", number_format)
+    number_format = re.sub(r"(?<=[\\_]\))(?=_\()", ";", number_format)
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(number_format):
         if token == ";":

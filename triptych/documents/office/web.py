@@ -13,8 +13,8 @@ from mdit_py_plugins.front_matter import front_matter_plugin
 
 from triptych.documents.office.backends import open_backend
 from triptych.documents.office.blocks import BlockReader
-from triptych.documents.office.inline import DISPLAY_MATH, INLINE_MATH
-from triptych.documents.office.pages import flowing_page
+from triptych.documents.office.inline import DISPLAY_MATH, INLINE_MATH, Span, to_markdown
+from triptych.documents.office.pages import Part, flowing_page
 from triptych.settings import Limits
 from triptych.text.page import Page
 
@@ -32,6 +32,7 @@ def read_html(text: str, limits: Limits) -> list[Page]:
     HTMLDocumentBackend._clean_unicode = staticmethod(lambda text: text.translate(_INVISIBLE))  # type: ignore[method-assign]
     # With fetching off, `fetch_images` reads only the pictures in data: URLs.
     options = HTMLBackendOptions(  # type: ignore[call-arg]
+        add_title=False,
         infer_furniture=False,
         fetch_images=True,
         max_image_pixels=limits.max_pixels,
@@ -40,8 +41,12 @@ def read_html(text: str, limits: Limits) -> list[Page]:
     # The byte order mark overrules any <meta> that names the file's former encoding.
     backend = open_backend(HTMLDocumentBackend, options, text.encode("utf-8-sig"), "html")
     _mark_formulas(backend.soup)
+    parts = []
+    # A browser shows <title> only on the tab, so it counts as the page's header.
+    if (title := backend.soup.title) and (name := to_markdown([Span(title.extract().get_text())])):
+        parts.append(Part.of("header", name))
     document = backend.convert()
-    return [flowing_page(0, BlockReader(document, limits).read(document.body))]
+    return [flowing_page(0, parts + BlockReader(document, limits).read(document.body))]
 
 
 def read_markdown(text: str, limits: Limits) -> list[Page]:
