@@ -37,11 +37,11 @@ def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Calla
     log(f"'{model.name}' runs on the native engine, because {reason}")
     device = claim("decoder", model.settings.dtype_of("decoder"), gpu_memory, lock_folder)
     settings = model.settings.decoder
-    if not processor.dialect:
-        # Speculative decoding has something to draft from only when a page is parsed.
-        settings = settings.model_copy(update={"drafters": ()})
     with loading_threads():
         network = family.native_decoder.load(device)
+        if not processor.dialect:
+            # Only a page has a text layer to draft from. A network loads an MTP layer only if the settings ask for it.
+            settings = settings.model_copy(update={"drafters": ("mtp",) if network.has_mtp_layer else ()})
         return NativeEngine(network, processor.vocabulary, device, settings, processor.context)
 
 

@@ -9,6 +9,7 @@ from triptych.types import Modality
 # The architectures that our plugin adds to vLLM.
 PREFIX_MBART = "TriptychPrefixMBart"
 MROPE_DECODER = "TriptychMRopeDecoder"
+HYBRID_MROPE_DECODER = "TriptychHybridMRopeDecoder"
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,18 @@ _OMNI = _mrope(
     modalities=("image", "video", "audio"),
     unused_tensors=(r"^(talker|token2wav)\.",),
 )
+_QWEN3_5 = _mrope(
+    "qwen3_5",
+    "Qwen35Processor",
+    "Qwen35EncoderLoader",
+    native_decoder="triptych.models.qwen3_5.decoder:Qwen35Loader",
+    unused_tensors=(r"^mtp\.",),
+)
+_QWEN3_5_TEXT = FamilySpec(
+    native_decoder=_QWEN3_5.native_decoder,
+    tensor_renames=MROPE.tensor_renames,
+    unused_tensors=(r"^(mtp|visual)\.",),
+)
 
 # The keys are architectures, because unrelated networks can share a model_type.
 FAMILIES = {
@@ -130,6 +143,10 @@ FAMILIES = {
     "Qwen2_5_VLForConditionalGeneration": _mrope("qwen_vl", "Qwen25VlProcessor", "Qwen25VlEncoderLoader"),
     "Qwen3VLForConditionalGeneration": _mrope("qwen_vl", "Qwen3VlProcessor", "Qwen3VlEncoderLoader"),
     "Qwen3VLMoeForConditionalGeneration": _QWEN3_VL_MOE,
+    "Qwen3_5ForConditionalGeneration": _QWEN3_5,
+    "Qwen3_5MoeForConditionalGeneration": _QWEN3_5,
+    "Qwen3_5ForCausalLM": _QWEN3_5_TEXT,
+    "Qwen3_5MoeForCausalLM": _QWEN3_5_TEXT,
     "Glm4vForConditionalGeneration": _mrope("glm4v", "Glm4vProcessor", "Glm4vEncoderLoader"),
     "Glm4vMoeForConditionalGeneration": _GLM4V_MOE,
     "Ernie4_5_VLMoeForConditionalGeneration": _ERNIE,
