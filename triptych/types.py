@@ -172,7 +172,7 @@ class MediaInfo:
     """What is needed to put a decoded image, page or clip into a prompt.
 
     `tokens` is its number of embeddings. The meaning of `grid` depends on the family: rows and columns of tiles, for
-    example.
+    example. `placeholder` is its text in the prompt, if the family cannot derive that from the grid.
     """
 
     key: str
@@ -181,6 +181,7 @@ class MediaInfo:
     adapter: str | None = None
     page: PageInfo | None = None
     clip: ClipInfo | None = None
+    placeholder: str = ""
 
     @property
     def kind(self) -> Modality:
@@ -190,8 +191,9 @@ class MediaInfo:
     def nbytes(self) -> int:
         """A rough size, for the cache's budget."""
         if not self.page:
-            return 0
-        return 1024 + len(self.page.text) + 200 * len(self.page.text_boxes) + sum(len(v) for v, _ in self.page.fields)
+            return len(self.placeholder)
+        texts = (self.placeholder, self.page.text, *(value for value, _ in self.page.fields))
+        return 1024 + sum(map(len, texts)) + 200 * len(self.page.text_boxes)
 
 
 @dataclass(frozen=True)

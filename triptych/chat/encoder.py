@@ -16,7 +16,7 @@ from triptych.models.family import Family
 from triptych.models.multimodal import MultimodalProcessor
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.encoder_tuning import fastest_attention, tune_encoder
-from triptych.runtime.devices.transfer import to_embeddings
+from triptych.runtime.devices.transfer import to_embeddings, upload_piece
 from triptych.runtime.health import Failure, Health
 from triptych.settings import MIB
 from triptych.timing import Stopwatch
@@ -151,7 +151,7 @@ class Encoder:
     def _forward(self, pieces: list[np.ndarray], adapter: str | None) -> list[Embeddings]:
         with self._on_device:
             self._take_device(adapter)
-            embeddings = self._network([torch.tensor(piece, device=self._device.torch) for piece in pieces])
+            embeddings = self._network([upload_piece(piece, self._device.torch) for piece in pieces])
             return [
                 to_embeddings(part) for part in torch.cat(embeddings).cpu().split([len(part) for part in embeddings])
             ]

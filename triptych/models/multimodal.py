@@ -118,11 +118,14 @@ class PlaceholderProcessor(MultimodalProcessor):
             )
         text += "".join(self.placeholder(info) + after for info, after in zip(media, after_markers, strict=True))
         token_ids = self.template.encode(text)
-        pad_indices = np.flatnonzero(np.isin(token_ids, self.pad_ids))
-        ends = np.cumsum([info.tokens for info in media], dtype=int)
-        indices_by_item = np.split(pad_indices, ends)[:-1]
+        indices_by_item = self.media_indices(token_ids, media)
         spans = (MediaSpan(info.key, indices) for info, indices in zip(media, indices_by_item, strict=True))
         return Prompt(token_ids, tuple(spans))
+
+    def media_indices(self, token_ids: list[int], media: list[MediaInfo]) -> list[np.ndarray]:
+        """For each image or clip, the places in the prompt that its embeddings take."""
+        pad_indices = np.flatnonzero(np.isin(token_ids, self.pad_ids))
+        return np.split(pad_indices, np.cumsum([info.tokens for info in media], dtype=int))[:-1]
 
 
 def media_of(messages: list[Message]) -> list[MediaInfo]:

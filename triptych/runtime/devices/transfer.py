@@ -1,5 +1,7 @@
 """Copies between the host and a device, and between tensors and the `Embeddings` that pass among stages."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -15,6 +17,13 @@ def upload(values: ArrayLike, device: torch.device, dtype: type = np.int64) -> T
 def upload_tensor(values: Tensor, device: torch.device) -> Tensor:
     """With CUDA, the copy does not wait for the work that is queued on the GPU."""
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
+
+
+def upload_piece(piece: np.ndarray, device: torch.device) -> Any:
+    """Copies an encoder's input to the device. A structured array becomes a tensor for each of its fields, by name."""
+    if piece.dtype.names:
+        return {name: torch.from_numpy(piece[name][0].copy()).to(device) for name in piece.dtype.names}
+    return torch.tensor(piece, device=device)
 
 
 def to_embeddings(rows: Tensor) -> Embeddings:
