@@ -104,13 +104,26 @@ def parse(
     config: ConfigFile = None,
     retry_failed: RetryFailed = False,
     skip_unreachable: SkipUnreachable = False,
+    chunk_tokens: Annotated[int | None, typer.Option(help="Also cut chunks for search, of at most this size.")] = None,
+    schema: Annotated[Path | None, typer.Option(help="A file with a JSON schema to fill from each document.")] = None,
+    describe_figures: Annotated[bool, typer.Option("--describe-figures", help="Describe each figure.")] = False,
+    figure_schema: Annotated[Path | None, typer.Option(help="A file with a JSON schema for each figure.")] = None,
+    annotation_model: Annotated[str | None, typer.Option(help="The chat model for schemas and figures.")] = None,
+    searchable_pdf: Annotated[
+        bool, typer.Option("--searchable-pdf", help="Also write each PDF or scan with invisible text.")
+    ] = False,
 ) -> None:
-    """Turn PDFs and scans into Markdown."""
+    """Turn PDFs, scans, and office and web files into Markdown."""
+    from triptych.documents.whole.builder import Exports
+
+    with _exit_on(JobError, OSError):
+        schemas = [_read_schema(path) if path else None for path in (schema, figure_schema)]
+        exports = Exports(chunk_tokens, schemas[0], describe_figures, schemas[1], annotation_model, searchable_pdf)
     if output is None:
-        from graphs.print_pages import print_markdown
+        from graphs.print_pages import print_documents
 
         with _exit_on(JobError, OSError):
-            succeeded = print_markdown(inputs, config, model, PageOptions(max_tokens, mode=mode or "auto"))
+            succeeded = print_documents(inputs, config, model, PageOptions(max_tokens, mode=mode or "auto"), exports)
         raise typer.Exit(0 if succeeded else 1)
 
     from graphs.jobs.command import run
@@ -122,7 +135,7 @@ def parse(
     with _exit_on(JobError, OSError):
         stored = stored_settings(to_uri(output), ParseJob) or {}
         job = parse_job(config, model, max_tokens, mode or stored.get("mode", "auto"))
-        run(job, inputs, output, retry_failed, skip_unreachable=skip_unreachable)
+        run(job, inputs, output, retry_failed, (), skip_unreachable, exports, config)
 
 
 @cli.command()

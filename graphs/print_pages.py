@@ -4,23 +4,23 @@ The model is looked up and loaded only when a page needs it, so a text PDF needs
 """
 
 import asyncio
+import json
 import sys
-import tempfile
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from graphs.local_models import LocalAnnotator, load_task, local_context
 from triptych.chat.media import share_document
+from triptych.documents import office
+from triptych.documents.job import file_name, page_columns
 from triptych.documents.no_model import NoModel
 from triptych.documents.task import ParseTask
 from triptych.documents.types import PageOptions
-from triptych.documents.writer import PageWriter, WriterOptions
-from triptych.errors import BadRequest, JobError, LoadError, TriptychError
-from triptych.graph.client import LocalBackend, StageClient
-from triptych.graph.kind import Hardware, ModelKind, Stage, TaskContext
-from triptych.graph.media_stage import MEDIA, MediaStage, MediaThreads
+from triptych.documents.whole.builder import DocumentBuilder, Exports
+from triptych.errors import BadRequest, JobError, TriptychError
 from triptych.jobs.items import Item, is_url, read_item
 from triptych.jobs.storage import to_uri
 from triptych.media.pages.source import PageSource
@@ -30,39 +30,41 @@ from triptych.text.page import Page
 from triptych.timing import Timing
 from triptych.types import Document, PageRef
 
-# The share of a GPU's memory that the model's stages take.
-_GPU_MEMORY = 0.4
 
-
-def print_markdown(paths: Sequence[str], config: Path | None, model: str | None, options: PageOptions) -> bool:
-    """Each page that is not read whole is named on stderr. Returns whether every page was read."""
-    return asyncio.run(_Printer(config, model, options).print_all(paths))
+def print_documents(
+    paths: Sequence[str], config: Path | None, model: str | None, options: PageOptions, exports: Exports
+) -> bool:
+    """Each page that is not read whole is named on stderr. Returns whether every page was read, and export made."""
+    is_alone = len(paths) == 1 and exports == Exports(searchable_pdf=True) and not sys.stdout.isatty()
+    if exports.searchable_pdf and not is_alone:
+        raise JobError("without --output, --searchable-pdf takes one file and no other export, and > FILE.pdf after it")
+    return asyncio.run(_Printer(config, model, replace(options, with_images=True), exports).print_all(paths))
 
 
 class _Printer:
-    def __init__(self, config: Path | None, model: str | None, options: PageOptions) -> None:
+    def __init__(self, config: Path | None, model: str | None, options: PageOptions, exports: Exports) -> None:
         self._config = config
         self._model = model
         self._options = options
+        self._exports = exports
         self._limits = Limits.model_validate(JOB_LIMITS)
         if config:
             from graphs.jobs.job import read_config
 
             self._limits = read_config(config).limits
         self._pages = PageSource(self._limits, stage_threads())
-        self._layer = self._context(NoModel(), {})
+        self._layer = local_context(NoModel(), self._limits, self._pages, {})
+        self._annotator = LocalAnnotator(config, exports, self._limits)
         self._separator = ""
 
     async def print_all(self, paths: Sequence[str]) -> bool:
+        await self._annotator.check()
         succeeded = True
         for path in paths:
             if Path(path).is_dir():  # noqa: ASYNC240 (nothing else runs yet)
                 raise JobError(f"{path} is a folder. Give --output to parse all that it holds")
             try:
-                async with aclosing(self._parse(path)) as pages:
-                    async for page in pages:
-                        self._print(path, page)
-                        succeeded &= page.status != "failed"
+                succeeded &= await self._print(path)
             except BadRequest as error:
                 print(f"Error: {path}: {error.message}", file=sys.stderr)
                 succeeded = False
@@ -70,10 +72,43 @@ class _Printer:
                 raise JobError(error.message) from None
         return succeeded
 
-    async def _parse(self, path: str) -> AsyncGenerator[Page, None]:
-        data = await read_item(Item(path if is_url(path) else to_uri(path)), self._limits)
-        document = await share_document(self._layer, data)
-        count = self._pages.count(Document(document.digest, len(data), data))
+    async def _print(self, path: str) -> bool:
+        item = Item(path if is_url(path) else to_uri(path))
+        data = await read_item(item, self._limits)
+        document = replace(await share_document(self._layer, data), name=file_name(item))
+        original = replace(document, data=data)
+        succeeded = True
+        with closing(DocumentBuilder(self._exports, self._annotator)) as builder:
+            async with aclosing(self._parse(document, office.count_pages(self._pages, original))) as pages:
+                async for page in pages:
+                    await builder.add({"page": page.index, **page_columns(page)})
+                    succeeded &= page.status != "failed"
+                    if page.status not in ("ok", "blank"):
+                        print(f"{path}, page {page.index}: {page.error or page.status}", file=sys.stderr)
+            await self._print_result(builder, path, original)
+        sys.stdout.buffer.flush()
+        return succeeded
+
+    async def _print_result(self, builder: DocumentBuilder, path: str, original: Document) -> None:
+        """An export that is no Markdown is printed in its place."""
+        exports = self._exports
+        if exports.searchable_pdf:
+            sys.stdout.buffer.write(builder.searchable_pdf(self._pages, original))
+        elif exports.chunk_tokens or exports.schema is not None or exports.figure_schema is not None:
+            for chunk in builder.chunks() if exports.chunk_tokens else ():
+                print(json.dumps({"source": path, **chunk}), flush=True)
+            for figure in builder.write()["figures"] if exports.figure_schema is not None else ():
+                print(json.dumps({"source": path, **figure}), flush=True)
+            if exports.schema is not None:
+                result = await builder.annotation()
+                if error := result.pop("error"):
+                    raise BadRequest(error)
+                print(json.dumps({"source": path, **result}), flush=True)
+        elif markdown := builder.write()["markdown"]:
+            sys.stdout.buffer.write(f"{self._separator}{markdown}\n".encode())
+            self._separator = "\n"
+
+    async def _parse(self, document: Document, count: int) -> AsyncGenerator[Page, None]:
         task = ParseTask(self._layer, 1, 1)
         for index in range(count):
             try:
@@ -90,33 +125,10 @@ class _Printer:
                     yield page
             return
 
-    def _print(self, path: str, page: Page) -> None:
-        if markdown := PageWriter(WriterOptions()).write(page)["markdown"]:
-            sys.stdout.buffer.write(f"{self._separator}{markdown}\n".encode())
-            sys.stdout.buffer.flush()
-            self._separator = "\n"
-        if page.status not in ("ok", "blank"):
-            print(f"{path}, page {page.index}: {page.error or page.status}", file=sys.stderr)
-
     @cached_property
     def _loaded(self) -> tuple[ParseTask, PageOptions]:
         from graphs.jobs.job import parse_job
-        from triptych.runtime.devices.device import finds_gpu
 
         job = parse_job(self._config, self._model, self._options.max_tokens, self._options.mode).job
-        kind = job.kind
-        print(f"Loading {kind.model.settings.source}, which some pages need", file=sys.stderr)
-        names = tuple(stage for group in kind.groups for stage in group.stages)
-        hardware = Hardware(_GPU_MEMORY * finds_gpu(), Path(tempfile.gettempdir()))
-        try:
-            context = self._context(kind, dict(kind.load_stages(names, hardware).stages))
-        except LoadError as error:
-            raise JobError(f"the model cannot be loaded: {error}") from None
-        tasks = [task for task in kind.tasks(context) if isinstance(task, ParseTask)]
-        if not tasks:
-            raise JobError(f"'{kind.model.name}' {ParseTask.refusal}")
-        return tasks[0], replace(self._options, adapter=job.adapter)
-
-    def _context(self, kind: ModelKind, stages: dict[str, Stage]) -> TaskContext:
-        media = MediaStage(kind.load_processor(self._limits, self._pages), MediaThreads(stage_threads()))
-        return TaskContext(kind.model, StageClient(LocalBackend({MEDIA: media, **stages})), self._limits)
+        task = load_task(job.kind, ParseTask, self._limits, self._pages, "which some pages need")
+        return task, replace(self._options, adapter=job.adapter)

@@ -74,3 +74,13 @@ def mapped_font(claims):
 def with_font_map(sound_lines, shown, claims):
     """Sound lines, and under them the text `shown` in a font whose map is wrong."""
     return pdf([text(sound_lines) + " " + at(60, 400, shown, font="F2")], more=mapped_font(claims))
+
+
+def ruled_table(rows, top):
+    """A content stream. Each cell is 150 by 20 points."""
+    content = ""
+    for down, row in enumerate(rows, start=1):
+        for across, words in enumerate(row):
+            x, y = 60 + 150 * across, top - 20 * down
+            content += f"{x} {y} 150 20 re S " + at(x + 5, y + 6, words)
+    return content

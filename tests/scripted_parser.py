@@ -8,10 +8,14 @@ from unittest.mock import Mock
 
 import numpy as np
 
+from deployments.api import ocr
+from deployments.api.catalog import Catalog
 from deployments.api.ocr_schema import OcrRequest
+from deployments.topology import Topology
 from tests import tiny
 from tests.pictures import data_url
 from tests.pipeline import PAGES, THREADS
+from triptych.chat.task import ChatTask
 from triptych.documents.calls import LayOutPage
 from triptych.documents.task import ParseTask
 from triptych.documents.writer import PageWriter
@@ -39,6 +43,7 @@ class Scripted:
         self.generated, self.in_stages, self.most_in_stages = 0, set(), 0
         self.model = SimpleNamespace(
             media_source=lambda page, *_: MediaSource(repr(page), page, "high"),
+            has_encoder=True,
             decoder_adapter=lambda _: None,
         )
         self.processor = Mock(
@@ -50,13 +55,10 @@ class Scripted:
         )
         self.engine, self.dialect = self, DOCTAGS
         media = SimpleNamespace(
-            pages=PAGES, dialect=DOCTAGS, count_pages=self.count_pages, check=self.check, prepare=self.prepare
+            pages=PAGES, dialect=DOCTAGS, check_parses=lambda: None, check=self.check, prepare=self.prepare
         )
         stages = {"media": MediaStage(media, THREADS), "encoder": self, "decoder": self}
         self.task_context = TaskContext(self.model, StageClient(LocalBackend(stages), self.note_finished), Limits())
-
-    def count_pages(self, document, to_parse):
-        return PAGES.count(document)
 
     def check(self, source):
         pass
@@ -99,6 +101,20 @@ class Scripted:
         async with aclosing(task.run(*opened, request.options(None), Timing())) as pages:
             async for page in pages:
                 yield writer.write(page)
+
+    def catalog(self, chat=None):
+        """This parser as `reader`, and `chat` as the task of the model `writer`."""
+        tasks = {"reader": [ParseTask(self.task_context, 2, 4)]} | ({"writer": [chat]} if chat else {})
+        kinds = {
+            name: SimpleNamespace(capabilities={"completion_chat": isinstance(task, ChatTask), "vision": True})
+            for name, (task,) in tasks.items()
+        }
+        return Catalog(Topology(kinds, {}, [], {}), tasks, 4)
+
+    async def reply(self, data, chat=None, **options):
+        """As the route gives it."""
+        request = OcrRequest(**{"model": "mistral-ocr-latest", "document": {"document_url": data_url(data)}} | options)
+        return await ocr.merged(ocr.replies(self.catalog(chat), request, Timing()))
 
     async def pages(self, data, **options):
         return [page async for page in self.stream(data, **options)]

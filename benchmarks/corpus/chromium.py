@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 from base64 import b64decode, b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -140,7 +142,9 @@ def call(browser: subprocess.Popen[bytes], method: str, session: str = "", **par
     raise RuntimeError(f"Chromium ended during {method}")
 
 
-def render(pages: list[Page], folder: Path) -> None:
+@contextmanager
+def browser_tab(folder: Path) -> Iterator[tuple[subprocess.Popen[bytes], str, str]]:
+    """Gives the browser, and its tab's target and session."""
     flags = [*FLAGS.split(), f"--user-data-dir={folder / 'chromium'}"]
     if os.geteuid() == 0:
         flags.append("--no-sandbox")
@@ -149,6 +153,12 @@ def render(pages: list[Page], folder: Path) -> None:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as browser:
         target = call(browser, "Target.createTarget", url="about:blank")["targetId"]
         session = call(browser, "Target.attachToTarget", targetId=target, flatten=True)["sessionId"]
+        yield browser, target, session
+        call(browser, "Browser.close")
+
+
+def render(pages: list[Page], folder: Path) -> None:
+    with browser_tab(folder) as (browser, target, session):
         for page in pages:
             call(browser, "Page.setDocumentContent", session, frameId=target, html=page_html(page))
             loaded = "Promise.all([...document.images].map(image => image.decode()))"
@@ -156,4 +166,3 @@ def render(pages: list[Page], folder: Path) -> None:
             options = {"preferCSSPageSize": True, "printBackground": True, "generateTaggedPDF": page.style.tagged}
             pdf = call(browser, "Page.printToPDF", session, **options)["data"]
             (folder / f"{page.name}.pdf").write_bytes(b64decode(pdf))
-        call(browser, "Browser.close")

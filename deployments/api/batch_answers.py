@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
 from typing import Any
 
 from deployments.api import chat, images, ocr
@@ -29,10 +28,6 @@ async def answer(
         params = validated(EditRequest if endpoint.endswith("edits") else ImageRequest, json.dumps(body))
         return await images.whole(catalog, params, params.inputs(), Timing(), background=True)
     request = validated(OcrRequest, json.dumps(body))
-    pages = list(pages)
-    async with aclosing(ocr.replies(catalog, request, Timing(), tuple(pages))) as replies:
-        async for reply in replies:
-            for page in reply["pages"]:
-                await save(page)
-                pages.append(page)
-    return reply | {"pages": pages}
+    reply = await ocr.merged(ocr.replies(catalog, request, Timing(), pages, save))
+    earlier = [{key: value for key, value in page.items() if key != ocr.RECORD} for page in pages]
+    return reply | {"pages": earlier + reply["pages"]}

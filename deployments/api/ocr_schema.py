@@ -6,8 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from deployments.api.body import Body
+from deployments.api.tool_schema import ResponseFormat
 from triptych.documents.confidence import Granularity
 from triptych.documents.types import Mode, PageOptions
+from triptych.documents.whole.chunks import MIN_CHUNK_TOKENS
 from triptych.documents.writer import WriterOptions
 from triptych.types import FileUrl
 
@@ -15,10 +17,9 @@ _MAX_PAGE_RANGES = 10_000
 
 
 class Source(Body):
-    ignored: ClassVar = {"document_name"}
-
     type: Literal["document_url", "image_url"] | None = None
     document_url: str | None = None
+    document_name: Annotated[str, Field(max_length=1024)] = ""
     image_url: Annotated[str | None, BeforeValidator(lambda v: v.get("url") if isinstance(v, dict) else v)] = None
 
     @model_validator(mode="after")
@@ -46,6 +47,10 @@ def _page_ranges(pages: Any) -> Any:
     return ranges
 
 
+class Chunking(Body):
+    max_tokens: Annotated[int, Field(ge=MIN_CHUNK_TOKENS, le=10**6)] = 512
+
+
 class OcrRequest(Body):
     ignored: ClassVar = {"id"}
 
@@ -66,6 +71,17 @@ class OcrRequest(Body):
     stream: bool = False
     max_tokens: PositiveInt | None = None
     ignore_eos: bool = False
+    include_document: bool = False
+    include_searchable_pdf: bool = False
+    chunking: Chunking | None = None
+    bbox_annotation_format: ResponseFormat | None = None
+    document_annotation_format: ResponseFormat | None = None
+    document_annotation_prompt: Annotated[str, Field(max_length=100_000)] | None = None
+    annotation_model: Annotated[str, Field(max_length=256)] | None = None
+
+    @property
+    def needs_whole_document(self) -> bool:
+        return any((self.include_document, self.include_searchable_pdf, self.chunking, self.document_annotation_format))
 
     def wanted(self) -> list[range] | None:
         return [range(first, last + 1) for first, last in self.pages] if self.pages else None
@@ -74,7 +90,7 @@ class OcrRequest(Body):
         return PageOptions(
             self.max_tokens,
             self.ignore_eos,
-            self.include_image_base64,
+            self.include_image_base64 or self.bbox_annotation_format is not None,
             adapter,
             with_page=self.include_page_image,
             mode=self.mode,
@@ -83,6 +99,7 @@ class OcrRequest(Body):
 
     def writer_options(self) -> WriterOptions:
         return WriterOptions(
+            include_image_base64=self.include_image_base64,
             image_limit=self.image_limit,
             image_min_size=self.image_min_size,
             table_format=self.table_format,

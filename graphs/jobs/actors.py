@@ -16,6 +16,8 @@ import pyarrow as pa
 import ray
 
 from graphs.jobs.backend import RayDataBackend
+from triptych.documents import office
+from triptych.documents.job import file_name
 from triptych.errors import BadRequest, JobError, load_failure
 from triptych.graph.kind import StageGroup
 from triptych.graph.media_stage import MEDIA
@@ -75,9 +77,9 @@ class SplitPages:
 
     async def _count_pages(self, work: Work) -> Work:
         item: Item = work.payload
-        document = work.document(await read_item(item, self._limits))
+        document = work.document(await read_item(item, self._limits), file_name(item))
         async with self._crashes.watching(work.key):
-            count = self._pages.count(document)
+            count = office.count_pages(self._pages, document)
             if not count:
                 raise BadRequest("the document has no pages.")
             if item.pages not in (None, count):

@@ -1,5 +1,6 @@
 """Runs a job as a command: finds the inputs that have no rows in the output folder, and streams them through Ray."""
 
+import asyncio
 import logging
 import os
 import pickle
@@ -11,6 +12,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby, islice
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -18,14 +20,17 @@ import ray
 
 from deployments.ray_private import inline_actor_arguments
 from graphs.jobs.actors import with_work
-from graphs.jobs.job import ConfiguredJob
+from graphs.jobs.job import ConfiguredJob, without_model_for
 from graphs.jobs.pipeline import TASK_OPTIONS, run_stages
 from graphs.jobs.progress import Progress, console, summarise
 from graphs.jobs.unreachable import UnreachableUrls
+from graphs.local_models import LocalAnnotator
 from graphs.ray_start import start_ray
+from triptych.documents.job_files import DocumentWriter, change_exports, stored_exports, with_given
+from triptych.documents.whole.builder import Exports
 from triptych.errors import JobError
 from triptych.jobs import storage
-from triptych.jobs.exports import DocumentWriter, export
+from triptych.jobs.exports import export, write_skipped
 from triptych.jobs.folder import JobFolder, Row
 from triptych.jobs.inputs import Inputs, with_contents
 from triptych.jobs.items import Item
@@ -49,7 +54,10 @@ def run(
     retry_failed: bool,
     exports: Sequence[str] = (),
     skip_unreachable: bool = False,
+    document_exports: Exports | None = None,
+    config_file: Path | None = None,
 ) -> None:
+    """`exports` are a caption job's. `document_exports` are a parse job's, whose chat model is in `config_file`."""
     job = configured.job
     unreachable = UnreachableUrls(skip_unreachable)
     uri = storage.to_uri(output)
@@ -58,17 +66,35 @@ def run(
         folder = JobFolder(uri, type(job), job.settings, renew_lock)
         with console.status("Listing the inputs"):
             remaining = remaining_items(folder, inputs.items(paths), retry_failed)
-            documents = DocumentWriter(folder) if job.has_pages else None
+        write_skipped(folder, inputs.skipped)
+        open_documents = None
+        documents = None
+        if job.has_pages:
+            stored = stored_exports(uri)
+            wanted = with_given(stored, document_exports or Exports())
+            annotator = LocalAnnotator(config_file, wanted, job.limits)
+            if remaining or wanted != stored:
+                asyncio.run(annotator.check())
+            if wanted != stored:
+                change_exports(folder, wanted)
+            open_documents = partial(DocumentWriter, folder, wanted, annotator, job.limits)
+            # Slow exports would hold up the commits, and the chat model needs the parser's memory. So those wait.
+            documents = None if wanted.annotates or wanted.searchable_pdf else open_documents()
         rows_before = folder.counts.total()
         if remaining:
             try:
-                _write_results(configured, remaining, folder, documents, unreachable)
+                _write_results(
+                    without_model_for(remaining.values(), configured), remaining, folder, documents, unreachable
+                )
             finally:
                 # This ends only what ray.init started, and never a cluster that the job has joined.
                 ray.shutdown()
+        if open_documents and not documents:
+            with console.status("Writing the documents"):
+                documents = open_documents()
         for file_format in exports:
             export(folder, file_format)
-        summarise(folder, folder.counts.total() - rows_before, inputs.skipped)
+        summarise(folder, folder.counts.total() - rows_before, inputs.skipped, documents.problems if documents else [])
         unreachable.check()
 
 

@@ -1,6 +1,6 @@
 """Chooses a job's model, from a config file and a command's options."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,16 +9,21 @@ from typing import Any, get_args
 from graphs.config import GraphConfig
 from graphs.serve_file import read_serve_file
 from triptych.chat.job import CaptionJob
+from triptych.documents import office
 from triptych.documents.job import ParseJob
 from triptych.documents.no_model import NoModel
 from triptych.documents.types import Mode
 from triptych.errors import JobError, LoadError
 from triptych.graph.kind import ModelKind
 from triptych.imagegen.kind import ImageModel
+from triptych.jobs import storage
+from triptych.jobs.items import Item, is_url, suffix
 from triptych.jobs.job import Job
 from triptych.kinds import resolve_model
 from triptych.settings import JOB_LIMITS, Limits, ModelSettings
-from triptych.types import Detail
+from triptych.types import Detail, Document
+
+_HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,47 @@ def parse_job(config: str | Path | None, name: str | None, max_tokens: int | Non
     configured = configure(partial(ParseJob, max_tokens=max_tokens, mode=mode), config, name, "parse")
     _check_reads_images(configured.job.kind, name)
     return configured
+
+
+def without_model_for(items: Collection[Item], configured: ConfiguredJob) -> ConfiguredJob:
+    """A parse job starts no model if its inputs are all office and web files."""
+    job = configured.job
+    if not isinstance(job, ParseJob) or not all(map(_is_office_file, items)):
+        return configured
+    config = configured.config.model_copy(update={"models": {}})
+    return ConfiguredJob(ParseJob(NoModel(), job.limits, None, None, "text"), config)
+
+
+def _is_office_file(item: Item) -> bool:
+    """A suffix can be wrong, so the file's first bytes must not be those of a PDF or an image."""
+    if (
+        suffix(item.source) not in (*office.SUFFIXES, *office.LEGACY_SUFFIXES)
+        or is_url(item.source)
+        or item.is_embedded
+    ):
+        return False
+    try:
+        with storage.open_file(item.source) as file:
+            head = file.read(_HEAD_BYTES)
+    except (OSError, ValueError):
+        return True  # Its row will fail, with or without a model.
+    return b"%PDF-" not in head and office.is_office(Document("", len(head), head, name=item.source))
+
+
+def annotation_model(
+    config_file: str | Path | None, name: str | None, needs_vision: bool
+) -> tuple[ModelKind, str | None]:
+    """The chat model and its adapter. The default is `vision`, or else the first that can do it, with `parse` last."""
+    make_job = partial(CaptionJob, prompt=None, detail="auto", schema=None, max_tokens=1)
+    names = (
+        [name] if name else sorted(read_config(config_file).models, key=lambda key: (key == "parse", key != "vision"))
+    )
+    for each in names:
+        job = configure(make_job, config_file, each).job
+        if job.kind.capabilities["completion_chat"] and (job.kind.capabilities["vision"] or not needs_vision):
+            return job.kind, job.adapter
+    wanted = "a chat model that reads images" if needs_vision else "a chat model"
+    raise JobError(f"annotations need {wanted}, which {' or '.join(names)} is not. Choose one with --annotation-model")
 
 
 def _default_model(config: GraphConfig, default_name: str) -> str:

@@ -88,5 +88,6 @@ def _result_columns(table: pa.Table, job_type: type[Job]) -> pa.Table:
     rows = [{**job_type.failed_values, **row} if row["status"] == "failed" else row for row in rows]
     results = pa.Table.from_pylist(rows, job_type.result_schema())
     for name in results.column_names:
-        table = table.append_column(name, results[name])
+        if name not in table.column_names:
+            table = table.append_column(name, results[name])
     return table.drop_columns([WORK])

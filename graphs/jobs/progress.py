@@ -7,6 +7,7 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
+from triptych.jobs.exports import SKIPPED_FILE
 from triptych.jobs.folder import JobFolder, Row
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
@@ -63,12 +64,20 @@ class Progress:
             console.print(f"{task.percentage:.0f}%: {text}, about {task.time_remaining or 0:,.0f} s left")
 
 
-def summarise(folder: JobFolder, new: int, skipped: int) -> None:
+def summarise(folder: JobFolder, new: int, skipped: dict[str, str], problems: list[tuple[str, str]]) -> None:
     counts = folder.counts
     out = Console(highlight=False, markup=False, soft_wrap=True)
     out.print(f"{counts['ok']:,} ok and {counts['failed']:,} failed in {folder.uri}, of which {new:,} are new.")
     if skipped:
-        out.print(f"Skipped {skipped:,} files of other kinds. Name such a file itself to have it read.")
+        out.print(
+            f"Skipped {len(skipped):,} files, which {SKIPPED_FILE} lists. Name such a file itself to have it read."
+        )
+        for source, reason in islice(skipped.items(), _SHOWN_FAILURES):
+            out.print(f"  {source[:300]!r}: {reason}")
+    if problems:
+        out.print(f"{len(problems):,} exports were not made. Delete a document's Markdown to have them tried again.")
+        for source, reason in problems[:_SHOWN_FAILURES]:
+            out.print(f"  {source[:300]!r}: {reason}")
     if counts["failed"]:
         failed = (row for row in folder.rows(["source", "status", "error"]) if row["status"] == "failed")
         for row in islice(failed, _SHOWN_FAILURES):

@@ -11,9 +11,10 @@ import pytest
 
 from triptych.chat.job import CaptionJob
 from triptych.documents.job import ParseJob
+from triptych.documents.job_files import DocumentWriter
 from triptych.errors import BadRequest, JobError, Unavailable
 from triptych.jobs.crashes import CrashLog
-from triptych.jobs.exports import DocumentWriter, export
+from triptych.jobs.exports import export
 from triptych.jobs.folder import JobFolder
 from triptych.jobs.items import Item
 from triptych.jobs.lock import locked

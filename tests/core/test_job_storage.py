@@ -11,9 +11,10 @@ import pytest
 from tests.servers import s3_server
 from triptych.chat.job import CaptionJob
 from triptych.documents.job import ParseJob
+from triptych.documents.job_files import DocumentWriter
 from triptych.errors import JobError
 from triptych.jobs import storage
-from triptych.jobs.exports import DocumentWriter, export
+from triptych.jobs.exports import export
 from triptych.jobs.folder import JobFolder
 from triptych.jobs.inputs import Inputs, with_contents
 from triptych.jobs.items import Item, read_item

@@ -13,6 +13,7 @@ import pytest
 from benchmarks.pdfs import pdf, text
 from tests import tiny, tiny_parse
 from tests.client import at_once, eventually, messages, summary
+from tests.core.test_annotations import FORMAT
 from tests.core.test_nemotron import GOLDEN, PAGES
 from tests.documents import SMALL, document, locked, numbered
 from tests.graph.conftest import KEY
@@ -107,7 +108,7 @@ def test_a_disconnect_stops_a_long_document(graph):
         (numbered(3), {"pages": [-1]}, "pages", "whole numbers from 0"),
         (numbered(3), {"pages": []}, "pages", "give a list"),
         (numbered(3), {"model": "vision"}, "model", "does not parse pages"),
-        (numbered(3), {"document_annotation_prompt": "x"}, "document_annotation_prompt", "not supported"),
+        (numbered(3), {"document_annotation_prompt": "x"}, "document_annotation_prompt", "needs a"),
         (numbered(301), {}, "document.document_url", "more than 300 pages"),
         (numbered(3)[:500], {}, "document.document_url", "cut off"),
         (b"", {}, "document.document_url", "empty"),
@@ -158,3 +159,19 @@ def test_a_pdf_in_chat_is_its_pages_as_images(graph, checkpoints, spell):
     assert summary(graph.openai.chat.completions.create(**ask(numbered(2)))) == expected
     assert "9 images or pages" in graph.post(**ask(numbered(9))).json()["error"]["message"]
     assert graph.post(**ask(b"%PDF-1.7")).json()["error"]["param"] == "messages[0].content[0].file"
+
+
+def test_a_streamed_document_ends_with_its_chunks_and_a_chat_models_annotation(graph):
+    data = pdf([text(["Harbour report"])])
+    options = {"mode": "text", "include_document": True, "chunking": {}, "document_annotation_format": FORMAT}
+    whole = graph.ocr(data, model="mistral-ocr-latest", **options).json()
+    assert (whole["model"], whole["document"]["markdown"], whole["chunks"][0]["pages"]) == (
+        "parse",
+        "Harbour report",
+        [0],
+    )
+    assert json.loads(whole["document_annotation"]) == {"town": "Harbour report", "other": "Atlantis"}
+    assert [each["found"] for each in whole["document_annotation_citations"]] == [True, False]
+    lines = graph.ocr(data, stream=True, **options).text.split("\n\n")
+    _, chunks, document, annotation = (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
+    assert chunks | document | annotation == whole | {"pages": []}

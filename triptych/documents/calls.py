@@ -5,13 +5,16 @@ from functools import cache
 from typing import TYPE_CHECKING, Protocol, Self, TypeAlias
 
 from triptych.chat.calls import ChatMedia
-from triptych.documents.layout import lay_out, with_images
+from triptych.documents import office
+from triptych.documents.layout import as_jpeg, lay_out, with_images
+from triptych.documents.searchable import ScannedText, searchable_pdf
 from triptych.documents.types import PageOptions, PagePlan, ParserOutput, Reading
+from triptych.documents.whole.bookmarks import ReadBookmarks
 from triptych.graph.calls import Call, Ref
 from triptych.graph.media_stage import MEDIA, MediaStage, load_document_bytes
 from triptych.text.dialect import DEFAULT_DPI, Dialect
 from triptych.text.page import Page
-from triptych.types import Embeddings, MediaInfo, PageRef
+from triptych.types import Document, Embeddings, MediaInfo, PageRef
 
 if TYPE_CHECKING:
     from triptych.chat.decoder import Decoder
@@ -42,6 +45,30 @@ class CheckParser(Call[ChatMedia, None]):
 
 
 @dataclass(frozen=True)
+class OpenDocument(Call[PageMedia, tuple[int, bool]]):
+    """Returns the number of pages, and whether it is an office or web file."""
+
+    stage = MEDIA
+    document: Document
+
+    async def run(self, media: PageMedia) -> tuple[int, bool]:
+        document = await load_document_bytes(self.document)
+        pages = media.processor.pages
+        return await media.threads.run(lambda: (office.count_pages(pages, document), office.is_office(document)))
+
+
+@dataclass(frozen=True)
+class MakeSearchablePdf(Call[PageMedia, bytes]):
+    stage = MEDIA
+    document: Document
+    texts: list[ScannedText]
+
+    async def run(self, media: PageMedia) -> bytes:
+        document = await load_document_bytes(self.document)
+        return await media.threads.run(lambda: searchable_pdf(media.processor.pages, document, self.texts), "images")
+
+
+@dataclass(frozen=True)
 class PlanPage(Call[PageMedia, Page | PagePlan]):
     """Reads a page's text layer. If that leaves nothing for the model, it returns the finished page."""
 
@@ -56,8 +83,13 @@ class PlanPage(Call[PageMedia, Page | PagePlan]):
         page = replace(self.page, document=await load_document_bytes(self.page.document))
 
         def work() -> Page | PagePlan:
-            call = ReadTextLayer(page.index, _dpi(processor))
-            plan = processor.pages.call_pdf(page.document, call) or PagePlan(is_scan=True)
+            if finished := office.read_page(processor.pages, page, self.options.with_images):
+                return replace(finished, is_whole=True)
+            plan = None
+            if self.options.mode != "model":
+                plan = processor.pages.call_pdf(page.document, ReadTextLayer(page.index, _dpi(processor)))
+            bookmarks = processor.pages.call_pdf(page.document, ReadBookmarks(page.index)) or ()
+            plan = replace(plan or PagePlan(is_scan=True), bookmarks=bookmarks)
             if self.options.mode != "text":
                 return plan if plan.is_scan or plan.crops else _finish(processor, page, plan, (), self.options)
             # Only a scan's pixels tell whether it is blank.
@@ -65,6 +97,19 @@ class PlanPage(Call[PageMedia, Page | PagePlan]):
             return _finish(processor, page, plan, readings, self.options)
 
         return await media.threads.decode(work, queue="images")
+
+
+@dataclass(frozen=True)
+class RenderPage(Call[PageMedia, bytes]):
+    """The page as it is displayed, as a JPEG."""
+
+    stage = MEDIA
+    page: PageRef
+
+    async def run(self, media: PageMedia) -> bytes:
+        processor = media.processor
+        page = replace(self.page, document=await load_document_bytes(self.page.document))
+        return await media.threads.run(lambda: as_jpeg(processor.pages.render(page, _dpi(processor))[0]), "images")
 
 
 @dataclass(frozen=True)

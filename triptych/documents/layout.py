@@ -65,6 +65,7 @@ def lay_out(index: int, plan: PagePlan, readings: Sequence[Reading], dialect: Di
         retries=sum(output.retries for output in outputs),
         unread=tuple(unread),
         links=plan.links,
+        bookmarks=plan.bookmarks,
     )
 
 
@@ -74,13 +75,13 @@ def with_images(page: Page, render: Callable[[], Image.Image], options: PageOpti
     assert page_info
     if options.with_images:
         blocks = (
-            replace(block, image=_as_jpeg(render().crop(pixel_box(block.box, page_info))))
+            replace(block, image=as_jpeg(render().crop(pixel_box(block.box, page_info))))
             if block.label == "picture"
             else block
             for block in page.blocks
         )
         page = replace(page, blocks=tuple(blocks))
-    return replace(page, image=_as_jpeg(render())) if options.with_page and not page_info.blank else page
+    return replace(page, image=as_jpeg(render())) if options.with_page and not page_info.blank else page
 
 
 def pixel_box(box: Box, page_info: PageInfo) -> tuple[int, int, int, int]:
@@ -168,7 +169,7 @@ def _insert_form_values(blocks: list[Block], page_info: PageInfo) -> None:
             blocks.insert(position, Block("form_value", box, text, source="text_layer"))
 
 
-def _as_jpeg(image: Image.Image) -> bytes:
+def as_jpeg(image: Image.Image) -> bytes:
     file = io.BytesIO()
     image.save(file, "JPEG", quality=90)
     return file.getvalue()

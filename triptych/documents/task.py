@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from triptych.chat.calls import CountPages
 from triptych.chat.media import DecodedMedia, all_at_once, decode_media, encode_media, share_document
-from triptych.documents.calls import LayOutPage, PlanPage, ReadPage
+from triptych.documents import office
+from triptych.documents.calls import CheckParser, LayOutPage, MakeSearchablePdf, OpenDocument, PlanPage, ReadPage
+from triptych.documents.searchable import scanned_text
 from triptych.documents.types import PageOptions, PagePlan, ParserOutput, Reading
 from triptych.errors import BadRequest, TriptychError, invalid
 from triptych.graph.calls import Ref
@@ -55,15 +56,23 @@ class ParseTask:
         self._max_planning = max_rendered
         self._max_unsent = 2 * max_in_flight
 
+    async def check(self) -> None:
+        """Refuses a model that is of a parser's family, but only chats."""
+        await self._client.call(CheckParser())
+
     async def open(
-        self, file: FileUrl, password: str | None, wanted: Sequence[range] | None
+        self, file: FileUrl, password: str | None, wanted: Sequence[range] | None, name: str = "", as_pdf: bool = False
     ) -> tuple[Document, list[int]]:
-        """The document, and the numbers of the pages to parse."""
+        """The document, and the numbers of the pages to parse. With `as_pdf`, a searchable PDF will be made of it."""
         try:
             data = await Fetcher(self._context.limits).fetch(file.url)
             async with self._context.input_slot:
+                await self.check()
                 document = await share_document(self._context, data, password)
-                count = await self._client.call(CountPages(document, to_parse=True))
+                document = replace(document, name=name or office.name_of(file.url))
+                count, is_office = await self._client.call(OpenDocument(document))
+            if as_pdf and is_office:
+                raise BadRequest("only a PDF or an image can be made a searchable PDF.", "unsupported_document")
         except BadRequest as error:
             raise (error if error.param else error.at(file.param)) from None
         if wanted and (last := max(pages[-1] for pages in wanted)) >= count:
@@ -96,8 +105,6 @@ class ParseTask:
 
     async def plan(self, page: PageRef, options: PageOptions) -> Page | PagePlan:
         """A page that needs no model is finished by this one step."""
-        if options.mode == "model":
-            return PagePlan(is_scan=True)
         async with self._context.input_slot:
             return await self._client.call(PlanPage(page, options))
 
@@ -115,6 +122,12 @@ class ParseTask:
 
     async def lay_out(self, page: PageRef, plan: PagePlan, readings: Sequence[Reading], options: PageOptions) -> Page:
         return await self._client.call(LayOutPage(page, plan, tuple(readings), options))
+
+    async def searchable_pdf(self, document: Document, pages: Iterable[Page]) -> bytes:
+        """The document as a PDF, with what the model read of `pages` as invisible text."""
+        texts = await asyncio.to_thread(lambda: [scanned_text(page) for page in pages])
+        async with self._context.input_slot:
+            return await self._client.call(MakeSearchablePdf(document, texts))
 
     async def _parse(self, page: PageRef, run: _Run) -> Page:
         try:

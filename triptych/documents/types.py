@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from triptych.text.page import Block
+from triptych.text.page import Block, Bookmark
 from triptych.types import Crop, PageInfo
 
 # `auto` takes what it can from a PDF's text layer, `model` reads only the page's image, and `text` uses no model.
@@ -42,6 +42,7 @@ class PagePlan:
     crops: Mapping[int, Crop] = field(default_factory=dict)
     is_scan: bool = False
     links: tuple[str, ...] = ()
+    bookmarks: tuple[Bookmark, ...] = ()
 
 
 @dataclass(frozen=True)

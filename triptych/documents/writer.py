@@ -22,6 +22,7 @@ _CORNERS = ("top_left_x", "top_left_y", "bottom_right_x", "bottom_right_y")
 class WriterOptions:
     """Each has the meaning of the parameter of /v1/ocr with the same name."""
 
+    include_image_base64: bool = True
     image_limit: int | None = None
     image_min_size: int = 0
     table_format: Literal["markdown", "html"] | None = None
@@ -95,7 +96,8 @@ class PageWriter:
                 return _WrittenBlock("")
             self._images_left -= 1
             name = f"img-{entry['index']}-{len(entry['images'])}.jpeg"
-            entry["images"].append({"id": name, **box, "image_base64": _data_url(block.image)})
+            image = _data_url(block.image) if options.include_image_base64 else None
+            entry["images"].append({"id": name, **box, "image_base64": image})
             return _WrittenBlock(f"![{name}]({name})", ids={"image_id": name})
         if block.label == "table" and options.table_format:
             is_html = options.table_format == "html"

@@ -3,11 +3,13 @@
 import csv
 import io
 import json
+import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 
 from triptych.jobs import storage
 from triptych.jobs.folder import JobFolder, Row
+
+SKIPPED_FILE = "skipped.jsonl"
 
 
 def written_text_files(folder: JobFolder) -> set[str]:
@@ -18,32 +20,26 @@ def written_text_files(folder: JobFolder) -> set[str]:
     return {f"{subfolder}/{name}" for name, version in versions.items() if not version.startswith("0")}
 
 
-class DocumentWriter:
-    """Holds each document's pages until all of them have rows, and then writes its text file."""
+class DerivedFiles:
+    """The files that the folder has for its inputs now."""
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
-        self._files = folder.job_type.text_files
-        self._unfinished: defaultdict[str, dict[int, str]] = defaultdict(dict)
-        written = written_text_files(folder)
-        rows = folder.rows(["name", "page", "pages", "status", self._files.column])
-        self.add(row for row in rows if self._files.path(row["name"]) not in written)
+        self._kinds = (folder.job_type.text_files, *folder.job_type.other_files)
+        # Each file is listed under its own path, and under that of its folder.
+        self._paths: defaultdict[str, list[str]] = defaultdict(list)
+        for subfolder in {kind.folder for kind in self._kinds}:
+            for name in storage.files_under(f"{folder.uri}/{subfolder}"):
+                path = f"{subfolder}/{name}"
+                self._paths[path].append(path)
+                if not path.endswith(folder.job_type.text_files.suffix):
+                    self._paths[f"{posixpath.dirname(path)}/"].append(path)
 
-    def add(self, rows: Iterable[Row]) -> None:
-        """The rows must be committed already. A document that could not be opened has no pages, and gets no file."""
-        self._folder.write_many(self._completed_files(rows))
-
-    def _completed_files(self, rows: Iterable[Row]) -> Iterator[tuple[str, bytes]]:
-        for row in rows:
-            page = row["page"]
-            if page is None:
-                continue
-            pages = self._unfinished[row["name"]]
-            pages[page] = row[self._files.column] if row["status"] == "ok" else f"<!-- page {page} failed -->"
-            if len(pages) == row["pages"]:
-                del self._unfinished[row["name"]]
-                document = "\n\n".join(text for _, text in sorted(pages.items()) if text)
-                yield self._files.path(row["name"]), f"{document}\n".encode()
+    def delete(self, name: str) -> None:
+        """Deletes those of the input with this name, and its text file first."""
+        for kind in self._kinds:
+            for path in self._paths.pop(kind.path(name), ()):
+                self._folder.delete(path)
 
 
 def export(folder: JobFolder, file_format: str) -> None:
@@ -65,6 +61,15 @@ def export(folder: JobFolder, file_format: str) -> None:
         writer.writerow(("file_name", "text"))
         writer.writerows(map(_escape_formula, pair) for pair in pairs)
     folder.write(f"metadata.{file_format}", table.getvalue().encode())
+
+
+def write_skipped(folder: JobFolder, skipped: dict[str, str]) -> None:
+    """It lists what the latest run left out."""
+    lines = [json.dumps({"source": source, "reason": reason}) + "\n" for source, reason in skipped.items()]
+    if lines:
+        folder.write(SKIPPED_FILE, "".join(lines).encode())
+    else:
+        folder.delete(SKIPPED_FILE)
 
 
 def _input_path(row: Row) -> str:

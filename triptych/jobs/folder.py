@@ -32,6 +32,8 @@ class JobFolder:
         self.renew_lock = renew_lock
         self.counts: Counter[str] = Counter()
         self._schema = pa.unify_schemas([job_type.input_schema(), job_type.result_schema()])
+        # The files that lack a column, because an earlier release wrote them. Readers of a dataset expect one schema.
+        self._outdated: set[str] = set()
         self._settings = json.loads(json.dumps({"task": job_type.name, **settings}))
         self._check_settings()
         for name in storage.files_under(f"{uri}/{_SCRATCH}"):
@@ -49,7 +51,7 @@ class JobFolder:
             self.counts.update(row["status"] for row, stays in zip(rows, kept, strict=True) if stays)
             if not any(kept):
                 self.delete(name)
-            elif not all(kept):
+            elif not all(kept) or name in self._outdated:
                 self._write_table(name, self._read(name, None).filter(kept))
         self._save_summary()
 
@@ -91,7 +93,13 @@ class JobFolder:
     def _read(self, name: str, columns: list[str] | None) -> pa.Table:
         try:
             with storage.open_file(f"{self.uri}/{name}") as file:
-                table = pq.ParquetFile(file, pre_buffer=False).read(columns, use_threads=False)
+                parquet = pq.ParquetFile(file, pre_buffer=False)
+                table = parquet.read(columns, use_threads=False)
+            for column in self.job_type.later_columns - set(parquet.schema_arrow.names):
+                self._outdated.add(name)
+                table = table.append_column(
+                    self._schema.field(column), pa.nulls(len(table), self._schema.field(column).type)
+                )
             return table.select(columns or self._schema.names)
         except (pa.ArrowException, KeyError) as error:
             raise JobError(f"{self.uri}/{name} is damaged ({error}). Delete it to have its rows redone") from None

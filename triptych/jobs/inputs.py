@@ -4,7 +4,7 @@ import hashlib
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pyarrow.fs import FileType
 
@@ -19,12 +19,12 @@ _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 @dataclass
 class Inputs:
-    """`skipped` counts the files in folders whose suffix the job does not take."""
+    """`skipped` has the reason for each file in a folder or a glob that the job leaves out."""
 
     job_type: type[Job]
     output: str
     max_bytes: int
-    skipped: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)
 
     def items(self, paths: Sequence[str]) -> Iterator[Item]:
         for path in paths:
@@ -63,21 +63,31 @@ class Inputs:
         recursive = not pattern or "/" in pattern or "**" in pattern
         for name, version in storage.files_under(root or "/", recursive).items():
             file = f"{root}/{name}"
-            if is_hidden(name) or file.startswith(f"{self.output}/"):
+            if file.startswith(f"{self.output}/"):
                 continue
-            if version == storage.FORBIDDEN:
+            if is_hidden(name):
+                if regex.fullmatch(name):
+                    self.skipped[file] = "it is hidden"
+            elif version == storage.FORBIDDEN:
                 yield Item(file, version, name, fault="this folder may not be read.")
             elif regex.fullmatch(name):
                 # A folder's own metadata.csv is not an input, unless the glob ends in that suffix.
                 asked = pattern and suffix(pattern) == suffix(name)
-                if asked or suffix(name) in self.job_type.suffixes or name.lower().endswith(shards.SUFFIXES):
+                if posixpath.basename(name).startswith("~$"):
+                    self.skipped[file] = "it is the lock file of an open Office document"
+                elif asked or name.lower().endswith(shards.SUFFIXES):
                     yield from self._file_items(file, name, version)
+                elif suffix(name) in self.job_type.suffixes:
+                    yield Item(file, version, name)
                 else:
-                    self.skipped += 1
+                    kind = f"{suffix(name)} files" if suffix(name) else "files without a suffix"
+                    self.skipped[file] = f"{self.job_type.name} takes no {kind} from a folder"
 
     def _file_items(self, uri: str, name: str, version: str) -> Iterator[Item]:
         if uri.lower().endswith(shards.SUFFIXES):
             yield from shards.shard_items(uri, version, self.job_type.suffixes, self.max_bytes)
+        elif suffix(uri) in (".csv", ".tsv") and suffix(uri) in self.job_type.suffixes and not tables.names_files(uri):
+            yield Item(uri, version, name)
         elif tables.is_manifest(uri):
             yield from manifest_items(uri)
         else:

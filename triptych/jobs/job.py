@@ -18,7 +18,7 @@ Step = Callable[[TaskContext, Work], Awaitable[Work]]
 
 @dataclass(frozen=True)
 class TextFiles:
-    """Where the text in a result's `column` is written, as one file for each input."""
+    """Where the text in a result's `column`, or what is derived from it, is written, as one file for each input."""
 
     column: str
     folder: str
@@ -43,8 +43,12 @@ class Job(ABC):
     suffixes: ClassVar[Set[str]]
     # The result's columns, after `status` and `error`, and the values that a failed row has in them.
     columns: ClassVar[Mapping[str, pa.DataType]]
+    # Those of `columns` that an earlier release did not store. Its rows get null in them.
+    later_columns: ClassVar[Set[str]] = frozenset()
     failed_values: ClassVar[Mapping[str, Any]] = {}
     text_files: ClassVar[TextFiles] = TextFiles("text", "txt", ".txt")
+    # Further files for each input. One whose suffix ends in a slash is a folder of files.
+    other_files: ClassVar[tuple[TextFiles, ...]] = ()
     # A manifest's `prompt` column is stored with the row, and a row whose prompt has changed is redone.
     takes_prompts: ClassVar[bool] = False
     # Each input is a document, and becomes a row for each page. `columns` must then have `page` and `pages`.

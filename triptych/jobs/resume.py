@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from triptych.jobs.exports import written_text_files
+from triptych.jobs.exports import DerivedFiles
 from triptych.jobs.folder import JobFolder, Row
 from triptych.jobs.items import Item
 from triptych.jobs.names import UniqueNames
@@ -24,20 +24,14 @@ def remaining_items(folder: JobFolder, found: Iterable[Item], retry_failed: bool
     begun: set[Key] = set()
     finished: set[Key] = set()
     done_pages: defaultdict[Key, set[int]] = defaultdict(set)
-    text_files = written_text_files(folder)
-
-    def delete_text_file(name: str) -> None:
-        path = folder.job_type.text_files.path(name)
-        if path in text_files:
-            folder.delete(path)
-            text_files.remove(path)
+    files = DerivedFiles(folder)
 
     def keep(row: Row) -> bool:
         key = (row["source"], row["version"])
         # A retry also drops the failed rows that their manifest no longer lists, such as that of a corrected path.
         is_input = key in items or row["origin"] in listing.origins
         if listing.outdates(row) or (retry_failed and row["status"] == "failed" and is_input):
-            delete_text_file(row["name"])
+            files.delete(row["name"])
             return False
         names.reserve(row["name"])
         # A file that has gone since its row succeeded keeps that row, and gets no failed one.
@@ -66,7 +60,7 @@ def remaining_items(folder: JobFolder, found: Iterable[Item], retry_failed: bool
             item.name = names.assign(item)
         if key in done_pages:
             item.done_pages = frozenset(done_pages[key])
-        delete_text_file(item.name)
+        files.delete(item.name)
     return remaining
 
 

@@ -57,6 +57,19 @@ def is_manifest(uri: str) -> bool:
     return not lines or any(is_url(line) or line.startswith(storage.S3) or suffix(line) in media for line in lines)
 
 
+def names_files(uri: str) -> bool:
+    """Whether a CSV or TSV file has a manifest's header near its top, in any encoding."""
+    with _open_text(uri, "latin-1") as text:
+        head = text.read(2**16).replace("\0", "").lstrip("\xef\xbb\xbf\xff\xfe")
+    lines = [line for line in head.splitlines() if line.strip(",;\t ") and line[:4] != "sep="]
+    headers = [_split_header(uri, line)[1] for line in lines[:_HEAD_LINES]]
+    # A header comes after a title of one cell, and never after another header.
+    for names in headers:
+        if _has_media(names) or sum(map(bool, names)) > 1:
+            return _has_media(names)
+    return False
+
+
 def rows(uri: str) -> Iterator[Row]:
     """Blank rows are left out."""
     try:

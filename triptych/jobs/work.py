@@ -35,9 +35,9 @@ class Work:
     def failed(self, stage: str, reason: str) -> Self:
         return self.finished(status="failed", error=f"{stage}: {reason}")
 
-    def document(self, data: bytes) -> Document:
+    def document(self, data: bytes, name: str = "") -> Document:
         """The row's input as a document. Its digest is of the key, so the content is not hashed for every page."""
-        return Document(hashlib.sha256(self.key.encode(errors="replace")).hexdigest(), len(data), data)
+        return Document(hashlib.sha256(self.key.encode(errors="replace")).hexdigest(), len(data), data, name=name)
 
 
 BoundStep = Callable[[Work], Awaitable[Work]]

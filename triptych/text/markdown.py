@@ -24,6 +24,13 @@ def escape(text: str) -> str:
     return re.sub(rf"(?P<math>{MATH})|{_SPECIAL}", escaped, text, flags=re.VERBOSE)
 
 
+def to_plain(markdown: str) -> str:
+    """A block's text as the page shows it, without links' targets, tags and escapes."""
+    text = re.sub(r"(?<!\\)\[((?:\\.|[^]\\])*)\]\([^)\s]*\)", r"\1", markdown)
+    text = re.sub(r"(?<!\\)(</?(?:su[pb]|u|del)>|\*\*|~~|`)", "", text.replace("<br>", " "))
+    return re.sub(r"\\([!-/:-@\[-`{-~])", r"\1", text)
+
+
 def without_html(markdown: str) -> str:
     """Escapes the HTML tags in a model's Markdown, except for <sup>, <sub>, <u> and <br>."""
 

@@ -28,6 +28,24 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class HeadingFont:
+    """`size` is in a PDF's units. With `is_tagged`, the PDF's tags gave the heading its level."""
+
+    size: float
+    is_bold: bool = False
+    is_italic: bool = False
+    is_tagged: bool = False
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """`level` counts from 1."""
+
+    title: str
+    level: int
+
+
+@dataclass(frozen=True)
 class Block:
     """`text` is inline Markdown; for a formula it is LaTeX, and for code it is plain.
 
@@ -48,6 +66,13 @@ class Block:
     continues: bool = False
     # Each word that the model read, with the log probabilities of its tokens, if those were asked for.
     scores: tuple[tuple[str, tuple[float, ...]], ...] = ()
+    # Only a text layer gives these: a heading's font, and whether a table's first row is bolder than its body.
+    font: HeadingFont | None = None
+    has_bold_header: bool = False
+    # The left and right edge of each of a table's columns.
+    column_spans: tuple[tuple[float, float], ...] = ()
+    # For a few lines that each have wide gaps, as a table's rows do: each phrase, with its left and right edge.
+    phrases: tuple[tuple[tuple[str, float, float], ...], ...] = ()
 
     @property
     def all_text(self) -> str:
@@ -68,3 +93,5 @@ class Page:
     image: bytes | None = None  # the whole page, as a JPEG
     unread: tuple[Box, ...] = ()  # where there seems to be text that no block has
     links: tuple[str, ...] = ()
+    bookmarks: tuple[Bookmark, ...] = ()  # those that lead to this page
+    is_whole: bool = False  # from an office or web file, which states its headings' levels and cuts no block

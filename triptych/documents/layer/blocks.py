@@ -13,11 +13,13 @@ from triptych.documents.layer.latex import to_latex
 from triptych.documents.layer.lines import BULLET, Line, joined, rows_of
 from triptych.documents.layer.paragraphs import SENTENCE_END, Paragraph, marker, without_equation_number
 from triptych.documents.layer.parts import Figure, Table
-from triptych.text.page import UNKNOWN, Block, Cell, Label
+from triptych.text.page import UNKNOWN, Block, Cell, HeadingFont, Label
 from triptych.types import Crop, CropKind
 
 # A parser reads letters of this size best.
 _PIXELS_PER_EM = 22
+# More rows than this are found as a table without help from another page.
+_MAX_STRAY_ROWS = 2
 
 
 class BlockWriter:
@@ -49,6 +51,9 @@ class BlockWriter:
             if (row, column) not in taken
         ]
         self._add("table", table.box, cells=tuple(sorted(cells, key=lambda cell: (cell.row, cell.column))))
+        has_bold_header = _is_bold(table, 0) and not _is_bold(table, min(2, num_rows - 1))
+        spans = self._column_spans(table, num_columns)
+        self.blocks[-1] = replace(self.blocks[-1], has_bold_header=has_bold_header, column_spans=spans)
         if table.doubtful or any(UNKNOWN in cell.text for cell in cells):
             self._crop("text", table.box.padded(3, 3), median(line.size for line in table.lines))
 
@@ -73,14 +78,50 @@ class BlockWriter:
         else:
             text = self._inline.markdown(lines, None if paragraph.level else paragraph.right_edge)
             self._add(paragraph.label, paragraph.box, text, "#" * paragraph.level)
+            if paragraph.level:
+                self.blocks[-1] = replace(self.blocks[-1], font=self._font(lines[0]))
             if previous and _runs_on(previous, paragraph):
                 self.blocks[-1] = replace(self.blocks[-1], continues=True)
+        if paragraph.label in ("text", "heading") and len(lines) <= _MAX_STRAY_ROWS and not self._frame.rotation:
+            phrases = tuple(map(self._phrases, lines))
+            if all(len(each) > 1 for each in phrases):
+                self.blocks[-1] = replace(self.blocks[-1], phrases=phrases)
         self._previous = paragraph
         if UNKNOWN in self.blocks[-1].text:
             unsound = [line for line in lines if UNKNOWN in line.text]
             self._crop(
                 "text", union(box for line in unsound for box in (line.box, line.ink)).padded(3, 0.5), lines[0].size
             )
+
+    def _column_spans(self, table: Table, num_columns: int) -> tuple[tuple[float, float], ...]:
+        columns = [
+            [line.box for cell in table.cells if (cell.column, cell.columns) == (column, 1) for line in cell.lines]
+            for column in range(num_columns)
+        ]
+        if self._frame.rotation or not all(columns):
+            return ()
+        return tuple(self._edges(union(boxes)) for boxes in columns)
+
+    def _phrases(self, line: Line) -> tuple[tuple[str, float, float], ...]:
+        groups = [[line.words[0]]]
+        for before, word in pairwise(line.words):
+            if word.box.left - before.box.right > line.size:
+                groups.append([])
+            groups[-1].append(word)
+        if len(groups) == 1:
+            return ()
+        return tuple((self._inline.cell_text([each]), *self._edges(each.box)) for each in map(Line, groups))
+
+    def _edges(self, rect: Rect) -> tuple[float, float]:
+        left, _, right, _ = self._frame.box(rect)
+        return left, right
+
+    def _font(self, line: Line) -> HeadingFont:
+        tag = line.words[-1].tag
+        is_italic = all(word.font.italic for word in line.words if word.text.isalpha())
+        # Sizes are rounded to a quarter of a point, so that one style has one size on every page.
+        size = round(4 * line.size / self._frame.scale) / 4
+        return HeadingFont(size, line.is_bold, is_italic, is_tagged=bool(tag and tag.heading_level))
 
     def _add_list_item(self, paragraph: Paragraph) -> None:
         first = paragraph.lines[0]
@@ -113,6 +154,11 @@ class BlockWriter:
     def _crop(self, kind: CropKind, rect: Rect, letter_size: float) -> None:
         scale = _PIXELS_PER_EM / letter_size * self._frame.scale
         self.crops[len(self.blocks) - 1] = Crop(self._frame.box(rect), kind, scale, self._frame.rotation)
+
+
+def _is_bold(table: Table, row: int) -> bool:
+    lines = [line for cell in table.cells if cell.row == row for line in cell.lines]
+    return bool(lines) and all(line.is_bold for line in lines)
 
 
 def _runs_on(previous: Paragraph, paragraph: Paragraph) -> bool:

@@ -103,7 +103,9 @@ def _compare_shapes(
     wrong = checked & (best > _CLOSE_FIT) & (best - own > _WRONG_MARGIN)
     # Digits vary less between fonts than letters do, and matter more. They come first in `_CHARACTERS`.
     best_digit = fits[:, :10].max(1)
-    wrong[rows] |= (claimed[rows] < 10) & (best_digit > _DIGIT_FIT) & (best_digit - own[rows] > _DIGIT_MARGIN)
+    # A wide 7, such as DejaVu's, fits Helvetica's 1 even better than it fits a 7.
+    is_digit = (claimed[rows] < 10) & ~((claimed[rows] == 7) & (own[rows] > _DIGIT_FIT))
+    wrong[rows] |= is_digit & (best_digit > _DIGIT_FIT) & (best_digit - own[rows] > _DIGIT_MARGIN)
     return checked, suspect, wrong
 
 

@@ -57,13 +57,21 @@ def _outer_rows(rows: list[list[Line]], page: Rect, is_top: bool) -> list[list[L
         outer = [line for row in rows[:count] for line in row]
         box = union(line.box for line in outer)
         in_band = box.bottom < _TOP_BAND * page.height if is_top else box.top > (1 - _BOTTOM_BAND) * page.height
-        if not in_band or any(line.size > 1.25 * EM for line in outer):
+        if not in_band or _are_table_rows(rows[count - 1], rows[count]) or any(line.size > 1.25 * EM for line in outer):
             break
         gap = -box.y_overlap(union(line.box for line in rows[count]))
         is_lone_number = len(outer) == 1 and _BARE_NUMBER.fullmatch(outer[0].text) and abs(box.x - page.x) < 2 * EM
         if gap > 0.9 * EM or (is_lone_number and gap > 0.2 * EM):
             return rows[:count]
     return []
+
+
+def _are_table_rows(row: list[Line], other: list[Line]) -> bool:
+    """A table's header comes again on each page, as a running header does. But it has cells under its own."""
+    aligned = [line for line in row if sum(line.box.x_overlap(each.box) > 0 for each in other) == 1]
+    is_near = abs(row[0].baseline - other[0].baseline) < 2.5 * row[0].size
+    has_numbers = any(line.is_number and not _BARE_NUMBER.fullmatch(line.text) for line in (*row, *other))
+    return is_near and len(other) > 2 and len(aligned) > 2 and (has_numbers or len(aligned) > 3)
 
 
 def _is_page_number(line: Line, row: list[Line]) -> bool:

@@ -1,0 +1,86 @@
+"""Models that a command or an actor loads into its own process, with no Ray."""
+
+import sys
+import tempfile
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from triptych.chat.task import ChatTask
+from triptych.documents.whole.annotations import Annotator
+from triptych.documents.whole.builder import Exports
+from triptych.errors import BadRequest, JobError, LoadError
+from triptych.graph.client import LocalBackend, StageClient
+from triptych.graph.kind import Hardware, ModelKind, Stage, Task, TaskContext
+from triptych.graph.media_stage import MEDIA, MediaStage, MediaThreads
+from triptych.media.pages.source import PageSource
+from triptych.runtime.devices.cores import stage_threads
+from triptych.settings import Limits
+
+T = TypeVar("T", bound=Task)
+
+# The share of a GPU's memory that one model's stages take. A parser and a chat model fit together.
+_GPU_MEMORY = 0.4
+
+
+def local_context(kind: ModelKind, limits: Limits, pages: PageSource, stages: Mapping[str, Stage]) -> TaskContext:
+    media = MediaStage(kind.load_processor(limits, pages), MediaThreads(stage_threads()))
+    return TaskContext(kind.model, StageClient(LocalBackend({MEDIA: media, **stages})), limits)
+
+
+def load_task(kind: ModelKind, task_type: type[T], limits: Limits, pages: PageSource, purpose: str) -> T:
+    from triptych.runtime.devices.device import finds_gpu
+
+    print(f"Loading {kind.model.settings.source}, {purpose}", file=sys.stderr)
+    names = tuple(stage for group in kind.groups for stage in group.stages)
+    hardware = Hardware(_GPU_MEMORY * finds_gpu(), Path(tempfile.gettempdir()))
+    try:
+        context = local_context(kind, limits, pages, kind.load_stages(names, hardware).stages)
+    except LoadError as error:
+        raise JobError(f"the model cannot be loaded: {error}") from None
+    return _task_of(kind, task_type, context)
+
+
+def _task_of(kind: ModelKind, task_type: type[T], context: TaskContext) -> T:
+    task = next((task for task in kind.tasks(context) if isinstance(task, task_type)), None)
+    if task is None:
+        raise JobError(f"'{kind.model.name}' {task_type.refusal}")
+    return task
+
+
+class LocalAnnotator:
+    """Calling it gives the `Annotator`. The chat model is looked up and loaded only when it is first needed."""
+
+    def __init__(self, config: str | Path | None, exports: Exports, limits: Limits) -> None:
+        self._config = config
+        self._exports = exports
+        self._limits = limits
+
+    def __call__(self) -> Annotator:
+        return self._loaded
+
+    async def check(self) -> None:
+        """Refuses a model or a schema that would fail every document. It loads no weights."""
+        if not self._exports.annotates:
+            return
+        kind, adapter = self._model
+        context = local_context(kind, self._limits, PageSource(self._limits, 1), {})
+        annotator = Annotator(_task_of(kind, ChatTask, context), adapter)
+        try:
+            for schema in (self._exports.schema, self._exports.figure_schema):
+                await annotator.check(schema)
+        except BadRequest as error:
+            raise JobError(error.message) from None
+
+    @cached_property
+    def _model(self) -> tuple[ModelKind, str | None]:
+        from graphs.jobs.job import annotation_model
+
+        return annotation_model(self._config, self._exports.annotation_model, self._exports.annotates_figures)
+
+    @cached_property
+    def _loaded(self) -> Annotator:
+        kind, adapter = self._model
+        pages = PageSource(self._limits, 1)
+        return Annotator(load_task(kind, ChatTask, self._limits, pages, "for the annotations"), adapter)

@@ -1,0 +1,1 @@
+"""From pages to one document: its headings, joined blocks, chunks and annotations."""
