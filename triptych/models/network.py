@@ -12,12 +12,16 @@ from torch import Tensor, nn
 
 from triptych.models.moe import Experts
 from triptych.runtime.attention import AttentionSpec
+from triptych.runtime.delta_net import DeltaNetSpec
 from triptych.runtime.rotary import Angles, Rotary
 
 # Attention takes an index into `Network.attention_specs`, queries [tokens, heads, dim], and keys then values
 # [tokens, 2 * kv_heads, dim]. It returns [tokens, heads * dim]. The engine supplies it, because the engine stores the
 # keys and values, and knows which tokens belong to which sequence.
 Attend = Callable[[int, Tensor, Tensor], Tensor]
+# Its counterpart for a recurrent layer takes an index into `Network.delta_net_specs`, and the `qkvz` and `ba` of
+# `DeltaNetSpec.advance`. The engine supplies it, because the engine holds each sequence's state.
+Recur = Callable[[int, Tensor, Tensor], Tensor]
 
 
 def attend_to_all(queries: Tensor, kv: Tensor, scale: float | None = None) -> Tensor:
@@ -36,6 +40,7 @@ class StepInputs:
     attend: Attend
     # Each entry has the rows of some media tokens, and the embeddings that replace theirs.
     media: Sequence[tuple[Tensor, Tensor]] = ()
+    recur: Recur | None = None
 
     def with_media(self, x: Tensor) -> Tensor:
         """Writes the media's embeddings into `x`. DeepStack features are further columns, which are zero for text."""
@@ -55,6 +60,20 @@ class Network(nn.Module, ABC):
     # and those tokens' ids, and returns the logits for the token after each.
     has_mtp = False
     predict_next: Callable[[Tensor, Tensor], Tensor]
+    # With `has_mtp_layer`, its head is a decoder layer instead, which is the last of `attention_specs`. See `mtp_step`.
+    has_mtp_layer = False
+
+    @property
+    def delta_net_specs(self) -> Sequence[DeltaNetSpec]:
+        """One for each recurrent layer."""
+        return ()
+
+    def mtp_step(self, inputs: StepInputs, hidden: Tensor, keys_only: bool) -> Tensor:
+        """Runs the MTP layer on a step's result. Each row of `inputs` has the token after the one that it had.
+
+        `logits` of the result predict the token after that. With `keys_only`, the layer only fills its KV cache.
+        """
+        raise NotImplementedError
 
     @property
     @abstractmethod

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from triptych.engines.native.block_manager import BLOCK_SIZE
+from triptych.engines.native.request import StateSlots
 from triptych.engines.native.scheduler import Work
 
 
@@ -15,6 +17,15 @@ def fill_placeholders(token_ids: Tensor, previous_tokens: Tensor | None) -> Tens
     if previous_tokens is None:
         return token_ids
     return token_ids.where(token_ids >= 0, previous_tokens[(~token_ids).clamp_(min=0)])
+
+
+class Segment(NamedTuple):
+    """Rows that take a request's recurrent state from one slot to another, or to the same."""
+
+    row: int
+    num_tokens: int
+    source: int
+    target: int
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,8 @@ class Batch:
     first_rows: list[int]  # each work's first row, in the scheduler's order
     # Each bidirectional span has its rows here, its request's block table, and the number of tokens that it sees.
     bidirectional: tuple[tuple[slice, list[int], int], ...] = ()
+    # With recurrent layers, each work is cut into segments at the states that it writes.
+    segments: tuple[list[Segment], ...] = ()
 
     @classmethod
     def of(cls, works: list[Work], axes: int) -> "Batch":
@@ -63,6 +76,11 @@ class Batch:
                 for span in request.prompt.bidirectional_spans
                 if start < span.stop <= end
             ),
+            segments=tuple(
+                _segments(request.state, start, row)
+                for (request, start, _), row in zip(ordered, first_rows.tolist(), strict=True)
+                if request.state
+            ),
         )
 
     def as_decodes(self) -> "Batch":
@@ -71,3 +89,14 @@ class Batch:
         rows = np.arange(len(self.token_ids))
         spans = rows, np.ones_like(rows), rows + (starts - first_rows).repeat(counts), table_starts.repeat(counts)
         return replace(self, spans=np.stack(spans, axis=1), num_decodes=len(rows))
+
+
+def _segments(state: StateSlots, start: int, row: int) -> list[Segment]:
+    segments = []
+    source = state.source
+    for end, target in sorted(state.targets.items()):
+        segments.append(Segment(row, end - start, source, target))
+        row += end - start
+        start = end
+        source = target
+    return segments

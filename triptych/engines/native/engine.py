@@ -15,12 +15,14 @@ from triptych.engines.load_estimator import LoadEstimator
 from triptych.engines.native.block_manager import BLOCK_SIZE, BlockManager
 from triptych.engines.native.drafts.drafter import Drafter
 from triptych.engines.native.drafts.mtp import MtpDrafter
+from triptych.engines.native.drafts.mtp_layer import MtpLayerDrafter
 from triptych.engines.native.drafts.text import TextDrafter
 from triptych.engines.native.model_runner import ModelRunner
 from triptych.engines.native.request import Request
 from triptych.engines.native.sampler import Sampled
 from triptych.engines.native.scheduler import Scheduler, Work
 from triptych.engines.native.sizing import choose_sizing
+from triptych.engines.native.state_manager import StateManager
 from triptych.engines.stream import Stream, merge_seconds
 from triptych.errors import Interrupted, check_fits, grammar_failed
 from triptych.models.network import Network
@@ -45,15 +47,16 @@ class NativeEngine:
         self._device = device
         self._sizing = choose_sizing(network, device, settings, context)
         self.context = min(context, self._sizing.num_blocks * BLOCK_SIZE)
-        self._new_drafters = lambda: _make_drafters(settings, network, vocabulary)
+        self._new_drafters = lambda: _make_drafters(settings, network, vocabulary, device)
         self._drafters = self._new_drafters()
         network.taps = tuple(sorted({tap for drafter in self._drafters for tap in drafter.taps}))
         device.ranks.run(pack_linears, network, device, _USUAL_DECODE_ROWS)
-        self._runner = device.ranks.make(
-            ModelRunner, network, device, self._sizing.num_blocks, self._sizing.max_rows, self.context
-        )
+        self._runner = device.ranks.make(ModelRunner, network, device, self._sizing, self.context)
         self._new_scheduler = lambda: Scheduler(
-            BlockManager(self._sizing.num_blocks), settings.max_running, self._sizing.step_tokens
+            BlockManager(self._sizing.num_blocks),
+            settings.max_running,
+            self._sizing.step_tokens,
+            StateManager(self._sizing.num_states) if self._sizing.num_states else None,
         )
         self._scheduler = self._new_scheduler()
         # Only the engine's thread changes the scheduler and the streams, so other threads send it messages:
@@ -195,7 +198,7 @@ class NativeEngine:
         scheduled = time.perf_counter()
         with self._device.compute_lock(), self._busy.running():
             start += time.perf_counter() - scheduled  # The wait for the lock is another stage's work.
-            sampled, hidden = queued_step[1] if queued_step else self._runner.run(works)
+            sampled, hidden = queued_step[1] if queued_step else self._run(works)
             # Sending wakes threads that want the GIL. While a GPU runs the step, this thread can spare it.
             if self._device.is_gpu:
                 self._send(merge)
@@ -207,10 +210,30 @@ class NativeEngine:
         self._send(math.inf if self._device.is_gpu else merge)
         self._load_estimator.add(time.perf_counter() - start, fullness, has_prompt)
 
+    @property
+    def _mtp_layer(self) -> MtpLayerDrafter | None:
+        return next((drafter for drafter in self._drafters if isinstance(drafter, MtpLayerDrafter)), None)
+
+    def _min_chance(self, works: list[Work]) -> float:
+        """How likely a draft token must be to pay for its row."""
+        return len(works) / (len(works) + self._sizing.overhead_rows)
+
+    def _run(self, works: list[Work], previous_tokens: Tensor | None = None) -> tuple[Sampled, Tensor]:
+        mtp_layer = self._mtp_layer
+        guess = mtp_layer is not None and mtp_layer.should_guess(len(works), self._min_chance(works))
+        return self._runner.run(works, previous_tokens, guess)
+
     def _can_overlap(self, works: list[Work]) -> bool:
-        """Steps cannot overlap if a drafter needs the last token. The text drafter does only for hinted requests."""
-        if not self._runner.runs_async or any(not isinstance(drafter, TextDrafter) for drafter in self._drafters):
+        """Steps cannot overlap if a drafter needs the last token.
+
+        The text drafter does only for hinted requests, and an MTP layer only while its drafts pay.
+        """
+        if not self._runner.runs_async or any(isinstance(drafter, MtpDrafter) for drafter in self._drafters):
             return False
+        if mtp_layer := self._mtp_layer:
+            has_draft = any(request.draft for request, _, _ in works)
+            if has_draft or mtp_layer.pays(len(works), self._min_chance(works)):
+                return False
         return not any(request.needs_last_token or (self._drafters and request.prompt.hint) for request, _, _ in works)
 
     def _overlap(self, works: list[Work], sampled: Sampled) -> None:
@@ -219,10 +242,12 @@ class NativeEngine:
         next_works = self._scheduler.schedule()
         if next_works:
             previous_tokens = sampled.tokens if any(accepted_rows) else None
-            self._queued_step = next_works, self._runner.run(next_works, previous_tokens)
+            self._queued_step = next_works, self._run(next_works, previous_tokens)
         tokens, logprobs = sampled.collect()
         self._scheduler.resolve_placeholders(works, accepted_rows, tokens)
         _record_logprobs(works, accepted_rows, logprobs)
+        if mtp_layer := self._mtp_layer:
+            mtp_layer.record(_last_rows(works, accepted_rows), sampled.guesses)
 
     def _finish(self, works: list[Work], sampled: Sampled, hidden: Tensor) -> None:
         tokens, logprobs = sampled.collect()
@@ -232,16 +257,14 @@ class NativeEngine:
                 request.exported = self._device.ranks.make(self._runner.export, request.block_table, wanted)
         accepted_rows = self._scheduler.record(works, tokens)
         _record_logprobs(works, accepted_rows, logprobs)
-        self._draft(works, accepted_rows, hidden)
+        last_rows = _last_rows(works, accepted_rows)
+        if mtp_layer := self._mtp_layer:
+            mtp_layer.record(last_rows, sampled.guesses)
+        self._draft(works, last_rows, hidden)
 
-    def _draft(self, works: list[Work], accepted_rows: list[range], hidden: Tensor) -> None:
+    def _draft(self, works: list[Work], last_rows: dict[Request, int], hidden: Tensor) -> None:
         """Each request takes the draft of the first drafter that has one."""
-        min_chance = len(works) / (len(works) + self._sizing.overhead_rows)
-        last_rows = {
-            work.request: rows[-1]
-            for work, rows in zip(works, accepted_rows, strict=True)
-            if rows and work.request.block_table
-        }
+        min_chance = self._min_chance(works)
         spare_rows = self._sizing.max_rows - len(works)
         for drafter in self._drafters:
             requests = [request for request in last_rows if not request.draft and not request.matcher]
@@ -265,6 +288,15 @@ class NativeEngine:
                     del self._streams[stream]
 
 
+def _last_rows(works: list[Work], accepted_rows: list[range]) -> dict[Request, int]:
+    """For each request that got a token and still runs, the row that sampled its last."""
+    return {
+        request: rows[-1]
+        for (request, _, _), rows in zip(works, accepted_rows, strict=True)
+        if rows and request.block_table
+    }
+
+
 def _record_logprobs(works: list[Work], accepted_rows: list[range], logprobs: dict[int, TokenLogprobs]) -> None:
     if not logprobs:
         return
@@ -274,9 +306,15 @@ def _record_logprobs(works: list[Work], accepted_rows: list[range], logprobs: di
             request.logprobs += [TokenLogprobs(logprobs[row].chosen, logprobs[row].best[:count]) for row in rows]
 
 
-def _make_drafters(settings: DecoderSettings, network: Network, vocabulary: Vocabulary) -> list[Drafter]:
-    return [
-        TextDrafter(vocabulary.backend, vocabulary.size) if name == "text" else MtpDrafter(network)
-        for name in settings.drafters
-        if name == "text" or network.has_mtp
-    ]
+def _make_drafters(
+    settings: DecoderSettings, network: Network, vocabulary: Vocabulary, device: Device
+) -> list[Drafter]:
+    drafters: list[Drafter] = []
+    for name in settings.drafters:
+        if name == "text":
+            drafters.append(TextDrafter(vocabulary.backend, vocabulary.size))
+        elif network.has_mtp_layer:
+            drafters.append(MtpLayerDrafter(device.is_gpu))
+        elif network.has_mtp:
+            drafters.append(MtpDrafter(network))
+    return drafters

@@ -1,4 +1,4 @@
-"""Runs one step through the network and the sampler. The runner owns the KV cache's tensors."""
+"""Runs one step through the network and the sampler. The runner owns the KV cache and the recurrent states."""
 
 from typing import TYPE_CHECKING
 
@@ -11,9 +11,11 @@ from triptych.engines.native.batch import Batch, fill_placeholders
 from triptych.engines.native.block_manager import BLOCK_SIZE, blocks_for
 from triptych.engines.native.cuda_graphs import CudaGraphs
 from triptych.engines.native.kv_cache import allocate_kv_cache
+from triptych.engines.native.recurrence import GpuRecurrence, LayerState, TorchRecurrence
 from triptych.engines.native.sampler import Row, Sampled, sample
 from triptych.engines.native.scheduler import Work
-from triptych.models.network import Attend, Network, StepInputs
+from triptych.engines.native.sizing import Sizing
+from triptych.models.network import Attend, Network, Recur, StepInputs
 from triptych.runtime import kernels
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.transfer import to_tensor, upload, upload_tensor
@@ -25,15 +27,17 @@ if TYPE_CHECKING:
 
 class ModelRunner:
     @torch.inference_mode()
-    def __init__(self, network: Network, device: Device, num_blocks: int, max_rows: int, context: int) -> None:
+    def __init__(self, network: Network, device: Device, sizing: Sizing, context: int) -> None:
+        max_rows = sizing.max_rows
         self._network = network
         self._device = device
         self._axes = network.position_axes
-        self._kv_caches = allocate_kv_cache(network.attention_specs, num_blocks, device)
+        self._kv_caches = allocate_kv_cache(network.attention_specs, sizing.num_blocks, device)
+        self._states = [LayerState(spec, spec.allocate(sizing.num_states)) for spec in network.delta_net_specs]
         self._has_cpu_kernel = not device.is_gpu and hasattr(kernels.on(self._kv_caches[0].blocks), "attend_paged")
         self._graphs: CudaGraphs | DecodeProgram | None = None
         if device.is_gpu and device.ranks.size == 1 and network.can_capture():
-            self._graphs = CudaGraphs(network, self._kv_caches, max_rows, blocks_for(context))
+            self._graphs = CudaGraphs(network, self._kv_caches, self._states, max_rows, blocks_for(context))
         elif device.torch.type == "cpu" and kernels.HAS_CPU_KERNELS:
             from triptych.engines.native import cpu_program
 
@@ -44,12 +48,18 @@ class ModelRunner:
         self.runs_async = isinstance(self._graphs, CudaGraphs)
 
     @torch.inference_mode()
-    def run(self, works: list[Work], previous_tokens: Tensor | None = None) -> tuple[Sampled, Tensor]:
-        """Returns a token and a hidden state for each row that samples. `previous_tokens` fill the placeholders."""
+    def run(
+        self, works: list[Work], previous_tokens: Tensor | None = None, guess: bool = False
+    ) -> tuple[Sampled, Tensor]:
+        """Returns a token and a hidden state for each row that samples. `previous_tokens` fill the placeholders.
+
+        With `guess`, the network's MTP layer also guesses the token after each.
+        """
         batch = Batch.of(works, self._axes)
         graphs = self._graphs
         decoding = all(work.start >= work.request.prompt_length for work in works)
         if not graphs or not decoding or len(batch.token_ids) > graphs.max_rows:
+            graphs = None
             hidden = self._device.ranks.run(self._forward, batch, _media_rows(works, batch), previous_tokens)
         elif isinstance(graphs, CudaGraphs):
             hidden = graphs.run(batch.as_decodes(), previous_tokens)
@@ -61,11 +71,26 @@ class ModelRunner:
             for work, first_row in zip(works, batch.first_rows, strict=True)
             for from_end in range(work.num_samples, 0, -1)
         ]
-        if not logits_indices:
-            return Sampled(torch.empty(0)), hidden[:0]
-        if logits_indices != list(range(len(hidden))):
-            hidden = hidden[upload(logits_indices, self._device.torch)]
-        return sample(self._network.logits(hidden), rows, previous_tokens), hidden
+        sampling: Tensor | slice = slice(len(rows))
+        if logits_indices != list(range(len(rows))):
+            sampling = upload(logits_indices, self._device.torch)
+        if rows:
+            sampled = sample(self._network.logits(hidden[sampling]), rows, previous_tokens)
+        else:
+            sampled = Sampled(torch.empty(0))
+        if self._network.has_mtp_layer:
+            next_ids = fill_placeholders(upload(_next_token_ids(works, batch), self._device.torch), previous_tokens)
+            if rows:
+                next_ids[sampling] = sampled.tokens
+            guess = guess and bool(rows)
+            if isinstance(graphs, CudaGraphs):
+                predicted = graphs.run_mtp(next_ids, keys_only=not guess)
+            else:
+                inputs = self._inputs(batch, next_ids, _media_rows(works, batch, shift=1))
+                predicted = self._network.mtp_step(inputs, hidden, keys_only=not guess)
+            if guess:
+                sampled.guesses = Sampled(self._network.logits(predicted[sampling]).argmax(-1))
+        return sampled, hidden[sampling]
 
     @torch.inference_mode()
     def export(self, block_table: list[int], tokens: range) -> Tensor:
@@ -79,6 +104,18 @@ class ModelRunner:
     def _forward(
         self, batch: Batch, media: list[tuple[np.ndarray, Embeddings]], previous_tokens: Tensor | None
     ) -> Tensor:
+        token_ids = fill_placeholders(upload(batch.token_ids, self._device.torch), previous_tokens)
+        recur: Recur | None = None
+        if self._states and self._device.is_gpu:
+            # The chunked kernels need Ampere, as bfloat16 does, and would round float32 to TF32.
+            recur = GpuRecurrence.of(self._states, batch, use_chunks=self._device.dtype == torch.bfloat16)
+        elif self._states:
+            recur = TorchRecurrence(self._states, batch)
+        return self._network.step(self._inputs(batch, token_ids, media, recur))
+
+    def _inputs(
+        self, batch: Batch, token_ids: Tensor, media: list[tuple[np.ndarray, Embeddings]], recur: Recur | None = None
+    ) -> StepInputs:
         device = self._device.torch
         attend: Attend
         if self._device.is_gpu:
@@ -89,18 +126,29 @@ class ModelRunner:
             attend = TorchAttention(self._kv_caches, batch)
         if batch.bidirectional:
             attend = MixedAttention(attend, self._kv_caches, batch)
-        token_ids = fill_placeholders(upload(batch.token_ids, device), previous_tokens)
         uploaded = [(upload(rows, device), upload_tensor(to_tensor(embeddings), device)) for rows, embeddings in media]
-        return self._network.step(StepInputs(token_ids, upload(batch.positions, device), attend, uploaded))
+        return StepInputs(token_ids, upload(batch.positions, device), attend, uploaded, recur)
 
 
-def _media_rows(works: list[Work], batch: Batch) -> list[tuple[np.ndarray, Embeddings]]:
-    """Returns the batch's rows that are media tokens, with the embeddings that replace them."""
+def _next_token_ids(works: list[Work], batch: Batch) -> np.ndarray:
+    """The token after each row's own. It is 0 for the rows that sample theirs."""
+    token_ids = np.zeros_like(batch.token_ids)
+    for (request, start, end), row in zip(works, batch.first_rows, strict=True):
+        known = request.tokens[start + 1 : end + 1]
+        token_ids[row : row + len(known)] = known
+    return token_ids
+
+
+def _media_rows(works: list[Work], batch: Batch, shift: int = 0) -> list[tuple[np.ndarray, Embeddings]]:
+    """Returns the batch's rows that are media tokens, with the embeddings that replace them.
+
+    With a `shift` of 1, each row stands for the token after its own.
+    """
     media = []
     for (request, start, end), row in zip(works, batch.first_rows, strict=True):
         for span, embeddings in zip(request.prompt.media, request.embeddings, strict=True):
-            rows = slice(*np.searchsorted(span.indices, (start, end)))
+            rows = slice(*np.searchsorted(span.indices, (start + shift, end + shift)))
             if rows.start < rows.stop:
                 part = Embeddings(embeddings.data[span.rows(rows)], embeddings.dtype)
-                media.append((span.indices[rows] - start + row, part))
+                media.append((span.indices[rows] - shift - start + row, part))
     return media

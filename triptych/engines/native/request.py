@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,17 @@ from triptych.types import Embeddings, FinishReason, Prompt, SamplingParams, Tok
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+@dataclass
+class StateSlots:
+    """Where a running request's recurrent states are. A state is known by the number of tokens before it."""
+
+    own: int  # A step can always leave its last state here.
+    source: int  # This has the state at `num_computed`.
+    snapshot_points: list[int]
+    targets: dict[int, int] = field(default_factory=dict)  # the slot for each state that the scheduled step writes
+    answer_snapshot: bytes = b""  # the hash of the latest snapshot after the prompt
 
 
 class Request:
@@ -39,6 +51,7 @@ class Request:
         self.logprobs: list[TokenLogprobs] = []
         self.finish_reason: FinishReason | None = None
         self.block_table: list[int] = []  # It is empty unless the request is running.
+        self.state: StateSlots | None = None  # It is set while the request runs on a network with recurrent layers.
         # If this is set, the prompt's keys and values from this token on are copied to `exported`.
         self.export_from: int | None = None
         self.exported: Tensor | None = None

@@ -34,6 +34,8 @@ class Sampled:
 
     def __init__(self, tokens: Tensor, logprob_rows: tuple[int, ...] = (), logprobs: tuple[Tensor, ...] = ()) -> None:
         self.tokens = tokens
+        # An MTP layer's guess at the token after each of these, if it was asked for any.
+        self.guesses: Sampled | None = None
         self._logprob_rows = logprob_rows
         # The copies are queued now, or they would wait for the next step too.
         self._copies = [each.to("cpu", non_blocking=each.is_cuda) for each in (tokens, *logprobs)]

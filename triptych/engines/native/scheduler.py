@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from triptych.engines.native.block_manager import BLOCK_SIZE, BlockManager, blocks_for
 from triptych.engines.native.request import Request
+from triptych.engines.native.state_manager import StateManager
 
 # For this many steps after a live or a short request has run, more are expected. Meanwhile, background prompts and
 # long prompts run in smaller chunks.
@@ -42,8 +43,11 @@ class Scheduler:
     Each request must fit the KV cache on its own, so that the first can always continue.
     """
 
-    def __init__(self, block_manager: BlockManager, max_running: int, step_tokens: int) -> None:
+    def __init__(
+        self, block_manager: BlockManager, max_running: int, step_tokens: int, state_manager: StateManager | None = None
+    ) -> None:
         self.block_manager = block_manager
+        self.state_manager = state_manager  # Only a network with recurrent layers has one.
         self._max_running = max_running
         self._step_tokens = step_tokens
         self.waiting: deque[Request] = deque()
@@ -79,8 +83,10 @@ class Scheduler:
             budget = self._schedule_background(ends, budget)
         works = [Work(request, request.num_computed, ends[request]) for request in self.running if request in ends]
         for index, (request, start, end) in enumerate(works):
-            if request.draft and end == len(request.tokens):
-                num_draft = self._allocate_draft(request, budget)
+            num_draft = self._allocate_draft(request, budget) if request.draft and end == len(request.tokens) else 0
+            if self.state_manager:
+                num_draft = self.state_manager.plan(request, end, num_draft)
+            if num_draft:
                 works[index] = Work(request, start, end + num_draft)
                 budget -= num_draft
         return works
@@ -148,6 +154,8 @@ class Scheduler:
             self.accepted += count - 1
         for block in range(work.start // BLOCK_SIZE, request.num_computed // BLOCK_SIZE):
             self.block_manager.cache_full_block(request.block_table[block], request.block_hash(block))
+        if self.state_manager:
+            self.state_manager.advance(request)
 
     def _schedule_background(self, ends: dict[Request, int], budget: int) -> int:
         """Background requests decode freely, but their prefill must not slow live ones. Returns the budget left."""
@@ -239,12 +247,16 @@ class Scheduler:
         max_running = self._max_running if request is oldest else self._max_running - 1
         if _count_live(self.running) >= max_running:
             return False
+        states = self.state_manager
         while True:
-            has_batch_slot = len(self.running) < max_running
+            has_batch_slot = len(self.running) < max_running and (not states or states.can_admit)
             if has_batch_slot:
                 # The last token always runs, because its logits are not cached.
                 full_blocks = (len(request.tokens) - 1) // BLOCK_SIZE
                 cached = self.block_manager.cached_prefix(map(request.block_hash, range(full_blocks)))
+                num_cached = len(cached)
+                if states:
+                    cached = cached[: states.usable_blocks(request, num_cached)]
                 num_new = blocks_for(len(request.tokens)) - len(cached)
                 block_table = self.block_manager.allocate(cached, num_new)
                 if block_table:
@@ -261,6 +273,8 @@ class Scheduler:
             ends.pop(self._preempt(), None)
         request.block_table = block_table
         request.num_computed = len(cached) * BLOCK_SIZE
+        if states:
+            states.admit(request, num_cached)
         if request.cached_tokens is None:
             request.cached_tokens = request.num_computed
             self.cached_tokens += request.num_computed
@@ -272,6 +286,8 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         self.running.remove(request)
         self.block_manager.free(request.block_table)
+        if self.state_manager:
+            self.state_manager.release(request)
         request.block_table = []
         request.num_computed = 0
         request.draft = []

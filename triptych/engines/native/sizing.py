@@ -1,4 +1,4 @@
-"""The size of the KV cache and of a step, for each kind of device."""
+"""The size of the KV cache, of the recurrent states' pool and of a step, for each kind of device."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,10 @@ from triptych.runtime.devices.device import Device, cpu_cache_tokens
 from triptych.settings import DecoderSettings
 
 _MIN_CACHE_TOKENS = 256
+# Beside its own state, a request leaves about three snapshots: after its media, its prompt and its answer.
+_STATES_PER_REQUEST = 4
+_MIN_STATES = 8
+_CPU_STATE_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -21,28 +25,50 @@ class Sizing:
     overhead_rows: int
     # This many rows may sample in one step, drafts included. CUDA graphs and the sampler are sized for it.
     max_rows: int
+    # The slots for recurrent states. It is 0 for a network without such layers.
+    num_states: int
 
 
 def choose_sizing(network: Network, device: Device, settings: DecoderSettings, context: int) -> Sizing:
     rows = max(2 * settings.max_running, 128) if settings.drafters else settings.max_running
-    tokens = settings.kv_cache_tokens or min(
-        _default_cache_tokens(network, device, rows), settings.max_running * context
-    )
+    token_bytes = sum(spec.values_per_token for spec in network.attention_specs) * device.dtype.itemsize
+    state_bytes = sum(spec.state_bytes for spec in network.delta_net_specs)
+    max_tokens = settings.max_running * context
+    if device.is_gpu:
+        # This is reserved for activations, and for the sampler's sorted copies of the logits.
+        reserved = device.memory // 10 + rows * network.config.vocab_size * 48
+        free = device.memory - torch.cuda.memory_allocated() - reserved
+        num_states = _count_states(_gpu_state_budget(free, state_bytes, token_bytes, settings), state_bytes, settings)
+        free -= (num_states + 1) * state_bytes
+        tokens = settings.kv_cache_tokens or min(_gpu_cache_tokens(free, token_bytes, device), max_tokens)
+    else:
+        num_states = _count_states(_CPU_STATE_BYTES, state_bytes, settings)
+        tokens = settings.kv_cache_tokens or min(cpu_cache_tokens(token_bytes), max_tokens)
     return Sizing(
         num_blocks=blocks_for(tokens),
         step_tokens=max(2048 if device.is_gpu else 512, 2 * settings.max_running),
         overhead_rows=64 if device.is_gpu else 10,
         max_rows=rows,
+        num_states=num_states,
     )
 
 
-def _default_cache_tokens(network: Network, device: Device, rows: int) -> int:
-    token_bytes = sum(spec.values_per_token for spec in network.attention_specs) * device.dtype.itemsize
-    if not device.is_gpu:
-        return cpu_cache_tokens(token_bytes)
-    # This is reserved for activations, and for the sampler's sorted copies of the logits.
-    reserved = device.memory // 10 + rows * network.config.vocab_size * 48
-    tokens = (device.memory - torch.cuda.memory_allocated() - reserved) // token_bytes - BLOCK_SIZE
+def _gpu_state_budget(free: int, state_bytes: int, token_bytes: int, settings: DecoderSettings) -> int:
+    """States get half of the free memory, or up to three quarters if a full batch needs that."""
+    if settings.kv_cache_tokens:
+        return free - settings.kv_cache_tokens * token_bytes
+    full_batch = (settings.max_running + _MIN_STATES) * state_bytes
+    return min(max(free // 2, full_batch), free * 3 // 4)
+
+
+def _count_states(budget: int, state_bytes: int, settings: DecoderSettings) -> int:
+    if not state_bytes:
+        return 0
+    return max(min(budget // state_bytes, _STATES_PER_REQUEST * settings.max_running), _MIN_STATES)
+
+
+def _gpu_cache_tokens(free: int, token_bytes: int, device: Device) -> int:
+    tokens = free // token_bytes - BLOCK_SIZE
     if tokens < _MIN_CACHE_TOKENS:
         raise LoadError(
             f"the weights leave no room for a KV cache in the decoder's {device.memory / 2**30:.1f} GiB of the GPU; "

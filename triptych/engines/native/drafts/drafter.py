@@ -7,6 +7,9 @@ from torch import Tensor
 
 from triptych.engines.native.request import Request
 
+# An MTP head costs a matmul with the whole vocabulary. While it does not pay, it runs this rarely, to update its rate.
+PROBE_EVERY = 16
+
 
 class Drafter(Protocol):
     taps: tuple[int, ...]

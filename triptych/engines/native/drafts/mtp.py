@@ -3,13 +3,10 @@
 import torch
 from torch import Tensor
 
-from triptych.engines.native.drafts.drafter import AcceptanceRates
+from triptych.engines.native.drafts.drafter import PROBE_EVERY, AcceptanceRates
 from triptych.engines.native.request import Request
 from triptych.models.network import Network
 from triptych.runtime.devices.transfer import upload
-
-# The head costs a matmul with the whole vocabulary. While it does not pay, it runs this rarely, to update its rate.
-_PROBE_EVERY = 16
 
 
 class MtpDrafter:
@@ -29,7 +26,7 @@ class MtpDrafter:
         self._guesses = []
         self._steps += 1
         pays = self._rates.chance("next", 0.7) > max(min_chance, 0.3)
-        if pays or self._steps % _PROBE_EVERY == 0:
+        if pays or self._steps % PROBE_EVERY == 0:
             states = hidden[upload(rows, hidden.device), : self._network.config.hidden_size]
             logits = self._network.predict_next(states, upload([r.tokens[-1] for r in requests], hidden.device))
             tokens = logits.argmax(-1).tolist()
