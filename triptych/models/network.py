@@ -41,6 +41,8 @@ class StepInputs:
     # Each entry has the rows of some media tokens, and the embeddings that replace theirs.
     media: Sequence[tuple[Tensor, Tensor]] = ()
     recur: Recur | None = None
+    # This stores a layer's keys and values as `attend` does, and computes nothing.
+    store: Callable[[int, Tensor], None] | None = None
 
     def with_media(self, x: Tensor) -> Tensor:
         """Writes the media's embeddings into `x`. DeepStack features are further columns, which are zero for text."""

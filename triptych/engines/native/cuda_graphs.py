@@ -47,11 +47,15 @@ class CudaGraphs:
         self._buffer.copy_(self._host)
         token_ids, positions, slots, spans, runs, targets, block_tables = self._buffer.split(widths)
         pool = torch.cuda.graph_pool_handle()
+
+        def store(layer: int, kv: Tensor) -> None:
+            kv_caches[layer].store(slots[: len(kv)], kv)
+
         # The largest graph is captured first, so that the smaller ones reuse its memory.
         for size in reversed(self._sizes):
             attend = GpuAttention(kv_caches, slots[:size], block_tables, spans.view(-1, 4)[:size])
             recur = GpuRecurrence(states, [runs.view(-1, 3)[:size]], targets) if states else None
-            inputs = StepInputs(token_ids[:size], positions.view(-1, axes)[:size], attend, recur=recur)
+            inputs = StepInputs(token_ids[:size], positions.view(-1, axes)[:size], attend, recur=recur, store=store)
             self._graphs[size] = graph, hidden = _capture(partial(network.step, inputs), pool)
             if network.has_mtp_layer:
                 graph.replay()  # This gives `hidden` finite values, from which the MTP layer stores padding's keys.

@@ -127,7 +127,11 @@ class ModelRunner:
         if batch.bidirectional:
             attend = MixedAttention(attend, self._kv_caches, batch)
         uploaded = [(upload(rows, device), upload_tensor(to_tensor(embeddings), device)) for rows, embeddings in media]
-        return StepInputs(token_ids, upload(batch.positions, device), attend, uploaded, recur)
+
+        def store(layer: int, kv: Tensor) -> None:
+            self._kv_caches[layer].store(upload(batch.slots, device), kv)
+
+        return StepInputs(token_ids, upload(batch.positions, device), attend, uploaded, recur, store)
 
 
 def _next_token_ids(works: list[Work], batch: Batch) -> np.ndarray:

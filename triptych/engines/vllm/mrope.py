@@ -22,7 +22,7 @@ from vllm.sequence import IntermediateTensors
 from triptych.engines.vllm.mrope_input import ITEM_ROWS, MODALITY, dummy_input
 from triptych.models.registry import MROPE
 
-_OTHER_PREFIXES: tuple[str, ...] = (*MROPE.encoder_prefixes, "talker.", "token2wav.")
+_OTHER_PREFIXES: tuple[str, ...] = (*MROPE.encoder_prefixes, "talker.", "token2wav.", "mtp.")
 
 
 class Info(BaseProcessingInfo):

@@ -79,7 +79,8 @@ class HfMRopeProcessor(MRopeProcessor):
 
     def _image_bounds(self, detail: Detail) -> tuple[int, int]:
         size = self.image_processor.size
-        return pixel_bounds(size["shortest_edge"], size["longest_edge"], detail, self.token_side**2)
+        min_pixels, max_pixels = self.configured_pixels(size["shortest_edge"], size["longest_edge"])
+        return pixel_bounds(min_pixels, max_pixels, detail, self.token_side**2)
 
     def prepare_video(
         self, key: str, video: Video, options: ClipOptions, detail: Detail, sound_tokens: int = 0
