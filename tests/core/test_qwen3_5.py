@@ -2,17 +2,18 @@
 
 import asyncio
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.qwen3_5_model import QWEN3_5_27B, QWEN3_5_35B_A3B, write_config
-from tests import tiny, tiny_mrope
+from tests import tiny, tiny_fp8, tiny_mrope
 from tests.pictures import noise
 from tests.pipeline import BEST_DEVICE, Pipeline
 from tests.tiny_qwen3_5 import IMAGE, NAMES, QUESTION, TOKENS, Case
-from triptych.engines.native import sizing
+from triptych.engines.native import cuda_graphs, sizing
 from triptych.engines.native.drafts.mtp_layer import MtpLayerDrafter
 from triptych.runtime.devices.device import Device
 from triptych.settings import DecoderSettings
@@ -22,6 +23,10 @@ from triptych.types import Prompt, SamplingParams
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     return cache(lambda name: Case(name, tmp_path_factory.mktemp(name)))
+
+
+async def generate(engine, *request):
+    return [token async for chunk in engine.generate(*request) for token in chunk.token_ids]
 
 
 async def ask_at_once(case, pipeline, times=1):
@@ -39,14 +44,10 @@ async def test_qwen3_5_tokens_alone_in_a_batch_preempted_and_from_the_cache(case
     assert [await case.ask(pipeline, talk) for talk in case.talks.values()] == case.tokens
     assert await ask_at_once(case, pipeline, times=2) == case.tokens * 2
 
-    short_prompt, short_tokens = case.answers["short"]
+    short_prompt, _ = case.answers["short"]
     sampling = SamplingParams(90, logit_bias=case.barred)
-
-    async def generate():
-        chunks = pipeline.engine.generate(Prompt(short_prompt), (), sampling)
-        return [token async for chunk in chunks for token in chunk.token_ids]
-
-    assert await asyncio.gather(*(generate() for _ in range(3))) == [case.answer(case.talks["short"], 90)[1]] * 3
+    answers = await asyncio.gather(*(generate(pipeline.engine, Prompt(short_prompt), (), sampling) for _ in range(3)))
+    assert answers == [case.answer(case.talks["short"], 90)[1]] * 3
     assert pipeline.engine.stats()["preemptions"]
 
     for key, (prompt, tokens) in case.answers.items():
@@ -133,16 +134,15 @@ async def test_qwen3_5_resumes_an_answer_on_another_engine(cases, name):
     case = cases(name)
     pipeline = Pipeline(case.source, BEST_DEVICE, decoder={"drafters": []})
     assert not pipeline.engine._runner._network.has_mtp_layer
-    generate = pipeline.engine.generate
+    original = pipeline.engine.generate
+    other = Pipeline(case.source, BEST_DEVICE).engine
     for key, (_, tokens) in case.answers.items():
         calls = []
-        pipeline.engine.generate = lambda *given, calls=calls: calls.append(given) or generate(*given)
+        pipeline.engine.generate = lambda *given, calls=calls: calls.append(given) or original(*given)
         await pipeline.tokens(case.talks[key], 1)
         prompt, embeddings, _ = calls[0]
-        other = Pipeline(case.source, BEST_DEVICE).engine
         sampling = SamplingParams(TOKENS, logit_bias=case.barred, resume_tokens=tuple(tokens[:13]))
-        chunks = other.generate(prompt, embeddings, sampling)
-        assert [token async for chunk in chunks for token in chunk.token_ids] == tokens[13:]
+        assert await generate(other, prompt, embeddings, sampling) == tokens[13:]
 
 
 async def test_qwen3_5_text_model_loads_tensors_under_the_multimodal_names(cases, tmp_path):
@@ -193,3 +193,52 @@ def test_qwen3_5_at_full_size_has_transformers_parameters_and_room_for_a_batch(c
     state_bytes = sizes.num_states * sum(spec.state_bytes for spec in network.delta_net_specs)
     kv_bytes = sizes.num_blocks * 16 * 2 * sum(spec.values_per_token for spec in network.attention_specs)
     assert weight_bytes + state_bytes + kv_bytes < 0.9 * gpu.memory
+
+
+@pytest.mark.parametrize("name", NAMES[:2])
+async def test_qwen3_5_in_fp8_equals_transformers_on_the_dequantised_weights(cases, name, tmp_path, monkeypatch):
+    """These layers are not quantised in the published FP8 checkpoints either."""
+    case = cases(name)
+    ignored = ("embed", "lm_head", "visual", ".gate.", "shared_expert_gate", "in_proj_a", "in_proj_b", "mtp.fc")
+    monkeypatch.setattr(tiny_fp8, "IGNORED", ignored)
+    quantized, twin = tiny_fp8.write(case.source, tmp_path, "block")
+    _, expected = tiny_mrope.reference_tokens(twin, case.talks["image"], TOKENS)
+    assert expected != case.answers["image"][1]
+    assert await case.ask(Pipeline(quantized), case.talks["image"]) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BEST_DEVICE.is_gpu, reason="on a GPU, the other tests replay real graphs")
+async def test_qwen3_5_through_the_cuda_graphs_buffers_and_triton_kernels(cases, monkeypatch):
+    """A replay runs the captured step again, on the same tensors. Three requests are padded to four rows."""
+
+    def capture(step, pool):
+        result = step()
+        return SimpleNamespace(replay=lambda: result.copy_(step())), result
+
+    case = cases("qwen3_5")
+    pipeline = Pipeline(case.source)
+    runner = pipeline.engine._runner
+    with monkeypatch.context() as patch, torch.inference_mode():
+        patch.setattr(cuda_graphs, "_capture", capture)
+        patch.setattr(torch, "zeros", lambda *size, pin_memory=False, zeros=torch.zeros, **more: zeros(*size, **more))
+        patch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+        patch.setattr(torch.cuda, "Event", lambda: SimpleNamespace(record=lambda: None, synchronize=lambda: None))
+        runner._graphs = cuda_graphs.CudaGraphs(runner._network, runner._kv_caches, runner._states, 4, 16)
+    runner.runs_async = True
+    monkeypatch.setattr("triptych.engines.native.attention._wanted_programs", lambda device: 1)
+    monkeypatch.setattr(MtpLayerDrafter, "pays", lambda *_: True)
+    drafts = []
+    propose = MtpLayerDrafter.propose
+    monkeypatch.setattr(MtpLayerDrafter, "propose", lambda *given: drafts.append(propose(*given)) or drafts[-1])
+    assert await pipeline.tokens(case.talks["image"], 4, logit_bias=case.barred) == case.answers["image"][1][:4]
+    guesses = tiny_mrope.reference(case.source)[0].lm_head(case.mtp_states("image")).argmax(-1).tolist()
+    assert [token for [[token]] in drafts] == guesses[:3]
+
+    monkeypatch.setattr(MtpLayerDrafter, "pays", lambda *_: False)
+    prompt, tokens = case.answers["short"]
+    sampling = SamplingParams(4, logit_bias=case.barred)
+    assert (
+        await asyncio.gather(*(generate(pipeline.engine, Prompt(prompt), (), sampling) for _ in range(3)))
+        == [tokens[:4]] * 3
+    )

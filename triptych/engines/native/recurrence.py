@@ -104,17 +104,18 @@ def row_runs(batch: Batch) -> np.ndarray:
 
 
 def _pack(segments: list[Segment], taps: int, device: torch.device) -> "Chunks":
-    from triptych.runtime.kernels.gpu.delta_net import Chunks
+    from triptych.runtime.kernels.gpu.delta_net import TILE_TOKENS, Chunks
 
     first_rows, counts, sources, targets = np.array(segments).T.copy()
     offsets = np.concatenate(([0], counts.cumsum()))
     indices = np.arange(offsets[-1]) - offsets[:-1].repeat(counts)
     rows = first_rows.repeat(counts) + indices
+    tiles = [(piece, tile) for piece, count in enumerate(counts) for tile in range(-(-count // TILE_TOKENS))]
     return Chunks(
         tokens=upload(np.stack((rows, indices, sources.repeat(counts)), axis=1), device),
         rows=upload(rows, device),
         offsets=upload(offsets, device),
-        host_offsets=torch.from_numpy(offsets),
+        tiles=upload(tiles, device),
         sources=upload(sources, device),
         targets=upload(targets, device),
         last_rows=upload((first_rows + counts)[:, None, None] + np.arange(1 - taps, 0), device),

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from triptych.runtime.delta_net import L2_NORM_EPS, DeltaNetSpec, DeltaNetState
 
+# flash-linear-attention cuts each piece into tiles of this many tokens.
+TILE_TOKENS = 64
 _CONV_CHANNELS = 1024
 _GATE_HEADS = 16
 
@@ -23,35 +25,34 @@ class Chunks(NamedTuple):
     tokens: Tensor
     rows: Tensor  # the first column of `tokens`
     offsets: Tensor  # where each piece starts, and where the last one ends
-    host_offsets: Tensor
+    # Each tile has its piece, and its index in that. If the library had to find these, it would wait for the GPU.
+    tiles: Tensor
     sources: Tensor
     targets: Tensor
     last_rows: Tensor  # [pieces, 1, taps - 1]: the rows that become the convolution's state
 
 
 @triton.jit
-def _convolve(
-    x: tl.tensor, history: tl.tensor, weight: tl.tensor, index: tl.tensor, channel: tl.tensor, inside: tl.tensor,
-    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK_TAPS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Returns the output for token `index` of the rows from `x` on, and its window of inputs, [taps, channels]."""
-    tap = tl.arange(0, BLOCK_TAPS)[:, None]
-    wanted = (tap < TAPS) & inside[None, :]
-    earlier = index + tap - (TAPS - 1)
-    new = tl.load(x + earlier * STRIDE + channel[None, :], wanted & (earlier >= 0), 0.0)
-    old = tl.load(history + (index + tap) * CHANNELS + channel[None, :], wanted & (earlier < 0), 0.0)
-    window = new.to(tl.float32) + old.to(tl.float32)
-    total = tl.sum(window * tl.load(weight + channel[None, :] * TAPS + tap, wanted, 0.0).to(tl.float32), 0)
-    return total * tl.sigmoid(total), window
+def _load_input(
+    x: tl.tensor, history: tl.tensor, index: tl.tensor, channel: tl.tensor, inside: tl.tensor,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The convolution's input for token `index` of the rows from `x` on. Those before the first are in `history`."""
+    start = tl.where(index >= 0, x + index * STRIDE, history + (index + TAPS - 1) * CHANNELS)
+    return tl.load(start + channel, inside, 0.0)
 
 
 @triton.jit
-def _store_history(
-    history: tl.tensor, window: tl.tensor, channel: tl.tensor, inside: tl.tensor,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK_TAPS: tl.constexpr,
-) -> None:  # fmt: skip
-    tap = tl.arange(0, BLOCK_TAPS)[:, None]
-    tl.store(history + (tap - 1) * CHANNELS + channel[None, :], window, (tap > 0) & (tap < TAPS) & inside[None, :])
+def _convolve(
+    x: tl.tensor, history: tl.tensor, weight: tl.tensor, index: tl.tensor, channel: tl.tensor, inside: tl.tensor,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    # With the taps as a second axis, Triton would keep `_recurrent`'s matrix in two layouts, and run out of registers.
+    total = tl.zeros(channel.shape, tl.float32)
+    for tap in tl.static_range(TAPS):
+        inputs = _load_input(x, history, index + tap - (TAPS - 1), channel, inside, STRIDE, CHANNELS, TAPS)
+        total += inputs.to(tl.float32) * tl.load(weight + channel * TAPS + tap, inside, 0.0).to(tl.float32)
+    return total * tl.sigmoid(total)
 
 
 @triton.jit
@@ -61,7 +62,7 @@ def _recurrent(
     eps: float, l2_eps: float, scale: float,
     STRIDE: tl.constexpr, BA_STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
-    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program keeps one head's matrix in its registers, through all the tokens of one run."""
     run = runs + tl.program_id(0) * 3
@@ -83,6 +84,7 @@ def _recurrent(
     copy_size = (TAPS - 1) * CHANNELS
     own_copy = head % GROUP * copy_size
     history = conv + source * GROUP * copy_size
+    own = history + own_copy
 
     element = (head * KEY_DIM + key[:, None]) * VALUE_DIM + value[None, :]
     in_matrix = in_key[:, None] & in_value[None, :]
@@ -93,10 +95,9 @@ def _recurrent(
     x = qkvz + first_row * STRIDE
     for index in range(count):
         row = first_row + index
-        own = history + own_copy
-        q, q_window = _convolve(x, own, weight, index, q_channel, in_key, STRIDE, CHANNELS, TAPS, BLOCK_TAPS)
-        k, k_window = _convolve(x, own, weight, index, k_channel, in_key, STRIDE, CHANNELS, TAPS, BLOCK_TAPS)
-        v, v_window = _convolve(x, history, weight, index, v_channel, in_value, STRIDE, CHANNELS, TAPS, BLOCK_TAPS)
+        q = _convolve(x, own, weight, index, q_channel, in_key, STRIDE, CHANNELS, TAPS)
+        k = _convolve(x, own, weight, index, k_channel, in_key, STRIDE, CHANNELS, TAPS)
+        v = _convolve(x, history, weight, index, v_channel, in_value, STRIDE, CHANNELS, TAPS)
         q *= tl.rsqrt(tl.sum(q * q) + l2_eps) * scale
         k *= tl.rsqrt(tl.sum(k * k) + l2_eps)
         beta = tl.sigmoid(tl.load(ba + row * BA_STRIDE + head).to(tl.float32))
@@ -113,13 +114,18 @@ def _recurrent(
 
         target = tl.load(targets + row)
         if target > 0:
-            # The target may be the source, so every thread must have read the old history by now.
-            tl.debug_barrier()
             tl.store(matrices + target * heads * KEY_DIM * VALUE_DIM + element, matrix, in_matrix)
-            new_history = conv + target * GROUP * copy_size
-            _store_history(new_history + own_copy, q_window, q_channel, in_key, CHANNELS, TAPS, BLOCK_TAPS)
-            _store_history(new_history + own_copy, k_window, k_channel, in_key, CHANNELS, TAPS, BLOCK_TAPS)
-            _store_history(new_history, v_window, v_channel, in_value, CHANNELS, TAPS, BLOCK_TAPS)
+            for tap in tl.static_range(TAPS - 1):
+                earlier = index + tap - (TAPS - 2)
+                q_input = _load_input(x, own, earlier, q_channel, in_key, STRIDE, CHANNELS, TAPS)
+                k_input = _load_input(x, own, earlier, k_channel, in_key, STRIDE, CHANNELS, TAPS)
+                v_input = _load_input(x, history, earlier, v_channel, in_value, STRIDE, CHANNELS, TAPS)
+                # The target may be the source, so no thread may write a tap that another has yet to read.
+                tl.debug_barrier()
+                new_history = conv + target * GROUP * copy_size + tap * CHANNELS
+                tl.store(new_history + own_copy + q_channel, q_input, in_key)
+                tl.store(new_history + own_copy + k_channel, k_input, in_key)
+                tl.store(new_history + v_channel, v_input, in_value)
 
 
 def recurrent(
@@ -135,7 +141,7 @@ def recurrent(
         spec.eps, L2_NORM_EPS, spec.key_dim**-0.5,
         qkvz.stride(0), ba.stride(0), spec.key_heads, spec.group,
         spec.key_dim, spec.value_dim, spec.channels, spec.taps,
-        *map(triton.next_power_of_2, (spec.key_dim, spec.value_dim, spec.taps)),
+        triton.next_power_of_2(spec.key_dim), triton.next_power_of_2(spec.value_dim),
         num_warps=8, num_stages=1,
     )  # fmt: skip
 
@@ -144,7 +150,7 @@ def recurrent(
 def _convolve_chunks(
     qkvz: tl.tensor, tokens: tl.tensor, conv: tl.tensor, weight: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor,
     STRIDE: tl.constexpr, GROUP: tl.constexpr, KEY_WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
-    BLOCK: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(tokens + token * 3)
@@ -153,7 +159,7 @@ def _convolve_chunks(
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channel < CHANNELS
     x = qkvz + (row - index) * STRIDE
-    mixed, _ = _convolve(x, history, weight, index, channel, inside, STRIDE, CHANNELS, TAPS, BLOCK_TAPS)
+    mixed = _convolve(x, history, weight, index, channel, inside, STRIDE, CHANNELS, TAPS)
     in_k = channel - KEY_WIDTH
     in_v = channel - 2 * KEY_WIDTH
     tl.store(q + token * KEY_WIDTH + channel, mixed, in_k < 0)
@@ -189,15 +195,14 @@ def chunked(spec: DeltaNetSpec, qkvz: Tensor, ba: Tensor, state: DeltaNetState, 
     v = qkvz.new_empty(1, count, spec.value_heads, spec.value_dim)
     _convolve_chunks[(count, triton.cdiv(spec.channels, _CONV_CHANNELS))](
         qkvz, chunks.tokens, state.conv, spec.conv_weight, q, k, v,
-        qkvz.stride(0), spec.group, spec.key_heads * spec.key_dim, spec.channels, spec.taps,
-        _CONV_CHANNELS, triton.next_power_of_2(spec.taps),
+        qkvz.stride(0), spec.group, spec.key_heads * spec.key_dim, spec.channels, spec.taps, _CONV_CHANNELS,
     )  # fmt: skip
     state.conv[chunks.targets] = qkvz[chunks.last_rows, : spec.channels]
     b, a = ba[None, chunks.rows].chunk(2, dim=2)
     results, matrices = chunk_gated_delta_rule(
         q, k, v, g=a, beta=b.sigmoid(),
         initial_state=state.matrices[chunks.sources], output_final_state=True,
-        cu_seqlens=chunks.offsets, cu_seqlens_cpu=chunks.host_offsets,
+        cu_seqlens=chunks.offsets, chunk_indices=chunks.tiles, chunk_size=TILE_TOKENS,
         use_qk_l2norm_in_kernel=True, use_gate_in_kernel=True, A_log=spec.a_log, dt_bias=spec.dt_bias,
     )  # fmt: skip
     state.matrices[chunks.targets] = matrices
