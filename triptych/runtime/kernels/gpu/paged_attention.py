@@ -87,7 +87,7 @@ def _attend(
             k = tl.load(at, column < DIM, 0.0)
             v = tl.load(at + KV_HEADS * DIM, column < DIM, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        if SOFT_CAP:
+        if SOFT_CAP > 0:
             # This is tanh, which Triton's language lacks.
             scores = SOFT_CAP * _LOG2_E * (2 * tl.sigmoid(scores * (2 / (SOFT_CAP * _LOG2_E))) - 1)
         visible = index[None, :] <= (first_index + token)[:, None]
