@@ -14,6 +14,7 @@ from vllm.distributed import get_pp_group
 from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsMRoPE, SupportsMultiModal, SupportsPP
 from vllm.model_executor.models.module_mapping import MultiModelKeys
 from vllm.model_executor.models.qwen3_vl import Qwen3LLMForCausalLM
+from vllm.model_executor.models.qwen3_vl_moe import Qwen3MoeLLMForCausalLM
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, init_vllm_registered_model
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing import BaseDummyInputsBuilder, BaseMultiModalProcessor, BaseProcessingInfo
@@ -73,7 +74,8 @@ class MRopeDecoder(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsLoRA, S
         max_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self.deepstack = torch.zeros(depth, max_tokens, config.hidden_size)
         if depth:
-            self.language_model = Qwen3LLMForCausalLM(vllm_config=vllm_config, prefix="language_model")
+            decoder_class = Qwen3MoeLLMForCausalLM if config.model_type == "qwen3_moe" else Qwen3LLMForCausalLM
+            self.language_model = decoder_class(vllm_config=vllm_config, prefix="language_model")
         else:
             self.language_model = init_vllm_registered_model(
                 vllm_config, prefix="language_model", architectures=[config.decoder_class]
