@@ -1,16 +1,15 @@
 """Language and vision-language models: a decoder, and for media an encoder."""
 
 import logging
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
 from triptych.chat.task import ChatTask
+from triptych.engines.vllm.whole_family import whole_family
 from triptych.errors import LoadError
 from triptych.graph.kind import BatchLimits, Hardware, LoadedStages, ModelKind, Stage, StageGroup, Task, TaskContext
 from triptych.media.examples import red_circle
 from triptych.models.family import Family
-from triptych.models.family_choice import no_native_decoder, resolve_family
-from triptych.models.model import Model
+from triptych.models.family_choice import choose_family
 from triptych.models.registry import find_family
 from triptych.runtime.checkpoints.source import Checkpoint
 from triptych.settings import Limits, ModelSettings
@@ -29,15 +28,9 @@ class ChatModel(ModelKind):
 
     @classmethod
     def resolve(cls, name: str, settings: ModelSettings, checkpoint: Checkpoint) -> Self:
-        family_spec = resolve_family(checkpoint.config)
+        model = choose_family(name, settings, checkpoint, whole_family).model
         if keys := [key for key in settings.changed if key.startswith(("diffusion.", "vae.", "rewrite"))]:
             raise LoadError(f"it makes no images, so it has no use for {', '.join(keys)}")
-        if not family_spec.native_decoder:
-            if settings.engine == "native":
-                raise no_native_decoder(checkpoint.config, "the config sets engine: native")
-            if not find_spec("vllm"):
-                raise no_native_decoder(checkpoint.config, "vLLM is not installed")
-        model = Model.with_adapters(name, settings, checkpoint, family_spec)
         if settings.engine == "native" and model.needs_vllm:
             raise LoadError(f"the native engine cannot run {model.needs_vllm}; set engine: vllm")
         return cls(model)
@@ -69,10 +62,12 @@ class ChatModel(ModelKind):
             return LoadedStages(stages, device.runtime_info)
 
         from triptych.chat.decoder import Decoder
+        from triptych.chat.whole_decoder import WholeDecoder
         from triptych.engines.choice import open_engine
 
         engine = open_engine(family, hardware.gpu_memory, hardware.lock_folder, logger.info)
-        stages["decoder"] = Decoder(family.processor, engine)
+        encodes_in_engine = self.capabilities["vision"] and not self.model.has_encoder
+        stages["decoder"] = (WholeDecoder if encodes_in_engine else Decoder)(family.processor, engine)
         return LoadedStages(stages, engine.runtime_info, engine.close, engine.runtime_info["engine"] == "vllm")
 
     def load_processor(self, limits: Limits, pages: "PageSource") -> "FileProcessor":

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from triptych.engines.native.engine import NativeEngine
 from triptych.engines.protocol import Engine
+from triptych.engines.vllm.whole_family import NOT_INSTALLED
 from triptych.errors import LoadError
 from triptych.models.family import Family
-from triptych.models.family_choice import no_native_decoder
 from triptych.models.model import Model
+from triptych.models.registry import find_family
 from triptych.runtime.checkpoints.source import is_hub_outage
 from triptych.runtime.devices.device import claim, loading_threads
 
@@ -23,7 +24,7 @@ def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Calla
     """
     model = family.model
     processor = family.processor
-    reason = _why_native(family, gpu_memory)
+    reason = why_native(family, gpu_memory)
     if reason is None:
         with _starting_vllm(family):
             from triptych.engines.vllm.engine import VllmEngine
@@ -32,8 +33,7 @@ def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Calla
         log(f"'{model.name}' runs on vLLM")
         return engine
 
-    if family.native_decoder is None:
-        raise no_native_decoder(model.checkpoint.config, reason)
+    assert family.native_decoder
     log(f"'{model.name}' runs on the native engine, because {reason}")
     device = claim("decoder", model.settings.dtype_of("decoder"), gpu_memory, lock_folder)
     settings = model.settings.decoder
@@ -45,8 +45,8 @@ def open_engine(family: Family, gpu_memory: float, lock_folder: Path, log: Calla
         return NativeEngine(network, processor.vocabulary, device, settings, processor.context)
 
 
-def _why_native(family: Family, gpu_memory: float) -> str | None:
-    """The reason to use the native engine, or None to use vLLM.
+def why_native(family: Family, gpu_memory: float) -> str | None:
+    """The reason to use the native engine, or None to use vLLM. It raises a `LoadError` if neither can be used.
 
     `auto` chooses vLLM where it can run the model, except for document parsers, for which `native` drafts tokens.
     """
@@ -55,11 +55,15 @@ def _why_native(family: Family, gpu_memory: float) -> str | None:
         return "the config says so"
     if family.processor.dialect and _may_use_native(model):
         return "it is a parser"
+    if model.has_encoder and find_family(model.checkpoint.config) != model.family_spec:
+        return "the generic family's images need it"
     reason = _why_not_vllm(family, gpu_memory)
     if reason and model.settings.engine == "vllm":
         raise LoadError(reason)
     if reason and model.needs_vllm:
         raise LoadError(f"only vLLM can run {model.needs_vllm}, but {reason}")
+    if reason and not model.family_spec.native_decoder:
+        raise LoadError(f"only vLLM can run the architectures {model.checkpoint.config['architectures']}, but {reason}")
     return reason
 
 
@@ -69,7 +73,7 @@ def _may_use_native(model: Model) -> bool:
 
 def _why_not_vllm(family: Family, gpu_memory: float) -> str | None:
     if not find_spec("vllm"):
-        return "vLLM is not installed; install Triptych with its [vllm] extra"
+        return NOT_INSTALLED
     try:
         _ = family.processor.vllm_config
     except LoadError as error:

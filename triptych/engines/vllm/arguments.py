@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from triptych.engines.vllm.whole_processor import WholeProcessor, WholeVisionProcessor
 from triptych.errors import LoadError
 from triptych.models.mrope.processor import MRopeProcessor
 from triptych.models.processor import Processor
@@ -35,6 +36,7 @@ def engine_arguments(processor: Processor, gpu_memory: float, scratch: Path) -> 
         "structured_outputs_config": {"backend": "guidance"},
         "skip_tokenizer_init": not processor.has_tokenizer,
         "load_format": "dummy" if model.has_random_weights else "safetensors",
+        "trust_remote_code": model.settings.trust_remote_code and isinstance(processor, WholeProcessor),
         "use_tqdm_on_load": False,
         "tensor_parallel_size": decoder.tensor_parallel,
         "pipeline_parallel_size": decoder.pipeline_parallel,
@@ -58,6 +60,9 @@ def engine_arguments(processor: Processor, gpu_memory: float, scratch: Path) -> 
         arguments["mm_processor_cache_gb"] = 0
     elif model.has_encoder:
         arguments |= {"language_model_only": True, "enable_prompt_embeds": True}
+    elif isinstance(processor, WholeVisionProcessor):
+        # vLLM's processor cache assumes that each processed prompt is submitted once, and ours may be refused or rerun.
+        arguments |= {"mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"video": 0, "audio": 0}}
     return arguments | _memory(processor, gpu_memory, dtype) | _lora(processor, bool(gpu_memory), dtype) | decoder.vllm
 
 

@@ -30,6 +30,7 @@ from triptych.engines.vllm.internals import (
 )
 from triptych.engines.vllm.resume import generate_resumed
 from triptych.engines.vllm.stats import Steps, StepStats
+from triptych.engines.vllm.whole_family import NEEDS_TRUST, needs_trust, refusal
 from triptych.errors import (
     BadRequest,
     Interrupted,
@@ -60,7 +61,8 @@ class VllmEngine:
         try:
             config = AsyncEngineArgs(**arguments).create_engine_config(_AS_A_SERVER)
         except (TypeError, ValueError, NotImplementedError) as error:
-            raise LoadError(f"vLLM refused its arguments: {error}") from error
+            raise refusal("vLLM refused its arguments", error) from error
+        self._encodes_images = not processor.model.has_encoder
         self._counts = dict.fromkeys(("queued", "cache_hits", "cache_lookups", "requests", "generated"), 0)
         self._steps = Steps()
         self._vocabulary = processor.vocabulary
@@ -78,8 +80,10 @@ class VllmEngine:
         self._processes: set[psutil.Process] = set()
         try:
             asyncio.run_coroutine_threadsafe(self._start(config), self._loop).result()
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if needs_trust(error):
+                raise LoadError(NEEDS_TRUST) from error
             raise
         if not self._on_gpu and processor.model.has_encoder and must_share_cores():
             set_idle_priority(self._processes)
@@ -93,10 +97,26 @@ class VllmEngine:
     async def generate(
         self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: SamplingParams
     ) -> AsyncGenerator[TokenChunk, None]:
+        prompt = await self.with_images(prompt, embeddings)
         check_fits(len(prompt.token_ids) + sampling.max_tokens, self.context)
         async with aclosing(generate_resumed(partial(self._generate, embeddings), prompt, sampling)) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    async def with_images(self, prompt: Prompt, pixels: Sequence[Embeddings]) -> Prompt:
+        """Expands the image placeholders of a model that runs whole. Any other prompt is returned as it is."""
+        if not (self._encodes_images and prompt.media) or isinstance(prompt, requests.ExpandedPrompt):
+            return prompt
+        self.check_health()
+        expanding = asyncio.run_coroutine_threadsafe(requests.expand(self._llm.renderer, prompt, pixels), self._loop)
+        try:
+            return await asyncio.wrap_future(expanding)
+        except (ValueError, VLLMClientError) as error:
+            # vLLM's own message quotes all the processor's input, and the cause has the reason.
+            message = f"The model's processor refused the request: {error.__cause__ or error}"
+            raise BadRequest(message, "invalid_value", "messages") from error
+        except Exception as error:
+            raise self._translate_error(error) from error
 
     async def _generate(
         self, embeddings: Sequence[Embeddings], prompt: Prompt, sampling: SamplingParams

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from PIL import Image
 
 from triptych.engines.protocol import MIN_TEMPERATURE
 from triptych.engines.vllm.internals import RequestOutputKind, StructuredOutputsParams, VllmSamplingParams
@@ -13,7 +15,29 @@ from triptych.runtime.devices.transfer import to_tensor
 from triptych.types import Embeddings, Prompt, SamplingParams, TokenLogprobs
 
 
+@dataclass(frozen=True)
+class ExpandedPrompt(Prompt):
+    """The prompt of a whole model, with all its images' tokens. `inputs` are vLLM's, and have the pixel values."""
+
+    inputs: dict[str, Any] = field(default_factory=dict)
+
+
+async def expand(renderer: Any, prompt: Prompt, pixels: Sequence[Embeddings]) -> ExpandedPrompt:
+    """Runs vLLM's own processor. The images' keys name them in its prefix cache and its encoder cache."""
+    images = await asyncio.to_thread(lambda: [Image.fromarray(each.data) for each in pixels])
+    request = {
+        "prompt_token_ids": prompt.token_ids,
+        "multi_modal_data": {"image": images},
+        "multi_modal_uuids": {"image": [span.key for span in prompt.media]},
+    }
+    (inputs,) = await renderer.render_cmpl_async([request])
+    return ExpandedPrompt(**vars(prompt) | {"token_ids": list(inputs["prompt_token_ids"]), "inputs": inputs})
+
+
 async def engine_input(renderer: Any, prompt: Prompt, embeddings: Sequence[Embeddings], dtype: torch.dtype) -> Any:
+    if isinstance(prompt, ExpandedPrompt):
+        # A resumed answer has made the prompt longer.
+        return prompt.inputs | {"prompt_token_ids": prompt.token_ids}
     if prompt.positions is not None:
         return await asyncio.to_thread(mrope_input, prompt, embeddings, dtype)
     (rendered,) = await renderer.render_cmpl_async([engine_prompt(prompt, embeddings, dtype)])

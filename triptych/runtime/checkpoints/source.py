@@ -1,4 +1,4 @@
-"""Resolves a model's `source` to a pinned revision and a local folder. No code from a checkpoint is fetched or run."""
+"""Resolves a model's `source` to a pinned revision and a local folder."""
 
 import hashlib
 import json
@@ -34,7 +34,9 @@ from huggingface_hub.errors import (
 from triptych.errors import HubUnavailable, LoadError
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "*.ttf"]
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "adapter_model.safetensors"]
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors", "adapter_model.safetensors"]
+# A checkpoint's own code, and the vocabularies that it may read.
+_CODE_FILES = ["*.py", "*.model", "*.tiktoken", "*.txt"]
 _UNREACHABLE = "cannot be reached. Check the network and HF_HUB_OFFLINE, or copy the model here and give its folder"
 
 
@@ -47,12 +49,14 @@ class Checkpoint:
     revision: str
     config: dict[str, Any]
     config_file: str = "config.json"
+    # Whether its code is fetched too, which only `trust_remote_code` asks for.
+    with_code: bool = False
 
     def folder(self, *, weights: bool = False) -> Path:
         """The files on this machine, downloaded if they are missing."""
         if not self.on_hub:
             return Path(self.source)
-        patterns = SMALL_FILES + (WEIGHT_FILES if weights else [])
+        patterns = SMALL_FILES + (WEIGHT_FILES if weights else []) + (_CODE_FILES if self.with_code else [])
         download = partial(
             snapshot_download, self.source, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
         )
