@@ -9,7 +9,7 @@ from triptych.errors import LoadError
 from triptych.graph.kind import BatchLimits, Hardware, LoadedStages, ModelKind, Stage, StageGroup, Task, TaskContext
 from triptych.media.examples import red_circle
 from triptych.models.family import Family
-from triptych.models.family_choice import choose_family
+from triptych.models.family_choice import FamilyChoice, choose_family
 from triptych.models.registry import find_family
 from triptych.runtime.checkpoints.source import Checkpoint
 from triptych.settings import Limits, ModelSettings
@@ -22,18 +22,24 @@ logger = logging.getLogger("ray.serve")
 
 
 class ChatModel(ModelKind):
+    # How its family was chosen. A remote model has none.
+    choice: FamilyChoice | None = None
+
     @classmethod
     def accepts(cls, checkpoint: Checkpoint) -> bool:
         return find_family(checkpoint.config) is not None
 
     @classmethod
     def resolve(cls, name: str, settings: ModelSettings, checkpoint: Checkpoint) -> Self:
-        model = choose_family(name, settings, checkpoint, whole_family).model
+        choice = choose_family(name, settings, checkpoint, whole_family)
+        model = choice.model
         if keys := [key for key in settings.changed if key.startswith(("diffusion.", "vae.", "rewrite"))]:
             raise LoadError(f"it makes no images, so it has no use for {', '.join(keys)}")
         if settings.engine == "native" and model.needs_vllm:
             raise LoadError(f"the native engine cannot run {model.needs_vllm}; set engine: vllm")
-        return cls(model)
+        kind = cls(model)
+        kind.choice = choice
+        return kind
 
     @property
     def groups(self) -> list[StageGroup]:

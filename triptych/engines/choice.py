@@ -8,11 +8,11 @@ from pathlib import Path
 
 from triptych.engines.native.engine import NativeEngine
 from triptych.engines.protocol import Engine
-from triptych.engines.vllm.whole_family import NOT_INSTALLED
+from triptych.engines.vllm.whole_family import NOT_INSTALLED, why_no_model
 from triptych.errors import LoadError
 from triptych.models.family import Family
+from triptych.models.generic.support import GENERIC_IMAGES, GENERIC_TEXT
 from triptych.models.model import Model
-from triptych.models.registry import find_family
 from triptych.runtime.checkpoints.source import is_hub_outage
 from triptych.runtime.devices.device import claim, loading_threads
 
@@ -55,8 +55,8 @@ def why_native(family: Family, gpu_memory: float) -> str | None:
         return "the config says so"
     if family.processor.dialect and _may_use_native(model):
         return "it is a parser"
-    if model.has_encoder and find_family(model.checkpoint.config) != model.family_spec:
-        return "the generic family's images need it"
+    if model.family_spec.encoder == GENERIC_IMAGES.encoder:
+        return "the generic family runs a model with images only there"
     reason = _why_not_vllm(family, gpu_memory)
     if reason and model.settings.engine == "vllm":
         raise LoadError(reason)
@@ -85,7 +85,8 @@ def _why_not_vllm(family: Family, gpu_memory: float) -> str | None:
     device = "cuda" if gpu_memory else "cpu"
     if current_platform.device_type != device:
         return f"this build of vLLM does not run on the decoder's device, {device}"
-    return None
+    is_generic = family.model.family_spec == GENERIC_TEXT
+    return why_no_model(family.model.checkpoint.config, trust_remote_code=False) if is_generic else None
 
 
 @contextmanager

@@ -10,7 +10,7 @@ _OTHER_STAGES = ("encoder", "decoder", "vae")
 _PLACEMENT_KEYS = ParallelSettings.model_fields.keys() - {"dtype"}
 # Prefixes of the config keys that no back end has a use for.
 _UNUSED = (
-    "adapters", "video_positions", "chat_template", "min_pixels", "max_pixels",
+    "adapters", "family", "trust_remote_code", "video_positions", "chat_template", "min_pixels", "max_pixels",
     "decoder.pipeline_parallel", "decoder.quant", "decoder.spec", "decoder.vllm",
 )  # fmt: skip
 

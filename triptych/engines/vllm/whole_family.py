@@ -27,7 +27,8 @@ def whole_family(settings: ModelSettings, checkpoint: Checkpoint) -> FamilySpec:
         advice = ". The checkpoint's own code would run only with trust_remote_code: true" if may_need_trust else ""
         raise LoadError(NOT_INSTALLED + advice)
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    _check_architecture(config, settings.trust_remote_code)
+    if reason := why_no_model(config, settings.trust_remote_code):
+        raise LoadError(reason)
     if read_vllm_config(checkpoint, settings.trust_remote_code).is_encoder_decoder:
         raise LoadError("it is an encoder-decoder model, which takes no chat prompt")
     return WHOLE_VISION if _takes_images(checkpoint) else WHOLE_TEXT
@@ -55,7 +56,7 @@ def needs_trust(error: BaseException) -> bool:
     return "trust_remote_code=True" in str(error)
 
 
-def _check_architecture(config: dict[str, Any], trust_remote_code: bool) -> None:
+def why_no_model(config: dict[str, Any], trust_remote_code: bool) -> str | None:
     """Without a model of its own, vLLM runs transformers' or the checkpoint's, if that has the attention interface."""
     import transformers
 
@@ -63,17 +64,16 @@ def _check_architecture(config: dict[str, Any], trust_remote_code: bool) -> None
 
     architectures = [str(name) for name in config.get("architectures") or ()]
     if GENERATIVE_ARCHITECTURES.intersection(architectures):
-        return
+        return None
     for name in architectures:
         if model_class := getattr(transformers, name, None):
             if not model_class.can_generate():
-                raise LoadError(f"{name} generates no text")
+                return f"{name} generates no text"
             if model_class.is_backend_compatible():
-                return
+                return None
     if not any(key.startswith("AutoModel") for key in config.get("auto_map") or ()):
-        raise LoadError("this release of vLLM has no model for it")
-    if not trust_remote_code:
-        raise LoadError(NEEDS_TRUST)
+        return "this release of vLLM has no model for it"
+    return None if trust_remote_code else NEEDS_TRUST
 
 
 def _takes_images(checkpoint: Checkpoint) -> bool:

@@ -34,7 +34,12 @@ from huggingface_hub.errors import (
 from triptych.errors import HubUnavailable, LoadError
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "*.ttf"]
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors", "adapter_model.safetensors"]
+WEIGHT_FILES = [
+    "model.safetensors",
+    "model-*.safetensors",
+    "model.safetensors-*.safetensors",
+    "adapter_model.safetensors",
+]
 # A checkpoint's own code, and the vocabularies that it may read.
 _CODE_FILES = ["*.py", "*.model", "*.tiktoken", "*.txt"]
 _UNREACHABLE = "cannot be reached. Check the network and HF_HUB_OFFLINE, or copy the model here and give its folder"
@@ -89,6 +94,17 @@ class Checkpoint:
             raise FileNotFoundError(f"'{self.source}' has no {name}")
         with _detecting_outage(self.source):
             return Path(hf_hub_download(self.source, name, revision=self.revision))
+
+    def file_sizes(self) -> dict[str, int]:
+        """The size of each file in the top folder. It is empty if the hub has never listed them to this machine."""
+        folder = self.folder()
+        if not self.on_hub:
+            return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+        try:
+            files = get_cached_repo_tree(self.source, revision=self.revision)
+        except CachedRepoTreeNotFoundError:
+            return {}
+        return {file.path: file.size for file in files if "/" not in file.path}
 
     def _cached_listing(self) -> set[str] | None:
         try:

@@ -1,0 +1,1 @@
+"""What `triptych check` finds out about a model from its small files alone."""
