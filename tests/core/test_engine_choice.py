@@ -1,16 +1,22 @@
-"""What `engine: auto` does about vLLM's errors, with a stand-in for an installed vLLM."""
+"""The choice of a model's path and engine, with a stand-in for an installed vLLM."""
 
 import shutil
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from triptych.models.generic.support import GENERIC_IMAGES
 
 from tests import tiny
 from triptych.chat import kind
 from triptych.engines import choice
+from triptych.engines.vllm.whole_family import WHOLE_TEXT, WHOLE_VISION
 from triptych.errors import LoadError
-from triptych.types import ChatOptions, Message
+from triptych.kinds import resolve_model
+from triptych.models import family_choice
+from triptych.models.registry import FamilySpec
+from triptych.settings import ModelSettings
 
 
 @pytest.fixture
@@ -50,36 +56,80 @@ def test_auto_is_native_for_what_vllm_does_not_run(install_vllm, checkpoints, mr
     assert reason in log[0]
 
 
-@pytest.fixture
-def mistral(checkpoints, tmp_path):
-    """A text model of an architecture that has no family of its own."""
-    folder = shutil.copytree(checkpoints["llama"], tmp_path / "mistral")
-    tiny.edit_json(folder / "config.json", architectures=["MistralForCausalLM"], model_type="mistral")
+def edited(source, tmp_path, **changes):
+    folder = shutil.copytree(source, tmp_path / "edited")
+    tiny.edit_json(folder / "config.json", **changes)
     return folder
 
 
-def test_an_unknown_text_model_has_only_a_processor_and_goes_to_vllm(install_vllm, monkeypatch, mistral, tmp_path):
+def chosen(source, **settings):
+    return resolve_model("m", ModelSettings(source=str(source), **settings)).choice
+
+
+@pytest.fixture
+def mistral(checkpoints, tmp_path):
+    """A text model of an architecture that has no family of its own."""
+    return edited(checkpoints["llama"], tmp_path, architectures=["MistralForCausalLM"], model_type="mistral")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "gap"),
+    [
+        ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, None),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}, "sliding-window"),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 2}, None),
+    ],
+)
+def test_what_a_tuned_family_lacks_goes_to_the_generic_one(checkpoints, tmp_path, name, changes, gap):
+    result = chosen(edited(checkpoints[name], tmp_path, **changes))
+    assert result.path == ("generic" if gap else "tuned")
+    assert not gap or gap in result.passed_over["tuned"]
+
+
+def test_a_generic_text_model_prefers_vllm_if_that_has_the_model(install_vllm, monkeypatch, mistral, tmp_path):
     install_vllm("cpu", RuntimeError("vLLM was started"))
-    monkeypatch.setattr(kind, "find_spec", lambda name: True)
     family = tiny.family(mistral)
-    assert (family.encoder, family.native_decoder, family.model.family_spec.modalities) == (None, None, ())
-    assert family.processor.prompt([Message("user", ("hi",))], ChatOptions()).token_ids
-    # The error does not advise the native engine, which cannot run this model.
+    monkeypatch.setattr(choice, "why_no_model", lambda *_, **__: None)
+    assert choice.why_native(family, 0) is None
+    assert "does not run on the decoder's device" in choice.why_native(family, 0.5)
+    monkeypatch.setattr(choice, "why_no_model", lambda *_, **__: "it has no model for it")
+    assert choice.why_native(family, 0) == "it has no model for it"
+
+
+def test_a_whole_model_is_never_advised_the_native_engine(install_vllm, monkeypatch, mistral, tmp_path):
+    install_vllm("cpu", RuntimeError("vLLM was started"))
+    monkeypatch.setattr(kind, "whole_family", lambda *_: replace(WHOLE_TEXT, processor=FamilySpec.processor))
+    family = tiny.family(mistral, family="whole")
     with pytest.raises(RuntimeError, match=r"^vLLM was started$"):
         choice.open_engine(family, 0, tmp_path, print)
     with pytest.raises(LoadError, match=r"MistralForCausalLM.*does not run on the decoder's device"):
         choice.open_engine(family, 0.5, tmp_path, print)
 
 
-@pytest.mark.parametrize(("engine", "cause"), [("native", "engine: native"), ("auto", "vLLM is not installed")])
-def test_an_unknown_text_model_is_refused_at_planning_without_vllm(monkeypatch, mistral, engine, cause):
+@pytest.mark.parametrize(
+    ("settings", "path"),
+    [({}, "generic"), ({"engine": "vllm"}, "whole"), ({"decoder": {"tensor_parallel": 2}}, "whole")],
+)
+def test_a_generic_model_with_images_goes_whole_if_it_needs_vllm(monkeypatch, mistral, settings, path):
+    monkeypatch.setattr(family_choice, "generic_family", lambda *_: GENERIC_IMAGES)
+    monkeypatch.setattr(kind, "whole_family", lambda *_: WHOLE_VISION)
+    assert chosen(mistral, **settings).path == path
+
+
+def test_a_path_can_be_forced(checkpoints):
+    assert chosen(checkpoints["llama"], family="generic").path == "generic"
+    with pytest.raises(LoadError, match=r"with family: whole\. Whole: .*engine: native\.$"):
+        chosen(checkpoints["llama"], family="whole", engine="native")
+
+
+def test_a_refusal_gives_each_paths_reason_and_runs_no_code(monkeypatch, checkpoints, tmp_path):
     monkeypatch.setitem(sys.modules, "vllm", None)
-    with pytest.raises(LoadError, match=rf"MistralForCausalLM.*{cause}.*\[vllm\] extra.*LlamaForCausalLM"):
-        tiny.family(mistral, engine=engine)
-
-
-def test_an_unknown_vision_language_model_is_refused(monkeypatch, mistral):
-    monkeypatch.setattr(kind, "find_spec", lambda name: True)
-    tiny.edit_json(mistral / "config.json", architectures=["LlavaForConditionalGeneration"])
-    with pytest.raises(LoadError, match=r"LlavaForConditionalGeneration.*one of these"):
-        tiny.family(mistral)
+    code = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    folder = edited(checkpoints["llama"], tmp_path, architectures=["OwnModel"], model_type="own", auto_map=code)
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(
+        LoadError, match=r"(?s)OwnModel.*Tuned: .*Generic: .*Whole: vLLM is not .*trust_remote_code: true"
+    ):
+        chosen(folder)
+    assert not (tmp_path / "ran").exists()
