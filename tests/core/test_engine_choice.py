@@ -76,6 +76,7 @@ def mistral(checkpoints, tmp_path):
     ("name", "changes", "gap"),
     [
         ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, None),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}, "sliding-window"),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 2}, None),

@@ -172,9 +172,8 @@ def rewrite_config(**changes):
         ("qwen3", lambda f: next(f.glob("model-*")).unlink(), "cannot read the weights"),
         ("llama", lambda f: (f / "chat_template.jinja").write_text("{% if %}"), "not valid Jinja: line 1"),
         ("llama", lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
-        ("llama", rewrite_config(architectures=["GPT2LMHeadModel"]), "GPT2LMHeadModel.*one of these"),
+        ("llama", rewrite_config(architectures=["NovelForCausalLM"]), "NovelForCausalLM.*Tuned: .*Generic: .*Whole: "),
         ("llama", rewrite_config(quantization_config={"quant_method": "awq"}), "quantised"),
-        ("llama", rewrite_config(rope_scaling={"rope_type": "dynamic", "factor": 2.0}), "dynamic"),
     ],
 )
 def test_a_bad_checkpoint_names_its_fault(checkpoints, tmp_path, name, damage, cause):

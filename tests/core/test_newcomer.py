@@ -56,7 +56,7 @@ def test_no_network(hub, monkeypatch):
 
 def test_an_unsupported_architecture(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["BertModel"]}))
-    assert "['BertModel']. Choose a diffusers pipeline, or a model with one of these: " in failure(tmp_path)
+    assert "no path runs the architectures ['BertModel']. Tuned: " in failure(tmp_path)
 
 
 def test_too_little_memory_is_found_before_any_is_taken():

@@ -41,7 +41,7 @@ def choose_family(name: str, settings: ModelSettings, checkpoint: Checkpoint, wh
         except LoadError as error:
             if is_hub_outage(error):
                 raise
-            reasons[path] = str(error).rstrip(".")
+            reasons[path] = " ".join(str(error).split()).rstrip(".")
             continue
         model = Model.with_adapters(name, settings, checkpoint, family_spec)
         needs_vllm = "engine: vllm" if settings.engine == "vllm" else model.needs_vllm
