@@ -7,6 +7,7 @@ from dataclasses import replace
 import docx
 import openpyxl
 import pptx
+from docx.enum.style import WD_STYLE_TYPE
 from docx.opc.constants import CONTENT_TYPE, RELATIONSHIP_TYPE
 from docx.opc.packuri import PackURI
 from docx.opc.part import Part
@@ -78,7 +79,9 @@ def word_report():
     notes = f"<w:footnotes {nsdecls('w')}>{note}</w:footnotes>".encode()
     part = Part(PackURI("/word/footnotes.xml"), CONTENT_TYPE.WML_FOOTNOTES, notes, file.part.package)
     file.part.relate_to(part, RELATIONSHIP_TYPE.FOOTNOTES)
-    file.add_heading("Causes", 2)
+    style = file.styles.add_style("Heading 2 in blue", WD_STYLE_TYPE.PARAGRAPH)
+    style.base_style = file.styles["Heading 2"]
+    file.add_paragraph("Causes", style)
     for text, style in (("Weather", "List Bullet"), ("Fog", "List Bullet 2"), ("Repairs", "List Bullet")):
         file.add_paragraph(text, style)
     fraction = "<m:f><m:num><m:r><m:t>a</m:t></m:r></m:num><m:den><m:r><m:t>b</m:t></m:r></m:den></m:f>"

@@ -92,6 +92,13 @@ def test_each_sheet_is_a_page_and_no_value_is_lost():
     assert rates.blocks[1].all_text == "1.5"
 
 
+def test_an_empty_row_ends_a_table_only_before_a_new_header():
+    rows = [["Port", "Ships"], ["Oslo", 4], [], ["Bergen", 7], [], ["Crew", "Age"], ["Ann", 30]]
+    (page,) = read(saved(workbook(A=rows)))
+    assert [block.all_text for block in page.blocks[1:]] == ["Port Ships Oslo 4 Bergen 7", "Crew Age Ann 30"]
+    assert page.blocks[1].cells[-1].row == 2
+
+
 @pytest.mark.parametrize(
     "value, number_format, shown",
     [

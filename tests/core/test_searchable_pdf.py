@@ -83,6 +83,16 @@ def test_each_word_lies_on_its_ink_and_the_page_looks_the_same():
     assert pictured(result) == pictured(SCAN)
 
 
+def test_a_hyphenated_word_stays_whole_and_the_others_keep_their_places():
+    lines = ["The children of the nor-", "thern island build a win-", "dow in the little yellow shel-", "ter on a hill"]
+    original = pdf([text(lines, top=200, left=30)], SIZE)
+    read = " ".join(lines).replace("- ", "")
+    result = export(saved(pictured(original), "PDF"), ScannedText(0, 0, ((BOX, read),)))
+    assert words(result) == read.split()
+    last_line = pdf([at(30, 155, lines[3])], SIZE)
+    assert np.abs(word_centres(result)[-3:] - word_centres(last_line)[-3:]).max() < 4
+
+
 def test_words_follow_the_lines_of_a_skewed_scan():
     result = export(saved(IMAGE.rotate(2, Image.Resampling.BICUBIC, fillcolor="white"), "PDF"), READ)
     cos, sin = np.cos(np.radians(2)), np.sin(np.radians(2))

@@ -3,6 +3,8 @@
 import io
 import re
 import zipfile
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import openpyxl
@@ -22,6 +24,8 @@ from triptych.text.page import Page
 _CHUNK_BYTES = 2**20
 # An empty cell that only has a style is written as <c/>, and so does not count.
 _CELL_END = re.compile(rb"</(?:\w+:)?c>")
+# It also matches most dates, and amounts with a currency's sign.
+_NUMBER = re.compile(r"\W*\d[\d\W]*")
 _FORMULA_WITHOUT_VALUE = re.compile(rb"</f>(?:<v ?/>|<v></v>)?</c>")
 
 
@@ -47,7 +51,38 @@ def read_xlsx(data: bytes, limits: Limits) -> list[Page]:
 
 def _page(index: int, name: str, parts: list[Part]) -> Page:
     heading = Part.of("heading", to_markdown([Span(name)]), mark="##")
-    return flowing_page(index, [heading, *parts] if parts else [])
+    return flowing_page(index, [heading, *_joined_across_empty_rows(parts)] if parts else [])
+
+
+def _joined_across_empty_rows(parts: list[Part]) -> list[Part]:
+    """An empty row inside a table would otherwise end it, and make a header of the next row of values."""
+    groups: list[list[Part]] = []
+    for part in parts:
+        if groups and _continues(groups[-1][0], groups[-1][-1], part):
+            groups[-1].append(part)
+        else:
+            groups.append([part])
+    joined = []
+    for first, *rest in groups:
+        cells = list(first.block.cells)
+        for part in rest:
+            offset = cells[-1].row + cells[-1].rows
+            cells += [replace(cell, row=cell.row + offset) for cell in part.block.cells]
+        joined.append(replace(first, block=replace(first.block, cells=tuple(cells))))
+    return joined
+
+
+def _continues(first: Part, previous: Part, part: Part) -> bool:
+    """Whether the part is one empty row below in the same columns, and begins with a number under a header's word."""
+    if not (first.block.cells and part.block.cells and previous.place and part.place):
+        return False
+    left, _, right, bottom = previous.place
+    if part.place[:3] != (left, bottom + 1, right):
+        return False
+    header = takewhile(lambda cell: cell.row == 0, first.block.cells)
+    named_columns = {cell.column for cell in header if cell.text and not _NUMBER.fullmatch(cell.text)}
+    first_row = takewhile(lambda cell: cell.row == 0, part.block.cells)
+    return any(cell.column in named_columns and _NUMBER.fullmatch(cell.text) for cell in first_row)
 
 
 def _scan_sheets(data: bytes) -> bool:

@@ -1,5 +1,6 @@
 """A DOCX file as one page."""
 
+import copy
 from typing import Any
 
 from docling.backend.msword_backend import MsWordDocumentBackend
@@ -16,13 +17,30 @@ from triptych.settings import Limits
 from triptych.text.page import Page
 
 _NOTE_PARTS = {RELATIONSHIP_TYPE.FOOTNOTES: "footnote", RELATIONSHIP_TYPE.ENDNOTES: "endnote"}
+_MAX_BASE_STYLES = 20
 
 
 def read_docx(data: bytes, limits: Limits) -> list[Page]:
     backend = open_backend(MsWordDocumentBackend, MsWordBackendOptions(**archive_options(limits)), data, "docx")
+    _inherit_outline_levels(backend.docx_obj)
     _number_notes(backend.docx_obj)
     document = backend.convert()
     return [flowing_page(0, BlockReader(document, limits).read(document.body))]
+
+
+def _inherit_outline_levels(docx: Any) -> None:
+    """A style that is based on a heading's has that heading's level. docling looks only at the style's own."""
+    for style in docx.styles.element.xpath("w:style[@w:type='paragraph']"):
+        base = style
+        # A damaged file's styles may be based on each other in a circle.
+        for _ in range(_MAX_BASE_STYLES):
+            if base is None:
+                break
+            if levels := base.xpath("w:pPr/w:outlineLvl"):
+                if base is not style:
+                    style.get_or_add_pPr().append(copy.copy(levels[0]))
+                break
+            base = base.base_style
 
 
 def _number_notes(docx: Any) -> None:
@@ -34,20 +52,20 @@ def _number_notes(docx: Any) -> None:
     numbers: dict[tuple[str, str], int] = {}
     for reference in list(docx.element.body.iter(*kinds)):
         number = numbers.setdefault((kinds[reference.tag], reference.get(qn("w:id"))), len(numbers) + 1)
-        reference.addnext(_text(f"[{number}]"))
+        # LibreOffice puts a reference that follows a link inside that link.
+        around = next(reference.iterancestors(qn("w:hyperlink")), reference.getparent())
+        around.addnext(_run(f"[{number}]"))
     for relationship in docx.part.rels.values():
         if kind := _NOTE_PARTS.get(relationship.reltype):
             notes = parse_xml(relationship.target_part.blob)
             for note in notes.iter(qn(f"w:{kind}")):
                 first_run = next(note.iter(qn("w:r")), None)
                 if first_run is not None and (key := (kind, note.get(qn("w:id")))) in numbers:
-                    run = OxmlElement("w:r")
-                    run.append(_text(f"[{numbers[key]}] "))
-                    first_run.addprevious(run)
+                    first_run.addprevious(_run(f"[{numbers[key]}] "))
             relationship.target_part._blob = etree.tostring(notes)
 
 
-def _text(text: str) -> Any:
-    element = OxmlElement("w:t")
-    element.text = text
-    return element
+def _run(text: str) -> Any:
+    run = OxmlElement("w:r")
+    run.text = text
+    return run

@@ -6,11 +6,12 @@ Lengths are in pixels of the upright page.
 import math
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from triptych.documents.layer.characters import RIGHT_TO_LEFT, UNSPACED
+from triptych.documents.searchable.alignment import align
 from triptych.documents.searchable.lines import InkLine, find_lines
 from triptych.types import Box
 
@@ -45,6 +46,9 @@ def place_words(ink: np.ndarray, box: Box, text: str) -> list[Word]:
     fit = sum(line.ink_width / line.height for line in lines) / ems
     if not _PLAUSIBLE_WIDTHS[0] < fit < _PLAUSIBLE_WIDTHS[1]:
         lines = _even_lines(left, top, max(right - left, 1), max(bottom - top, 1), ems)
+    # Other scripts have no spaces to go by, or may change direction within a line.
+    elif not UNSPACED.search(text) and not RIGHT_TO_LEFT.search(text) and (placed := _on_pieces(text.split(), lines)):
+        return placed
     rows = [row for row in text.splitlines() if row.strip()]
     if len(rows) != len(lines):
         rows = _wrap(tokens, lines)
@@ -54,6 +58,19 @@ def place_words(ink: np.ndarray, box: Box, text: str) -> list[Word]:
         for row, line in zip(rows, lines, strict=True)
         for word in _on_line(_from_left(row.split(), is_right_to_left), line)
     ]
+
+
+def _on_pieces(words: list[str], lines: list[InkLine]) -> list[Word]:
+    """Puts each word on its own piece of ink. It is empty if the pieces do not match the words."""
+    pieces = [(line, piece) for line in lines for piece in line.pieces]
+    widths = np.array([right - left for _, (left, right) in pieces])
+    placed = []
+    for piece_indices, word_indices in align(widths, np.array([_ems(word) for word in words])) or []:
+        # A hyphenated word stays whole, on its first line.
+        line = pieces[piece_indices.start][0]
+        own = tuple(pieces[index][1] for index in piece_indices if pieces[index][0] is line)
+        placed += _on_line(words[word_indices.start : word_indices.stop], replace(line, pieces=own))
+    return placed
 
 
 def _ems(text: str) -> float:
