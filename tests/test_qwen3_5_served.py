@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.server import serving
-from tests.client import Client, at_once
+from tests.client import Client, at_once, eventually
 from tests.test_mrope_served import BYTES
 from tests.tiny_qwen3_5 import NAMES, TOKENS, Case
 
@@ -40,11 +40,7 @@ def test_qwen3_5_through_http_alone_with_warm_caches_and_preempted(served, cases
     assert at_once(ask, talks * 2) == expected * 2
     long_answer = as_bytes(case, case.answer(case.talks["short"], 200)[1])
     assert at_once(lambda talk: ask(talk, 200), [case.talks["short"]] * 4) == [long_answer] * 4
-    [stats] = [
-        stage
-        for key, stage in served.http.get("/v1/graph").json()["stages"].items()
-        if key.startswith(f"{name}-") and "preemptions" in stage
-    ]
+    stats = served.stage(f"{name}-decoder")
     assert stats["preemptions"]
     assert stats["cache_hits"]
     assert stats["drafted"] > stats["accepted"]
@@ -54,18 +50,16 @@ def test_qwen3_5_answer_continues_after_its_replica_is_killed(served, cases):
     case = cases["qwen3_5"]
     talk = case.talks["image"]
     expected = as_bytes(case, case.answer(talk, 300)[1])
-    replicas = [
-        process for process in served.server.process.children(recursive=True) if "ServeReplica" in process.cmdline()[0]
-    ]
-    [replica] = [
-        process for process in replicas if ":qwen3_5-" in process.cmdline()[0] and "media" not in process.cmdline()[0]
-    ]
+    processes = served.server.process.children(recursive=True)
+    [replica] = [process for process in processes if "qwen3_5-decoder" in "".join(process.cmdline()[:1])]
     found = []
     killed_after = None
     for chunk in served.ask("qwen3_5", talk, "high", 300, logit_bias=case.barred, logprobs=True, stream=True):
         found += [token.bytes for choice in chunk.choices if choice.logprobs for token in choice.logprobs.content]
-        if killed_after is None and len(found) > 1:
+        if killed_after is None and found:
             replica.kill()
             killed_after = len(found)
     assert killed_after < 300
     assert found == expected
+    # The new replica wrote only the rest.
+    eventually(lambda: 0 < served.stage("qwen3_5-decoder")["generated"] < 300)

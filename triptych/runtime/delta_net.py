@@ -22,7 +22,7 @@ class DeltaNetState(NamedTuple):
     # This is [slots, group, taps - 1, channels], oldest input first. The value heads of a group share a key head. On a
     # GPU they run at the same time and update the state in place, so each has a copy of that key head's channels.
     conv: Tensor
-    # This is float32 [slots, value_heads, key_dim, value_dim].
+    # This is float32 [slots, value_heads, value_dim, key_dim]. In this order, a GPU sums over keys within a warp.
     matrices: Tensor
 
 
@@ -60,7 +60,7 @@ class DeltaNetSpec:
     def allocate(self, num_slots: int) -> DeltaNetState:
         """Slot 0 is a further one. The others are left uninitialised, because each is written before it is read."""
         conv = self.conv_weight.new_empty(num_slots + 1, self.group, self.taps - 1, self.channels)
-        matrices = self.a_log.new_empty(num_slots + 1, self.value_heads, self.key_dim, self.value_dim)
+        matrices = self.a_log.new_empty(num_slots + 1, self.value_heads, self.value_dim, self.key_dim)
         conv[0] = 0
         matrices[0] = 0
         return DeltaNetState(conv, matrices)
@@ -100,8 +100,8 @@ class DeltaNetSpec:
 def _update_by_token(matrices: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> Tensor:
     """The delta rule: the matrices decay, and what they recall for the key moves towards the value."""
     matrices.mul_(log_decay.exp())
-    matrices.addcmul_(k.mT, beta * (v - k @ matrices))
-    return q @ matrices
+    matrices.addcmul_((beta * (v - k @ matrices.mT)).mT, k)
+    return q @ matrices.mT
 
 
 def _update_by_chunk(matrices: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> Tensor:
@@ -113,9 +113,9 @@ def _update_by_chunk(matrices: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Te
     since_start = log_total.exp()
     # Entry [i, j] is the decay from token j to a later token i. The clamp keeps the masked half finite.
     between = (log_total - log_total.mT).clamp_(max=0).exp_().tril_()
-    errors = beta * (v - since_start * (k @ matrices))
+    errors = beta * (v - since_start * (k @ matrices.mT))
     corrections = torch.linalg.solve_triangular(beta * (k @ k.mT) * between, errors, upper=False, unitriangular=True)
-    out = since_start * (q @ matrices) + ((q @ k.mT) * between) @ corrections
+    out = since_start * (q @ matrices.mT) + ((q @ k.mT) * between) @ corrections
     matrices.mul_(since_start[:, -1:])
-    matrices.baddbmm_(k.mT * between[:, -1:], corrections)
+    matrices.baddbmm_(corrections.mT * between[:, -1:], k)
     return out

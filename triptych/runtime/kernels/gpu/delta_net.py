@@ -86,8 +86,8 @@ def _recurrent(
     history = conv + source * GROUP * copy_size
     own = history + own_copy
 
-    element = (head * KEY_DIM + key[:, None]) * VALUE_DIM + value[None, :]
-    in_matrix = in_key[:, None] & in_value[None, :]
+    element = (head * VALUE_DIM + value[:, None]) * KEY_DIM + key[None, :]
+    in_matrix = in_value[:, None] & in_key[None, :]
     matrix = tl.load(matrices + source * heads * KEY_DIM * VALUE_DIM + element, in_matrix, 0.0)
     rate = tl.exp(tl.load(a_log + head))
     bias = tl.load(dt_bias + head)
@@ -105,8 +105,8 @@ def _recurrent(
         softplus = tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))
 
         matrix *= tl.exp(-rate * softplus)
-        matrix += k[:, None] * (beta * (v - tl.sum(matrix * k[:, None], 0)))[None, :]
-        result = tl.sum(matrix * q[:, None], 0)
+        matrix += (beta * (v - tl.sum(matrix * k[None, :], 1)))[:, None] * k[None, :]
+        result = tl.sum(matrix * q[None, :], 1)
 
         gate = tl.load(qkvz + row * STRIDE + CHANNELS + head * VALUE_DIM + value, in_value, 0.0).to(tl.float32)
         result *= tl.rsqrt(tl.sum(result * result) / VALUE_DIM + eps) * norm * gate * tl.sigmoid(gate)
@@ -201,7 +201,7 @@ def chunked(spec: DeltaNetSpec, qkvz: Tensor, ba: Tensor, state: DeltaNetState, 
     b, a = ba[None, chunks.rows].chunk(2, dim=2)
     results, matrices = chunk_gated_delta_rule(
         q, k, v, g=a, beta=b.sigmoid(),
-        initial_state=state.matrices[chunks.sources], output_final_state=True,
+        initial_state=state.matrices[chunks.sources], output_final_state=True, state_v_first=True,
         cu_seqlens=chunks.offsets, chunk_indices=chunks.tiles, chunk_size=TILE_TOKENS,
         use_qk_l2norm_in_kernel=True, use_gate_in_kernel=True, A_log=spec.a_log, dt_bias=spec.dt_bias,
     )  # fmt: skip
