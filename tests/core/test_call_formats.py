@@ -10,8 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deployments.api.choices import whole
 from tests import tiny
 from tests.core.test_answers import Model, parse
+from tests.pipeline import Pipeline
 from tests.tools import ORDER, tool
 from triptych.errors import BadRequest
 from triptych.text.answers.markup import visible_tokens
@@ -277,3 +279,14 @@ def test_keye_may_call_a_tool_within_its_answer_tags(tags):
     ]:
         assert model.allows(text, tools=(tool("f"),))
         assert parse(model.form(tools=(tool("f"),)), text) == parts
+
+
+@pytest.mark.parametrize("template", [XML, GEMMA], ids=["xml", "gemma"])
+async def test_a_model_with_random_weights_makes_valid_calls(checkpoints, template):
+    model = Pipeline(checkpoints["llama"], chat_template=template)
+    options = {"tools": (tool("order"),), "tool_choice": "required", "only_tool": "order", "thinking": False}
+    for seed in range(3):
+        choice = whole(await model.chunks([("user", ["hi"])], 300, temperature=1, seed=seed, **options), False)
+        [call] = choice["message"]["tool_calls"]
+        assert (choice["finish_reason"], call["function"]["name"]) == ("tool_calls", "order")
+        jsonschema.validate(json.loads(call["function"]["arguments"]), ORDER)
