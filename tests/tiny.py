@@ -190,21 +190,25 @@ def reference(source):
     return model, hf.AutoProcessor.from_pretrained(source)
 
 
-def reference_inputs(source, turns, **options):
-    """`turns` are (role, parts), and a part is text or a Pillow image."""
-    processor = reference(source)[1]
-    if not hasattr(processor, "image_processor"):
-        messages = [{"role": role, "content": "\n".join(parts)} for role, parts in turns]
-        return processor.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    messages = [
+def as_messages(turns):
+    """As a processor's chat template reads them."""
+    return [
         {
             "role": role,
             "content": [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts],
         }
         for role, parts in turns
     ]
+
+
+def reference_inputs(source, turns, **options):
+    """`turns` are (role, parts), and a part is text or a Pillow image."""
+    processor = reference(source)[1]
+    if not hasattr(processor, "image_processor"):
+        messages = [{"role": role, "content": "\n".join(parts)} for role, parts in turns]
+        return processor.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     images = [part for _, parts in turns for part in parts if not isinstance(part, str)]
-    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    text = processor.apply_chat_template(as_messages(turns), add_generation_prompt=True)
     return processor(text=text, images=[images] if images else None, return_tensors="pt", **options)
 
 

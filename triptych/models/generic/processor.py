@@ -75,10 +75,9 @@ class TransformersImageProcessor(TransformersProcessor, PlaceholderProcessor):
         media_info, _ = self._prepare("probe", image)
         messages = [Message("user", (media_info, "Describe it."))]
         ours = self.prompt(messages, ChatOptions()).token_ids
-        text = self.render(messages, ChatOptions())
-        theirs = self.hf_processor(text=[text], images=[[image]], add_special_tokens=False)["input_ids"][0]
+        theirs = self._process(image, self.render(messages, ChatOptions()))["input_ids"][0].tolist()
         # Ours may also begin with the tokenizer's special tokens.
-        if ours[-len(theirs) :] != list(theirs):
+        if ours[-len(theirs) :] != theirs:
             raise LoadError("its processor changes the prompt around the images' placeholders")
 
     def image_tokens(self, width: int, height: int, detail: Detail) -> int:
@@ -102,14 +101,13 @@ class TransformersImageProcessor(TransformersProcessor, PlaceholderProcessor):
                 f"the model's processor cannot take it at {size_text}: {error}", "invalid_image"
             ) from error
 
+    def _process(self, image: Image.Image, text: str | None = None, **options: Any) -> Any:
+        """Without `text`, the prompt is the image alone."""
+        texts = [text or self.markers[0]]
+        return self.hf_processor(text=texts, images=[image], add_special_tokens=False, return_tensors="pt", **options)
+
     def _prepare(self, key: str, image: Image.Image) -> Prepared:
-        output = self.hf_processor(
-            text=[self.markers[0]],
-            images=[[image]],
-            add_special_tokens=False,
-            return_tensors="pt",
-            return_text_replacement_offsets=True,
-        )
+        output = self._process(image, return_text_replacement_offsets=True)
         token_ids = output["input_ids"][0].tolist()
         offsets = output.pop("text_replacement_offsets", None)
         placeholder = offsets[0][0]["replacement"] if offsets and offsets[0] else self.tokenizer.decode(token_ids)
@@ -170,9 +168,11 @@ class TransformersImageProcessor(TransformersProcessor, PlaceholderProcessor):
 
     @cached_property
     def _image_type_ids(self) -> list[int]:
-        """The tokens that the processor marks as an image's in `mm_token_type_ids`."""
-        given = getattr(self.hf_processor, "image_token_ids", ())
-        return [*self.pad_ids, *(token_id for token_id in given if token_id is not None)]
+        """The tokens that the processor marks as an image's, which may include its row separators."""
+        output = self._process(Image.new("RGB", PROBE_SIZE), return_mm_token_type_ids=True)
+        token_types = output.get("mm_token_type_ids", output.get("token_type_ids"))
+        marked = [] if token_types is None else output["input_ids"][token_types == 1].unique().tolist()
+        return [*self.pad_ids, *marked]
 
     @cached_property
     def _has_mrope(self) -> bool:
