@@ -10,6 +10,7 @@ from triptych.text.markdown import to_plain
 from triptych.text.page import Block, HeadingFont, Page
 
 _MAX_LEVEL = 6
+_MAX_COVER_BLOCKS = 8
 _NUMBER = re.compile(
     r"(?P<word>(?i:part|chapter|section|article|appendix|annex|teil|kapitel|anhang|chapitre|capítulo))"
     r" (?:\d+|[IVX]+|[A-Z])\b(?!\.\d)"
@@ -97,7 +98,7 @@ def assign_levels(headings: list[Heading]) -> None:
 
 
 def _cover_headings(headings: list[Heading]) -> list[Heading]:
-    """The title, and then the others that open the first page in a font that no section has. None without a title."""
+    """The title, and other headings beside it whose font no section has. It is empty without a title."""
     fonts = Counter(map(_rank, headings))
     opening = []
     for heading in headings:
@@ -112,13 +113,12 @@ def _cover_headings(headings: list[Heading]) -> list[Heading]:
         return []
     if title.stated_level and any(0 < other.stated_level <= title.stated_level for other in others):
         return []
-    # Where a second page follows at once with a larger or a numbered heading, the rest are a subtitle or an author.
-    following = headings[len(opening) :]
-    is_cover = following and following[0].page != title.page and title.font
     rest = [each for each in opening if each is not title and not each.stated_level]
-    before = [each for each in rest if each.position < title.position]
-    is_sparse = is_cover and all(each.position < 8 for each in opening) and len(following) > 2
-    return [title, *(rest if is_sparse and following[0].position < 2 else before)]
+    # On a cover page, the other headings are a subtitle or an author. Elsewhere, only those above the title are.
+    following = headings[len(opening) :]
+    opens_next_page = len(following) > 2 and following[0].page != title.page and following[0].position < 2
+    is_cover_page = opens_next_page and all(each.position < _MAX_COVER_BLOCKS for each in opening)
+    return [title, *(each for each in rest if is_cover_page or each.position < title.position)]
 
 
 def _read_numbers(headings: list[Heading]) -> None:
