@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -136,6 +136,23 @@ def parse(
         stored = stored_settings(to_uri(output), ParseJob) or {}
         job = parse_job(config, model, max_tokens, mode or stored.get("mode", "auto"))
         run(job, inputs, output, retry_failed, (), skip_unreachable, exports, config)
+
+
+@cli.command()
+def compare(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="PDFs and images, as paths or URLs.")],
+    model: Annotated[list[str], typer.Option(help="A name in the config, a hub id or a folder. Repeat it.")],
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The HTML page to write.")] = Path("compare.html"),
+    mode: Annotated[Literal["model", "auto"], typer.Option(help="model: each parser reads every page.")] = "model",
+    max_pages: Annotated[int, typer.Option(min=1, help="Of each file, from its start.")] = 10,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="For each page.")] = None,
+    config: ConfigFile = None,
+) -> None:
+    """Show parsers side by side on your own files."""
+    from graphs.compare import command
+
+    with _exit_on(JobError, OSError):
+        command.compare(files, model, config, PageOptions(max_tokens, mode=mode), max_pages, output)
 
 
 @cli.command()

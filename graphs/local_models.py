@@ -1,8 +1,10 @@
 """Models that a command or an actor loads into its own process, with no Ray."""
 
+import gc
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +14,7 @@ from triptych.documents.whole.annotations import Annotator
 from triptych.documents.whole.builder import Exports
 from triptych.errors import BadRequest, JobError, LoadError
 from triptych.graph.client import LocalBackend, StageClient
-from triptych.graph.kind import Hardware, ModelKind, Stage, Task, TaskContext
+from triptych.graph.kind import Hardware, LoadedStages, ModelKind, Stage, Task, TaskContext
 from triptych.graph.media_stage import MEDIA, MediaStage, MediaThreads
 from triptych.media.pages.source import PageSource
 from triptych.runtime.devices.cores import stage_threads
@@ -25,21 +27,45 @@ _GPU_MEMORY = 0.4
 
 
 def local_context(kind: ModelKind, limits: Limits, pages: PageSource, stages: Mapping[str, Stage]) -> TaskContext:
-    media = MediaStage(kind.load_processor(limits, pages), MediaThreads(stage_threads()))
+    try:
+        media = MediaStage(kind.load_processor(limits, pages), MediaThreads(stage_threads()))
+    except LoadError as error:
+        raise JobError(f"the model cannot be loaded: {error}") from None
     return TaskContext(kind.model, StageClient(LocalBackend({MEDIA: media, **stages})), limits)
 
 
 def load_task(kind: ModelKind, task_type: type[T], limits: Limits, pages: PageSource, purpose: str) -> T:
+    return _task_of(kind, task_type, local_context(kind, limits, pages, _load_stages(kind, purpose).stages))
+
+
+@contextmanager
+def loaded_task(kind: ModelKind, task_type: type[T], limits: Limits, pages: PageSource, purpose: str) -> Iterator[T]:
+    """Like `load_task`, but the model's memory is freed afterwards, so that another model can have it."""
+    import torch
+
+    loaded = _load_stages(kind, purpose)
+    context = local_context(kind, limits, pages, loaded.stages)
+    try:
+        yield _task_of(kind, task_type, context)
+    finally:
+        loaded.close()
+        # The caller may still hold the task.
+        assert isinstance(context.client.backend, LocalBackend)
+        context.client.backend.stages = {}
+        del loaded
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _load_stages(kind: ModelKind, purpose: str) -> LoadedStages:
     from triptych.runtime.devices.device import finds_gpu
 
     print(f"Loading {kind.model.settings.source}, {purpose}", file=sys.stderr)
     names = tuple(stage for group in kind.groups for stage in group.stages)
-    hardware = Hardware(_GPU_MEMORY * finds_gpu(), Path(tempfile.gettempdir()))
     try:
-        context = local_context(kind, limits, pages, kind.load_stages(names, hardware).stages)
+        return kind.load_stages(names, Hardware(_GPU_MEMORY * finds_gpu(), Path(tempfile.gettempdir())))
     except LoadError as error:
         raise JobError(f"the model cannot be loaded: {error}") from None
-    return _task_of(kind, task_type, context)
 
 
 def _task_of(kind: ModelKind, task_type: type[T], context: TaskContext) -> T:

@@ -15,6 +15,7 @@ from pathlib import Path
 from graphs.local_models import LocalAnnotator, load_task, local_context
 from triptych.chat.media import share_document
 from triptych.documents import office
+from triptych.documents.dialects.choice import needs_layout
 from triptych.documents.job import file_name, page_columns
 from triptych.documents.no_model import NoModel
 from triptych.documents.task import ParseTask
@@ -25,7 +26,7 @@ from triptych.jobs.items import Item, is_url, read_item
 from triptych.jobs.storage import to_uri
 from triptych.media.pages.source import PageSource
 from triptych.runtime.devices.cores import stage_threads
-from triptych.settings import JOB_LIMITS, Limits
+from triptych.settings import JOB_LIMITS, Limits, ModelSettings
 from triptych.text.page import Page
 from triptych.timing import Timing
 from triptych.types import Document, PageRef
@@ -48,10 +49,15 @@ class _Printer:
         self._options = options
         self._exports = exports
         self._limits = Limits.model_validate(JOB_LIMITS)
+        settings = ModelSettings(source=model) if model else None
         if config:
-            from graphs.jobs.job import read_config
+            from graphs.jobs.job import configured_settings, read_config
 
-            self._limits = read_config(config).limits
+            graph = read_config(config)
+            self._limits = graph.limits
+            settings = configured_settings(graph, model, "parse") or settings
+        # A `layout` stage sees every page that has text, so no such page is finished without the model.
+        self._has_layout = settings is not None and needs_layout(settings, {})
         self._pages = PageSource(self._limits, stage_threads())
         self._layer = local_context(NoModel(), self._limits, self._pages, {})
         self._annotator = LocalAnnotator(config, exports, self._limits)
@@ -109,7 +115,7 @@ class _Printer:
             self._separator = "\n"
 
     async def _parse(self, document: Document, count: int) -> AsyncGenerator[Page, None]:
-        task = ParseTask(self._layer, 1, 1)
+        task = ParseTask(self._layer, 1, 1, self._has_layout)
         for index in range(count):
             try:
                 page = await task.plan(PageRef(document, index), self._options)

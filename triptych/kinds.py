@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 
 from triptych.chat.kind import ChatModel
 from triptych.chat.remote.kind import RemoteModel
-from triptych.documents.kind import DocumentParser
+from triptych.documents.kind import DocumentParser, RemoteParser
 from triptych.errors import HubUnavailable, LoadError
 from triptych.graph.kind import ModelKind
 from triptych.imagegen.kind import ImageModel
@@ -19,9 +19,13 @@ KINDS: list[type[ModelKind]] = [ImageModel, DocumentParser, ChatModel]
 def resolve_model(name: str, settings: ModelSettings) -> ModelKind:
     """Reads config.json or model_index.json, and the adapters. It downloads no weights of the model."""
     if settings.is_remote:
-        return RemoteModel.resolve(name, settings, Checkpoint(settings.source, on_hub=False, revision="", config={}))
+        checkpoint = Checkpoint(settings.source, on_hub=False, revision="", config={})
+        remote_kind = RemoteParser if RemoteParser.is_asked_for(settings, checkpoint) else RemoteModel
+        return remote_kind.resolve(name, settings, checkpoint)
     checkpoint = _find_checkpoint(settings)
     kind = _import_kind(settings.kind) if settings.kind else _kind_of(checkpoint) or ChatModel
+    if kind is ChatModel and not settings.kind and DocumentParser.is_asked_for(settings, checkpoint):
+        kind = DocumentParser
     resolved = kind.resolve(name, settings, checkpoint)
     if unknown := settings.stages.keys() - {stage for group in resolved.groups for stage in group.stages}:
         raise LoadError(f"it has no stage {', '.join(sorted(unknown))}")

@@ -22,6 +22,10 @@ from pydantic import (
 MIB = 2**20
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]*$", max_length=100)]
+DialectName = Literal[
+    "mineru", "paddleocr-vl", "glm-ocr", "lightonocr-2", "lightonocr-3", "deepseek-ocr", "olmocr", "chandra",
+    "dots-ocr", "markdown",
+]  # fmt: skip
 Steps = Annotated[int, Field(ge=1, le=1000)]
 Guidance = Annotated[float, Field(ge=0, le=100)]
 _JINJA_TAG = re.compile(r"\{[{%]")
@@ -47,7 +51,7 @@ _VLLM_RESERVED = {
 # All the keys that a model with `engine: remote` has a use for.
 _REMOTE_KEYS = (
     "source", "engine", "url", "api_key_env", "aliases", "decoder.max_running", "decoder.min_replicas",
-    "decoder.max_replicas", "decoder.gpus",
+    "decoder.max_replicas", "decoder.gpus", "dialect", "page_prompt",
 )  # fmt: skip
 
 
@@ -183,6 +187,11 @@ class VaeSettings(StageSettings):
     safety_checker: bool = True
 
 
+class LayoutSettings(StageSettings):
+    source: Annotated[str, Field(min_length=1)] = "PaddlePaddle/PP-DocLayoutV3_safetensors"
+    revision: str | None = None
+
+
 class Rewrite(Settings):
     model: ModelName
     instruction: str = (
@@ -222,6 +231,9 @@ class ModelSettings(Source):
     placement: Literal["split", "together"] = "split"
     dtype: DType = "auto"
     video_positions: Literal["default", "vllm", "transformers"] = "default"
+    dialect: DialectName | None = None
+    page_prompt: Annotated[str, Field(min_length=1)] | None = None
+    layout: Annotated[LayoutSettings, _BARE_SOURCE] | None = None
     encoder: StageSettings = StageSettings()
     decoder: DecoderSettings = DecoderSettings()
     diffusion: DiffusionSettings = DiffusionSettings()
@@ -288,7 +300,7 @@ class ModelSettings(Source):
             raise ValueError("url must hold no credentials; name the key's environment variable in api_key_env")
         if self.decoder.gpus:
             raise ValueError("a remote model takes no GPU, so leave out decoder.gpus")
-        if unused := [key for key in self.changed if key not in _REMOTE_KEYS]:
+        if unused := [key for key in self.changed if key not in _REMOTE_KEYS and not key.startswith("layout.")]:
             raise ValueError(f"a remote model has no use for {', '.join(unused)}")
         return self
 

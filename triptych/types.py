@@ -327,6 +327,8 @@ class ChatOptions:
     """
 
     max_tokens: int | None = None
+    # `max_tokens` is lowered to what the context leaves, and is not refused.
+    clips_to_context: bool = False
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None

@@ -26,6 +26,7 @@ from triptych.jobs.items import Item, read_item
 from triptych.jobs.job import Job
 from triptych.jobs.work import BoundStep, ProbedStep, Work, run_step
 from triptych.media.pages.source import PageSource
+from triptych.runtime.devices.cores import stage_threads
 
 WORK = "_triptych_work"
 _PAGES_PER_TABLE = 256
@@ -164,8 +165,8 @@ class ModelActor(_StepActor):
 
     def _load(self) -> dict[str, BoundStep]:
         self._backend.load_group(self._group, self._gpu_memory)
-        if self._job.ends_in_media and self._group == self._job.kind.groups[-1]:
-            self._backend.load_processor()
+        if self._job.calls_media(self._group):
+            self._backend.load_processor(stage_threads())
         return {
             stage: partial(self._watched, ProbedStep(partial(self._job.steps[stage], self._context)))
             for stage in self._group.stages

@@ -16,9 +16,9 @@ class RayDataBackend(LocalBackend):
         self._kind = kind
         self._limits = limits
 
-    def load_processor(self) -> None:
+    def load_processor(self, threads: int = 1) -> None:
         processor = self._kind.load_processor(self._limits, PageSource(self._limits, processes=1))
-        self.stages = {**self.stages, MEDIA: MediaStage(processor, MediaThreads(1))}
+        self.stages = {**self.stages, MEDIA: MediaStage(processor, MediaThreads(threads))}
 
     def load_group(self, group: StageGroup, gpu_memory: float) -> None:
         # The actors of further ranks live only as long as something refers to them.

@@ -1,7 +1,7 @@
 """Chooses a job's model, from a config file and a command's options."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -11,6 +11,7 @@ from graphs.serve_file import read_serve_file
 from triptych.chat.job import CaptionJob
 from triptych.documents import office
 from triptych.documents.job import ParseJob
+from triptych.documents.kind import DocumentParser
 from triptych.documents.no_model import NoModel
 from triptych.documents.types import Mode
 from triptych.errors import JobError, LoadError
@@ -88,8 +89,14 @@ def parse_job(config: str | Path | None, name: str | None, max_tokens: int | Non
         graph = read_config(config).model_copy(update={"models": {}})
         return ConfiguredJob(ParseJob(NoModel(), graph.limits, None, None, mode), graph)
     configured = configure(partial(ParseJob, max_tokens=max_tokens, mode=mode), config, name, "parse")
-    _check_reads_images(configured.job.kind, name)
-    return configured
+    kind = configured.job.kind
+    _check_reads_images(kind, name)
+    if not (isinstance(kind, DocumentParser) and kind.dialect and kind.model.has_encoder):
+        return configured
+    # Such a parser's answers decide what it encodes next, and a job's rows cannot flow back to the encoder.
+    settings = kind.model.settings.model_copy(update={"placement": "together"})
+    job = replace(configured.job, kind=resolve_model(kind.model.name, settings))
+    return ConfiguredJob(job, configured.config.model_copy(update={"models": {kind.model.name: settings}}))
 
 
 def without_model_for(items: Collection[Item], configured: ConfiguredJob) -> ConfiguredJob:
@@ -131,6 +138,15 @@ def annotation_model(
             return job.kind, job.adapter
     wanted = "a chat model that reads images" if needs_vision else "a chat model"
     raise JobError(f"annotations need {wanted}, which {' or '.join(names)} is not. Choose one with --annotation-model")
+
+
+def configured_settings(config: GraphConfig, name: str | None, default_name: str) -> ModelSettings | None:
+    """The settings of the model that `configure` would choose, if it is in the config. Nothing is looked up."""
+    if not name and len(config.models) == 1:
+        return next(iter(config.models.values()))
+    name = name or default_name
+    name = config.aliases.get(name, name)
+    return next((model for key, model in config.models.items() if name == key or name in model.adapters), None)
 
 
 def _default_model(config: GraphConfig, default_name: str) -> str:

@@ -58,7 +58,8 @@ def run_stages(rows: Dataset, configured: ConfiguredJob, block_rows: int) -> Dat
     rows = rows.repartition(target_num_rows_per_block=block_rows)
     rows = rows.map_batches(MediaActor, fn_constructor_args=[job], compute=pool, **_ACTOR_OPTIONS)
 
-    specs = [spec for spec in topology.deployments if spec.model]
+    # A parser that captions has no use for its `layout` stage.
+    specs = [spec for spec in topology.deployments if spec.model and spec.stages[-1] in job.steps]
     for spec in specs:
         group = topology.group(spec)
         if isinstance(group.settings, ParallelSettings) and group.settings.span_nodes:

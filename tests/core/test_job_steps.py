@@ -14,7 +14,7 @@ from triptych.chat.job import CaptionJob
 from triptych.documents.job import ParseJob
 from triptych.errors import BadRequest
 from triptych.graph.client import LocalBackend, StageClient
-from triptych.graph.kind import Hardware, TaskContext
+from triptych.graph.kind import Hardware, StageGroup, TaskContext
 from triptych.graph.media_stage import MEDIA, MediaStage, MediaThreads
 from triptych.jobs.items import Item
 from triptych.jobs.work import Work, run_step
@@ -50,7 +50,9 @@ async def run(job, stages, source, data, **fields):
     work = Work(source, Item(source), fields)
     sent = []
     for stage, step in {MEDIA: partial(job.preprocess, data=data), **job.steps}.items():
-        names = (stage, MEDIA) if stage == "decoder" and job.ends_in_media else (stage,)
+        if stage not in stages:
+            continue
+        names = (stage, MEDIA) if job.calls_media(StageGroup((stage,), None)) else (stage,)
         sent.append(pickle.dumps(await run_step(stage, work, partial(step, context(job, stages, *names)))))
         work = pickle.loads(sent[-1])
     return work.fields, sent

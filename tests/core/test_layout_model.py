@@ -50,7 +50,7 @@ async def test_a_batch_of_pages_gets_transformers_detections_for_each_alone(fold
     all_waiting.set()
     results = await detecting
     assert (stage.stats()["pages"], stage.stats()["batches"], stage.stats()["queued"]) == (3, 1, 0)
-    for page, ours in zip(PAGES, results, strict=True):
+    for page, (ours, _) in zip(PAGES, results, strict=True):
         theirs = by_transformers(folder, page)
         assert len(set(theirs["order_seq"].tolist())) > 2
         assert [NAMES.index(each.name) for each in ours] == theirs["labels"].tolist()
@@ -64,7 +64,7 @@ async def test_a_page_that_fails_fails_alone_and_a_broken_model_blames_no_page(f
     detect = network.detect
     network.detect = lambda pixels, sizes: 1 / 0 if PAGES[1].size in sizes else detect(pixels, sizes)
     results = await asyncio.gather(*(stage.detect(saved(page)) for page in PAGES), return_exceptions=True)
-    assert [type(result) for result in results] == [list, BadRequest, list]
+    assert [type(result) for result in results] == [tuple, BadRequest, tuple]
     stage.check_health()
     network.detect = lambda *_: 1 / 0
     with pytest.raises(Interrupted):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from contextlib import aclosing
+from dataclasses import replace
 
 import httpx
 import jsonschema
@@ -146,7 +147,7 @@ async def test_schemas_reasoning_and_calls(context):
 async def test_special_tokens_can_be_kept(context):
     prompt = RemotePrompt([], messages=(Message("user", ("hi",)),))
     options = ChatOptions(2, logit_bias={TOKEN("<global-img>"): 100}, thinking=False)
-    chunks = context.client.backend.stages["decoder"].generate(prompt, [], options, keep_special_tokens=True)
+    chunks = context.client.backend.stages["decoder"].generate(prompt, [], replace(options, skip_special_tokens=False))
     assert "".join([chunk.delta.content async for chunk in chunks]) == "<global-img>" * 2
 
 

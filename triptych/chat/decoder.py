@@ -37,7 +37,7 @@ class Decoder:
         answers = {}
         for choice, delivered in resume_tokens.items():
             choice_sampling = replace(sampling, seed=sampling.seed + choice)
-            answers[choice] = self._answer(choice, prompt, embeddings, choice_sampling, options.stop, delivered)
+            answers[choice] = self._answer(choice, prompt, embeddings, choice_sampling, options, delivered)
         async with aclosing(_interleaved(answers) if options.n > 1 else answers[0]) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -54,14 +54,16 @@ class Decoder:
         prompt: Prompt,
         embeddings: Sequence[Embeddings],
         sampling: SamplingParams,
-        stops: tuple[str, ...],
+        options: ChatOptions,
         delivered: list[list[int]],
     ) -> AsyncGenerator[TextChunk, None]:
         """One answer. `delivered` has the tokens of each chunk that an interrupted attempt had already sent."""
         sampling = replace(sampling, resume_tokens=tuple(chain(*delivered)))
         completion_tokens = len(sampling.resume_tokens)
-        hidden_tokens = self._hidden_tokens(prompt) | sampling.stop_token_ids
-        detokenizer = Detokenizer(self._vocabulary.backend, stops, hidden_tokens)
+        hidden_tokens = sampling.stop_token_ids
+        if options.skip_special_tokens:
+            hidden_tokens |= self._hidden_tokens(prompt)
+        detokenizer = Detokenizer(self._vocabulary.backend, options.stop, hidden_tokens)
         parser = AnswerParser(prompt.form)
         # The same chunks are replayed, so that the detokenizer and the parser hold back just what they did before.
         for tokens in delivered:
@@ -119,8 +121,10 @@ class Decoder:
         do_sample = self._defaults.get("do_sample") or any(
             value is not None for value in (options.temperature, options.top_p, options.top_k)
         )
+        room = max(self.engine.context - prompt_tokens, 1)
+        max_tokens = options.max_tokens or room
         return SamplingParams(
-            max_tokens=options.max_tokens or max(self.engine.context - prompt_tokens, 1),
+            max_tokens=min(max_tokens, room) if options.clips_to_context else max_tokens,
             temperature=with_default("temperature", 1.0) if do_sample else 0.0,
             top_p=with_default("top_p", 1.0),
             top_k=min(max(with_default("top_k", 0), 0), vocab_size),

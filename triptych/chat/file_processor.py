@@ -12,7 +12,7 @@ from triptych.media.pages.source import PageSource
 from triptych.media.recording import Recording
 from triptych.models.model import Model
 from triptych.settings import Limits
-from triptych.text.dialect import DEFAULT_DPI, Dialect
+from triptych.text.dialect import DEFAULT_DPI, BaseDialect
 from triptych.types import ChatOptions, ClipRef, Detail, Document, MediaInfo, MediaSource, Message, PageRef, Prompt
 
 Prepared = tuple[MediaInfo, list[np.ndarray]]
@@ -21,7 +21,7 @@ Prepared = tuple[MediaInfo, list[np.ndarray]]
 class FileProcessor(ABC):
     """Its methods are thread-safe. A document parser has a `dialect`."""
 
-    def __init__(self, model: Model, limits: Limits, pages: PageSource, dialect: Dialect | None = None) -> None:
+    def __init__(self, model: Model, limits: Limits, pages: PageSource, dialect: BaseDialect | None = None) -> None:
         self._model = model
         self._limits = limits
         self.pages = pages

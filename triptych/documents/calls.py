@@ -12,7 +12,7 @@ from triptych.documents.types import PageOptions, PagePlan, ParserOutput, Readin
 from triptych.documents.whole.bookmarks import ReadBookmarks
 from triptych.graph.calls import Call, Ref
 from triptych.graph.media_stage import MEDIA, MediaStage, load_document_bytes
-from triptych.text.dialect import DEFAULT_DPI, Dialect
+from triptych.text.dialect import DEFAULT_DPI, BaseDialect
 from triptych.text.page import Page
 from triptych.types import Document, Embeddings, MediaInfo, PageRef
 
@@ -28,7 +28,7 @@ class PageProcessor(Protocol):
     def pages(self) -> "PageSource": ...
 
     @property
-    def dialect(self) -> Dialect | None: ...
+    def dialect(self) -> BaseDialect | None: ...
 
 
 PageMedia: TypeAlias = MediaStage[PageProcessor]
@@ -75,6 +75,8 @@ class PlanPage(Call[PageMedia, Page | PagePlan]):
     stage = MEDIA
     page: PageRef
     options: PageOptions
+    # The `layout` stage will see the plan, so a page with any block is not finished.
+    has_layout: bool = False
 
     async def run(self, media: PageMedia) -> Page | PagePlan:
         from triptych.documents.layer.call import ReadTextLayer
@@ -87,13 +89,14 @@ class PlanPage(Call[PageMedia, Page | PagePlan]):
                 return replace(finished, is_whole=True)
             plan = None
             if self.options.mode != "model":
-                plan = processor.pages.call_pdf(page.document, ReadTextLayer(page.index, _dpi(processor)))
+                plan = processor.pages.call_pdf(page.document, ReadTextLayer(page.index, page_dpi(processor)))
             bookmarks = processor.pages.call_pdf(page.document, ReadBookmarks(page.index)) or ()
             plan = replace(plan or PagePlan(is_scan=True), bookmarks=bookmarks)
             if self.options.mode != "text":
-                return plan if plan.is_scan or plan.crops else _finish(processor, page, plan, (), self.options)
+                goes_on = plan.is_scan or plan.crops or (self.has_layout and plan.blocks)
+                return plan if goes_on else _finish(processor, page, plan, (), self.options)
             # Only a scan's pixels tell whether it is blank.
-            readings = (Reading(processor.pages.inspect(page, _dpi(processor))[1]),) if plan.is_scan else ()
+            readings = (Reading(processor.pages.inspect(page, page_dpi(processor))[1]),) if plan.is_scan else ()
             return _finish(processor, page, plan, readings, self.options)
 
         return await media.threads.decode(work, queue="images")
@@ -109,7 +112,7 @@ class RenderPage(Call[PageMedia, bytes]):
     async def run(self, media: PageMedia) -> bytes:
         processor = media.processor
         page = replace(self.page, document=await load_document_bytes(self.page.document))
-        return await media.threads.run(lambda: as_jpeg(processor.pages.render(page, _dpi(processor))[0]), "images")
+        return await media.threads.run(lambda: as_jpeg(processor.pages.render(page, page_dpi(processor))[0]), "images")
 
 
 @dataclass(frozen=True)
@@ -152,7 +155,7 @@ class LayOutPage(Call[PageMedia, Page]):
         )
 
 
-def _dpi(processor: PageProcessor) -> int:
+def page_dpi(processor: PageProcessor) -> int:
     return processor.dialect.dpi if processor.dialect else DEFAULT_DPI
 
 
@@ -160,4 +163,4 @@ def _finish(
     processor: PageProcessor, page: PageRef, plan: PagePlan, readings: tuple[Reading, ...], options: PageOptions
 ) -> Page:
     result = lay_out(page.index, plan, readings, processor.dialect, options.mode)
-    return with_images(result, cache(lambda: processor.pages.render(page, _dpi(processor))[0]), options)
+    return with_images(result, cache(lambda: processor.pages.render(page, page_dpi(processor))[0]), options)

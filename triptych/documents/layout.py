@@ -11,7 +11,7 @@ from triptych.documents.confidence import with_scores
 from triptych.documents.layer.geometry import Rect, clusters, union, unrotate
 from triptych.documents.reconcile import reconcile
 from triptych.documents.types import Mode, PageOptions, PagePlan, Reading
-from triptych.text.dialect import Dialect
+from triptych.text.dialect import BaseDialect, Dialect
 from triptych.text.markdown import escape
 from triptych.text.page import UNKNOWN, Block, Page, Status
 from triptych.types import Box, PageInfo
@@ -21,7 +21,7 @@ _WHOLE_PAGE = (0.0, 0.0, 1.0, 1.0)
 _SLACK = 0.012
 
 
-def lay_out(index: int, plan: PagePlan, readings: Sequence[Reading], dialect: Dialect | None, mode: Mode) -> Page:
+def lay_out(index: int, plan: PagePlan, readings: Sequence[Reading], dialect: BaseDialect | None, mode: Mode) -> Page:
     """For a scan, the first reading is the whole page's, and any others are its parts'."""
     page_info = readings[0].page_info if plan.is_scan else plan.page_info
     assert page_info
@@ -37,7 +37,8 @@ def lay_out(index: int, plan: PagePlan, readings: Sequence[Reading], dialect: Di
         by_crop = {reading.page_info.crop: each for reading, (each, _) in zip(readings, found, strict=True)}
         blocks = []
         for position, block in enumerate(plan.blocks):
-            blocks += reconcile(block, by_crop.get(plan.crops[position], [])) if position in plan.crops else [block]
+            merged = reconcile(block, by_crop.get(plan.crops[position], [])) if position in plan.crops else [block]
+            blocks += plan.fallbacks.get(position, merged) if merged == [block] else merged
         blocks = _without_second_readings(blocks)
         pictures = [crop.box for position, crop in plan.crops.items() if plan.blocks[position].label == "picture"]
         unread = pictures if mode == "text" else []
@@ -93,12 +94,13 @@ def pixel_box(box: Box, page_info: PageInfo) -> tuple[int, int, int, int]:
     return left, top, right, bottom
 
 
-def _read_blocks(reading: Reading, dialect: Dialect | None) -> tuple[list[Block], list[Box]]:
+def _read_blocks(reading: Reading, dialect: BaseDialect | None) -> tuple[list[Block], list[Box]]:
     """The blocks that the model wrote, and the places where the image has text that none of them covers."""
     page_info = reading.page_info
     if not reading.output or not dialect:
         return [], []
-    blocks = with_scores(dialect.read(reading.output.text), reading.output.scores)
+    blocks = dialect.read(reading.output.text) if isinstance(dialect, Dialect) else list(reading.blocks)
+    blocks = with_scores(blocks, reading.output.scores)
     text_boxes = [Rect(*box) for box in page_info.text_boxes]
     covers = [Rect(*block.box).padded(_SLACK, _SLACK) for block in blocks]
     missed = [box for box in text_boxes if not any(cover.holds_centre(box) for cover in covers)]
@@ -109,8 +111,9 @@ def _read_blocks(reading: Reading, dialect: Dialect | None) -> tuple[list[Block]
         # A parser may write a block again, or invent one on the blank paper around a crop. A crop has no margins.
         crop = Rect(*page_info.crop.box)
         inside = [block for block in blocks if Rect(*block.box).clipped(crop).area]
-        firsts = {(block.box, block.all_text): block for block in inside}.values()
-        blocks = [replace(block, box=Rect(*block.box).clipped(crop)) for block in firsts]
+        if isinstance(dialect, Dialect):
+            inside = list({(block.box, block.all_text): block for block in inside}.values())
+        blocks = [replace(block, box=Rect(*block.box).clipped(crop)) for block in inside]
         blocks = [replace(block, label="text") if block.label in ("header", "footer") else block for block in blocks]
     return blocks, [_on_page(box, page_info) for box in unread]
 

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable
 
-from triptych.text.dialect import Dialect
+from triptych.text.dialect import BaseDialect
 
 # No real page has more identical table rows than this.
 _MAX_EQUAL_ROWS = 120
@@ -17,12 +17,12 @@ _MAX_NUMBERS_IN_A_STEP = 6
 _COUNTING_TOKENS = 8192
 
 
-def loop_start(tokens: list[int], decode: Callable[[list[int]], str], dialect: Dialect) -> int | None:
+def loop_start(tokens: list[int], decode: Callable[[list[int]], str], dialect: BaseDialect) -> int | None:
     """If the output ends in a loop, returns how many tokens to keep, which is up to the end of the first repeat."""
     return _repeating(tokens, decode, dialect) or _counting(tokens, decode, dialect)
 
 
-def _repeating(tokens: list[int], decode: Callable[[list[int]], str], dialect: Dialect) -> int | None:
+def _repeating(tokens: list[int], decode: Callable[[list[int]], str], dialect: BaseDialect) -> int | None:
     # With one character for each token, `str.rfind` can search the tokens.
     text = "".join(map(chr, tokens))
     # Look for an earlier copy of the last few tokens. A short probe may find a short period inside a longer one.
@@ -48,7 +48,7 @@ def _repeating(tokens: list[int], decode: Callable[[list[int]], str], dialect: D
     return None
 
 
-def _counting(tokens: list[int], decode: Callable[[list[int]], str], dialect: Dialect) -> int | None:
+def _counting(tokens: list[int], decode: Callable[[list[int]], str], dialect: BaseDialect) -> int | None:
     """Finds a loop that repeats but for numbers which rise or fall evenly, such as "1, 2, 3"."""
     if len(tokens) < 2 * _MAX_COUNT:
         return None

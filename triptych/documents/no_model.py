@@ -7,7 +7,7 @@ from triptych.graph.kind import Hardware, LoadedStages, ModelKind, StageGroup, T
 from triptych.models.model import Model
 from triptych.runtime.checkpoints.source import Checkpoint
 from triptych.settings import Limits, ModelSettings
-from triptych.text.dialect import Dialect
+from triptych.text.dialect import BaseDialect
 
 if TYPE_CHECKING:
     from triptych.media.pages.source import PageSource
@@ -18,7 +18,7 @@ _NAME = "text-layer"
 @dataclass(frozen=True)
 class _PagesOnly:
     pages: "PageSource"
-    dialect: Dialect | None = None
+    dialect: BaseDialect | None = None
 
 
 class NoModel(ModelKind):

@@ -10,8 +10,10 @@ from typing import Any, ClassVar
 from triptych.chat.media import DecodedMedia, all_at_once, decode_media, encode_media, share_document
 from triptych.documents import office
 from triptych.documents.calls import CheckParser, LayOutPage, MakeSearchablePdf, OpenDocument, PlanPage, ReadPage
+from triptych.documents.layout_model.guide import can_be_guided, guided
 from triptych.documents.searchable import scanned_text
 from triptych.documents.types import PageOptions, PagePlan, ParserOutput, Reading
+from triptych.documents.views import find_detections, render_view
 from triptych.errors import BadRequest, TriptychError, invalid
 from triptych.graph.calls import Ref
 from triptych.graph.kind import TaskContext
@@ -29,7 +31,7 @@ _PLAUSIBLE = 0.7
 
 
 @dataclass(frozen=True)
-class _Run:
+class Run:
     """One request. Its pages queue for the model one at a time, so a short document never waits behind a long one."""
 
     options: PageOptions
@@ -48,8 +50,9 @@ class ParseTask:
 
     refusal: ClassVar[str] = "does not parse pages"
 
-    def __init__(self, context: TaskContext, max_rendered: int, max_in_flight: int) -> None:
+    def __init__(self, context: TaskContext, max_rendered: int, max_in_flight: int, has_layout: bool = False) -> None:
         self._context = context
+        self._has_layout = has_layout
         self._client = context.client
         self._rendered = asyncio.Semaphore(max_rendered)
         self._in_flight = asyncio.Semaphore(max_in_flight)
@@ -83,7 +86,7 @@ class ParseTask:
         self, document: Document, pages: Sequence[int], options: PageOptions, timing: Timing
     ) -> AsyncGenerator[Page, None]:
         """Closing the generator stops the work. A fault in one page fails only that page."""
-        run = _Run(options, timing, asyncio.Semaphore(self._max_planning))
+        run = Run(options, timing, asyncio.Semaphore(self._max_planning))
         started: asyncio.Queue[asyncio.Task[Page]] = asyncio.Queue()
         unsent = asyncio.Semaphore(self._max_unsent)
 
@@ -106,7 +109,18 @@ class ParseTask:
     async def plan(self, page: PageRef, options: PageOptions) -> Page | PagePlan:
         """A page that needs no model is finished by this one step."""
         async with self._context.input_slot:
-            return await self._client.call(PlanPage(page, options))
+            return await self._client.call(PlanPage(page, options, self._has_layout))
+
+    async def render_for_layout(self, page: PageRef, plan: PagePlan) -> Ref[bytes] | None:
+        """The page's image, if the `layout` stage is to correct its plan."""
+        if not self._has_layout or not can_be_guided(plan):
+            return None
+        return (await render_view(self._context, page))[1]
+
+    async def guide(self, plan: PagePlan, png: Ref[bytes]) -> PagePlan:
+        assert plan.page_info
+        detections, size = await find_detections(self._context, png, plan.page_info.rotation)
+        return await asyncio.to_thread(guided, plan, detections, size)
 
     async def render(self, view: PageRef, options: PageOptions) -> DecodedMedia:
         """The result's `info.page` says whether it is blank or has parts, and which rotations may set it upright."""
@@ -129,13 +143,19 @@ class ParseTask:
         async with self._context.input_slot:
             return await self._client.call(MakeSearchablePdf(document, texts))
 
-    async def _parse(self, page: PageRef, run: _Run) -> Page:
+    async def _parse(self, page: PageRef, run: Run) -> Page:
         try:
             async with run.planning:
                 with run.timing.stage("media"):
                     plan = await self.plan(page, run.options)
-            if isinstance(plan, Page):
-                return plan
+                    if isinstance(plan, Page):
+                        return plan
+                    png = await self.render_for_layout(page, plan)
+                if png:
+                    with run.timing.stage("layout"):
+                        plan = await self.guide(plan, png)
+                    # The image is not held while the model reads.
+                    del png
             readings = await self._read_views(views(page, plan), run)
             with run.timing.stage("media"):
                 return await self.lay_out(page, plan, readings, run.options)
@@ -147,7 +167,7 @@ class ParseTask:
             logger.exception("A page failed")
             return Page(page.index, "failed", error="The server failed on this page; see its log.")
 
-    async def _read_views(self, pending: Sequence[PageRef], run: _Run) -> list[Reading]:
+    async def _read_views(self, pending: Sequence[PageRef], run: Run) -> list[Reading]:
         """A page that turns out to have parts is followed by their readings."""
         readings = await all_at_once([self._read_view(view, run) for view in pending])
         parts = [
@@ -157,7 +177,7 @@ class ParseTask:
         ]
         return readings + await self._read_views(parts, run) if parts else readings
 
-    async def _read_view(self, view: PageRef, run: _Run) -> Reading:
+    async def _read_view(self, view: PageRef, run: Run) -> Reading:
         options = run.options
 
         async def read_rotation(attempt: int) -> Reading:

@@ -34,7 +34,8 @@ class PagePlan:
     """What the text layer gives of a page, and what is left for the model.
 
     `crops` has, by a block's index, what the model should read for that block. It reads a scan whole. In `model` mode
-    every page counts as one, and has no `page_info` until it is rendered.
+    every page counts as one, and has no `page_info` until it is rendered. Where the layout model has made one block of
+    several, `fallbacks` has those, which come back if the model's reading is not taken.
     """
 
     page_info: PageInfo | None = None
@@ -42,6 +43,7 @@ class PagePlan:
     crops: Mapping[int, Crop] = field(default_factory=dict)
     is_scan: bool = False
     links: tuple[str, ...] = ()
+    fallbacks: Mapping[int, tuple[Block, ...]] = field(default_factory=dict)
     bookmarks: tuple[Bookmark, ...] = ()
 
 
@@ -67,3 +69,5 @@ class Reading:
 
     page_info: PageInfo
     output: ParserOutput | None = None
+    # A `ChatDialect` has read its output already. The boxes are on the image that the model saw.
+    blocks: tuple[Block, ...] = ()

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from triptych.graph.kind import ModelKind, TaskContext
+from triptych.graph.kind import ModelKind, StageGroup, TaskContext
 from triptych.jobs.names import with_suffix
 from triptych.jobs.work import Work
 from triptych.settings import Limits
@@ -53,8 +53,6 @@ class Job(ABC):
     takes_prompts: ClassVar[bool] = False
     # Each input is a document, and becomes a row for each page. `columns` must then have `page` and `pages`.
     has_pages: ClassVar[bool] = False
-    # The last step calls the `media` stage too, so its actor also loads the processor.
-    ends_in_media: ClassVar[bool] = False
     # For each of `settings` that an earlier release did not store, the value that it ran with.
     former_settings: ClassVar[Mapping[str, Any]] = {}
 
@@ -73,6 +71,10 @@ class Job(ABC):
     @abstractmethod
     def steps(self) -> Mapping[str, Step]:
         """A step for each of the model's stages, by the stage's name. The last one returns `work.finished(...)`."""
+
+    def calls_media(self, group: StageGroup) -> bool:
+        """Whether this group's steps call the `media` stage too. Its actor then also loads the processor."""
+        return False
 
     @property
     def mostly_media(self) -> bool:

@@ -16,16 +16,11 @@ class RemoteDecoder:
         self.engine = RemoteEngine(model.name, model.settings)
 
     async def generate(
-        self, prompt: Prompt, files: Sequence[Embeddings], options: ChatOptions, keep_special_tokens: bool = False
+        self, prompt: Prompt, files: Sequence[Embeddings], options: ChatOptions
     ) -> AsyncGenerator[TextChunk, None]:
-        """As `Decoder.generate`, but the chunks have no token ids.
-
-        A parser's markup may be special tokens. `keep_special_tokens` asks for them in the way of vLLM and SGLang.
-        """
+        """As `Decoder.generate`, but the chunks have no token ids."""
         assert isinstance(prompt, RemotePrompt)
         body = await asyncio.to_thread(request_body, prompt.messages, files, options)
-        if keep_special_tokens:
-            body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         async with aclosing(self.engine.generate(body, options.background)) as chunks:
             async for chunk in chunks:
                 yield chunk

@@ -39,6 +39,8 @@ class ChatDialect(BaseDialect):
     name: str
     # It takes the place of the checkpoint's, unless the config has one.
     chat_template: str | None = None
+    # Why no page can be parsed, if its vendor's prompt is missing. The model still chats.
+    fault: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

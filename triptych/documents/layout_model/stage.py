@@ -12,7 +12,10 @@ from torch import Tensor
 from triptych.documents.layout_model.network import LayoutNetwork
 from triptych.documents.layout_model.regions import Detection
 from triptych.errors import BadRequest, Interrupted
-from triptych.runtime.devices.device import Device
+from triptych.graph.kind import Hardware, LoadedStages
+from triptych.models.model import Model
+from triptych.runtime.checkpoints.source import Checkpoint
+from triptych.runtime.devices.device import Device, claim, loading_threads
 from triptych.runtime.health import Failure, Health
 from triptych.timing import Stopwatch
 
@@ -42,14 +45,14 @@ class LayoutStage:
     def warm_up(self) -> None:
         self._thread.submit(self._probe).result()
 
-    async def detect(self, png: bytes) -> list[Detection]:
-        """Cancelling drops a page that has not started."""
+    async def detect(self, png: bytes, rotation: int = 0) -> tuple[list[Detection], tuple[int, int]]:
+        """The detections on the rotated page, and its size. Cancelling drops a page that has not started."""
         self._queued += 1
         try:
-            page = await asyncio.to_thread(self._preprocess, png)
+            page = await asyncio.to_thread(self._preprocess, png, rotation)
             self._waiting.put(page)
             self._thread.submit(self._run_next_batch)
-            return await asyncio.wrap_future(page.result)
+            return await asyncio.wrap_future(page.result), page.size
         finally:
             self._queued -= 1
 
@@ -59,8 +62,8 @@ class LayoutStage:
     def stats(self) -> dict[str, int]:
         return {"queued": self._queued, **self._busy.stats(self._queued, self._counts["pages"]), **self._counts}
 
-    def _preprocess(self, png: bytes) -> _Page:
-        image = Image.open(io.BytesIO(png))
+    def _preprocess(self, png: bytes, rotation: int) -> _Page:
+        image = Image.open(io.BytesIO(png)).rotate(90 * rotation, expand=True)
         return _Page(self._network.preprocess(image), image.size)
 
     def _run_next_batch(self) -> None:
@@ -99,3 +102,14 @@ class LayoutStage:
         blank = Image.new("RGB", (64, 64), "white")
         with self._device.compute_lock():
             self._network.detect([self._network.preprocess(blank)], [blank.size])
+
+
+def load_layout(checkpoint: Checkpoint, model: Model, hardware: Hardware) -> LoadedStages:
+    # The model's own dtype does not apply. In bfloat16, a box's edges are exact only to about half a line.
+    dtype = model.settings.stage("layout").dtype or "auto"
+    device = claim("layout", "float32" if dtype == "auto" else dtype, hardware.gpu_memory, hardware.lock_folder)
+    folder = checkpoint.folder(weights=not model.has_random_weights)
+    with loading_threads():
+        stage = LayoutStage(LayoutNetwork(folder, device, model.has_random_weights), device)
+    stage.warm_up()
+    return LoadedStages({"layout": stage}, device.runtime_info)

@@ -45,6 +45,8 @@ def request_body(messages: Sequence[Message], files: Sequence[Embeddings], optio
         body["stop"] = list(options.stop)
     if options.ignore_eos:
         body["ignore_eos"] = True
+    if not options.skip_special_tokens:
+        body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
     if options.n > 1:
         body["n"] = options.n
     if options.logprobs is not None:
