@@ -26,6 +26,7 @@ CLUSTER = ROOT / "cluster"
 ARCHITECTURES = {
     "Kwai-Keye/Keye-VL-8B-Preview": "KeyeForConditionalGeneration",
     "nvidia/Nemotron-3.5-Parse": "RadioMBartPrefixForCausalLM",
+    "opendatalab/MinerU2.5-Pro-2605-1.2B": "Qwen2VLForConditionalGeneration",
     "tencent/HunyuanImage-3.0-Instruct": "HunyuanImage3ForCausalMM",
 }
 

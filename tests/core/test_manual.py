@@ -45,6 +45,7 @@ def test_each_command_has_its_options_and_each_target_exists():
 KEY_SECTIONS = {
     "GraphConfig": ["configuration#"],
     "ModelSettings": ["configuration#`models`"],
+    "LayoutSettings": ["configuration#`models`"],
     "Source": ["configuration#`models`"],
     "Replicas": ["configuration#Stages"],
     "StageSettings": ["configuration#Stages"],

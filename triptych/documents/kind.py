@@ -54,7 +54,7 @@ class DocumentParser(ChatModel):
         family_spec = kind.model.family_spec
         if not dialect and not family_spec.may_parse:
             raise LoadError("layout is for a document parser, so set dialect or page_prompt too")
-        if dialect and not (kind.model.reads_images and family_spec.supports_chat):
+        if dialect and not (kind.capabilities["vision"] and family_spec.supports_chat):
             raise LoadError(f"the dialect {dialect.name} needs a model that chats about images")
         kind.dialect = dialect
         kind.layout_checkpoint = resolve_layout(settings.layout) if settings.layout else None
