@@ -267,7 +267,9 @@ def write(model_type, folder, config=None):
         config[key] = processor.tokenizer.convert_tokens_to_ids(token)
     config["architectures"] = [modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type]]
     with torch.device("meta"):
-        size = hf.AutoModelForImageTextToText.from_config(hf.AutoConfig.for_model(**copy.deepcopy(config))).num_parameters()
+        size = hf.AutoModelForImageTextToText.from_config(
+            hf.AutoConfig.for_model(**copy.deepcopy(config))
+        ).num_parameters()
     assert size < 60e6, f"its cut config still has {size} parameters"
     processor.save_pretrained(folder)
     torch.manual_seed(0)

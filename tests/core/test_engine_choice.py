@@ -6,7 +6,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from triptych.models.generic.support import GENERIC_IMAGES
 
 from tests import tiny
 from triptych.chat import kind
@@ -15,6 +14,7 @@ from triptych.engines.vllm.whole_family import WHOLE_TEXT, WHOLE_VISION
 from triptych.errors import LoadError
 from triptych.kinds import resolve_model
 from triptych.models import family_choice
+from triptych.models.generic.support import GENERIC_IMAGES
 from triptych.models.registry import FamilySpec
 from triptych.settings import ModelSettings
 

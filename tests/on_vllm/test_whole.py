@@ -155,7 +155,11 @@ def test_a_checkpoints_code_runs_only_under_trust_remote_code(checkpoints, tmp_p
         f"from transformers import LlamaConfig\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n"
         "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
     )
-    changes = {"architectures": ["MistralForCausalLM"], "model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig"}}
+    changes = {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "own",
+        "auto_map": {"AutoConfig": "own.OwnConfig"},
+    }
     tiny.edit_json(folder / "config.json", **changes)
     with pytest.raises(LoadError, match="trust_remote_code: true"):
         tiny.family(folder)
