@@ -97,7 +97,7 @@ class StateManager:
         self._hash_by_slot[slot] = block_hash
         if request.state and index > request.prompt_length:
             # An answer keeps only its latest snapshot, or it would push out all the others.
-            previous = self._slot_by_hash.get(request.state.answer_snapshot)
+            previous = self._slot_by_hash.get(request.state.answer_snapshot, 0)
             if previous in self._evictable:
                 self._evict(previous)
             request.state.answer_snapshot = block_hash

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ async def expand(renderer: Any, prompt: Prompt, pixels: Sequence[Embeddings]) ->
         "multi_modal_uuids": {"image": [span.key for span in prompt.media]},
     }
     (inputs,) = await renderer.render_cmpl_async([request])
-    return ExpandedPrompt(**vars(prompt) | {"token_ids": list(inputs["prompt_token_ids"]), "inputs": inputs})
+    expanded = replace(prompt, token_ids=list(inputs["prompt_token_ids"]))
+    return ExpandedPrompt(**vars(expanded), inputs=inputs)
 
 
 async def engine_input(renderer: Any, prompt: Prompt, embeddings: Sequence[Embeddings], dtype: torch.dtype) -> Any:

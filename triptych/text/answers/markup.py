@@ -74,7 +74,7 @@ def reasoning_tags(template: ChatTemplate) -> tuple[str, str] | None:
 
 def visible_tokens(output_format: OutputFormat) -> list[str]:
     """The tokens that an answer's parser must see, even if they are special."""
-    tokens = []
+    tokens: list[str] = []
     if output_format.reasoning != "never":
         tokens += map(leading_tag, output_format.reasoning_tags)
     if output_format.calls:
