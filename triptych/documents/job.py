@@ -158,7 +158,7 @@ class ParseJob(Job):
             return await task.read(media_info, embeddings, self._options) if embeddings else Reading(media_info.page)
 
         if isinstance(task, ChatParseTask):
-            options = replace(self._options, background=context.model.is_remote)
+            options = replace(self._options, background=context.model.settings.is_remote)
             steps = [task.read_images(images, options, Timing()) for images in row.renders]
         else:
             steps = [read_upright(partial(read_rotation, rotations)) for rotations in row.renders]

@@ -77,7 +77,7 @@ class Transcribe(Call["Decoder", ParserOutput]):
     async def run(self, decoder: "Decoder") -> ParserOutput:
         """If every attempt fails, the one that read the most is kept."""
         embeddings = [await ref.get() for ref in self.embeddings]
-        outputs = []
+        outputs: list[ParserOutput] = []
         for options in self.attempts:
             output = await transcribe(decoder, self.prompt, embeddings, options, self.syntax)
             if output.end == "ok" or (output.end == "truncated" and not self.retries_truncated):

@@ -62,7 +62,7 @@ class ChatParseTask(ParseTask):
         attempts: Sequence[int] = range(len(rotations))
         if isinstance(self._dialect, PageDialect) and self._dialect.rotation_correction:
             attempts = [0]
-        elif self._context.model.is_remote:
+        elif self._context.model.settings.is_remote:
             # Not every server gives the log probabilities that choose a rotation. No page is turned over on a guess.
             attempts = [rotations.index(0) if rotations[0] == 2 and 0 in rotations else 0]
         return [
@@ -85,7 +85,7 @@ class ChatParseTask(ParseTask):
         if page_info.blank or page_info.parts:
             return Reading(page_info)
         # The model's confidence decides a doubtful rotation, and whether a picture's text is kept.
-        if len(images) > 1 or (page_info.crop and not self._context.model.is_remote):
+        if len(images) > 1 or (page_info.crop and not self._context.model.settings.is_remote):
             options = replace(options, with_confidence=True)
 
         async def read(attempt: int) -> Reading:
@@ -184,7 +184,7 @@ class ChatParseTask(ParseTask):
                     return await self._client.call(call)
 
     def _attempt(self, vendors: ChatOptions, seed: int, options: PageOptions) -> ChatOptions:
-        is_remote = self._context.model.is_remote
+        is_remote = self._context.model.settings.is_remote
         return replace(
             vendors,
             max_tokens=options.max_tokens or vendors.max_tokens,

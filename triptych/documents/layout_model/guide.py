@@ -13,7 +13,7 @@ from triptych.documents.layer.geometry import Rect, union, unrotate
 from triptych.documents.layout_model.regions import Detection, Region, select_for_paddle
 from triptych.documents.types import PagePlan
 from triptych.text.page import Block, Cell
-from triptych.types import Crop
+from triptych.types import Crop, CropKind
 
 # The layer's own layout is usually right, so only a likely detection overrules it.
 _MIN_SCORE = 0.5
@@ -52,7 +52,7 @@ def guided(plan: PagePlan, detections: Sequence[Detection], size: tuple[int, int
         if is_plain and label in ("table", "formula"):
             box = union(Rect(*block.box) for block in members)
             crop_box = box.padded(_CROP_MARGIN, _CROP_MARGIN).clipped(Rect(0, 0, 1, 1))
-            kind = "formula" if label == "formula" else "text"
+            kind: CropKind = "formula" if label == "formula" else "text"
             crops[len(blocks)] = Crop(crop_box, kind, plan.page_info.scale, plan.page_info.rotation)
             fallbacks[len(blocks)] = members
             blocks.append(_as_table(members, box) if label == "table" else _as_formula(members, box))

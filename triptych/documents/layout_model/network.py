@@ -1,9 +1,11 @@
 """PP-DocLayoutV3, run by transformers."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, PPDocLayoutV3ForObjectDetection, PPDocLayoutV3ImageProcessor
 
@@ -20,19 +22,14 @@ _NAMES = list(CLASSES)
 class LayoutNetwork:
     def __init__(self, folder: Path, device: Device, has_random_weights: bool = False) -> None:
         self._device = device
-        self._processor = PPDocLayoutV3ImageProcessor.from_pretrained(folder)
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if config.num_labels != len(CLASSES):
-            raise LoadError(f"the layout model has {config.num_labels} classes, and PP-DocLayoutV3 has {len(CLASSES)}")
-        if has_random_weights:
-            model = PPDocLayoutV3ForObjectDetection(config)
-        else:
-            model, report = PPDocLayoutV3ForObjectDetection.from_pretrained(
-                folder, use_safetensors=True, output_loading_info=True
-            )
-            # Only training reads the denoising embedding.
-            if missing := sorted(name for name in report["missing_keys"] if "denoising" not in name):
-                raise LoadError(f"the layout model lacks {len(missing)} tensors, such as {missing[0]}")
+        try:
+            self._processor = PPDocLayoutV3ImageProcessor.from_pretrained(folder)
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            if config.num_labels != len(CLASSES):
+                raise LoadError(f"the layout model has {config.num_labels} classes, and must have {len(CLASSES)}")
+            model = PPDocLayoutV3ForObjectDetection(config) if has_random_weights else _with_weights(folder)
+        except (OSError, SafetensorError) as error:
+            raise LoadError(f"cannot read the layout model in {folder}: {error}") from error
         self._model = model.to(device.torch, device.dtype).eval()
 
     def preprocess(self, page: Image.Image) -> Tensor:
@@ -45,6 +42,18 @@ class LayoutNetwork:
         output = self._model(pixel_values=torch.stack(pixels).to(self._device.torch, self._device.dtype))
         tensors = (tensor.float().cpu() for tensor in (output.logits, output.pred_boxes, output.order_logits))
         return [_detections(*page) for page in zip(*tensors, sizes, strict=True)]
+
+
+def _with_weights(folder: Path) -> PPDocLayoutV3ForObjectDetection:
+    # transformers' annotation leaves the report out.
+    loaded: Any = PPDocLayoutV3ForObjectDetection.from_pretrained(
+        folder, use_safetensors=True, output_loading_info=True
+    )
+    model, report = loaded
+    # Only training reads the denoising embedding.
+    if missing := sorted(name for name in report["missing_keys"] if "denoising" not in name):
+        raise LoadError(f"the layout model lacks {len(missing)} tensors, such as {missing[0]}")
+    return model
 
 
 def _detections(logits: Tensor, boxes: Tensor, order_logits: Tensor, size: tuple[int, int]) -> list[Detection]:
