@@ -1,12 +1,14 @@
-"""Scores heading levels and tables across pages on generated documents: python -m benchmarks.whole_documents DIR
+"""Scores heading levels, split tables and chunks on generated documents: python -m benchmarks.whole_documents DIR
 
 It needs `chromium` and `soffice` on the PATH. Tune on the default seeds, and report those of --held-out.
 """
 
 import re
 import tempfile
+import unicodedata
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pypdfium2
@@ -16,12 +18,15 @@ from benchmarks.corpus.long_documents import LongDocument, describe, render
 from triptych.documents.layer.call import ReadTextLayer
 from triptych.documents.layout import lay_out
 from triptych.documents.whole.bookmarks import ReadBookmarks
+from triptych.documents.whole.chunks import chunks
 from triptych.documents.whole.document import WholeDocument
 from triptych.media.pages.pdfium import Pdf
 from triptych.text.page import Page
 
 DEV_SEEDS = range(20)
-HELD_OUT_SEEDS = range(1000, 1040)
+HELD_OUT_SEEDS = range(2000, 2040)
+_DPI = 144
+_CHUNK_TOKENS = 256
 _KEY = re.compile(r"K\d\d-\d\d\d")
 
 
@@ -29,7 +34,7 @@ def read_pages(data: bytes) -> list[Page]:
     """From the text layer alone, in this process."""
     pdf = Pdf(data, None)
     plans = [
-        replace(ReadTextLayer(index, 144).run(pdf), bookmarks=ReadBookmarks(index).run(pdf))
+        replace(ReadTextLayer(index, _DPI).run(pdf), bookmarks=ReadBookmarks(index).run(pdf))
         for index in range(pdf.count())
     ]
     # A page that the model would read whole keeps its layer, as in `text` mode.
@@ -73,6 +78,44 @@ def score(truth: LongDocument, data: bytes, pages: list[Page]) -> tuple[Counter[
     return counts, mistakes
 
 
+def score_chunks(data: bytes, pages: list[Page]) -> tuple[Counter[str], list[str]]:
+    """PDFium says which text stands in a chunk's boxes. Its spaces and hyphens are ignored."""
+    document = WholeDocument(pages)
+    counts: Counter[str] = Counter()
+    mistakes = []
+    lines = []
+    with pypdfium2.PdfDocument(data) as pdf:
+        layers = [(page.get_textpage(), page.get_height()) for page in pdf]
+        for chunk in chunks(document.elements(), _CHUNK_TOKENS):
+            inside = ""
+            for box in chunk["boxes"]:
+                index, *corners = box.values()
+                left, top, right, bottom = (each * 72 / _DPI for each in corners)
+                layer, height = layers[index]
+                inside += layer.get_text_bounded(left, height - bottom, right, height - top)
+            letters = "".join(_words(inside))
+            missing = [word for word in _words(chunk["text"]) if word not in letters]
+            counts["chunks"] += 1
+            counts["chunks whose boxes hold their words"] += not missing
+            counts["chunks over their budget"] += chunk["tokens"] > _CHUNK_TOKENS
+            if missing:
+                mistakes.append(f"the boxes of a chunk on page {chunk['pages'][0]} lack {missing}")
+            lines += chunk["text"].splitlines()
+    whole = document.write()[0].splitlines()
+    counts["documents that their chunks cover once"] += _body_words(lines) == _body_words(whole)
+    return counts, mistakes
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", re.sub(r"</?\w+[^<>]*>", " ", text)))
+
+
+def _body_words(lines: list[str]) -> list[str]:
+    """Tables' headers are left out, since chunks repeat them."""
+    pairs = pairwise([*lines, ""])
+    return _words(" ".join(line for line, below in pairs if "<th" not in line and not below.startswith("| ---")))
+
+
 def main(folder: Path, held_out: bool = False) -> None:
     """The folder keeps the PDFs for the next run."""
     documents = [describe(seed) for seed in (HELD_OUT_SEEDS if held_out else DEV_SEEDS)]
@@ -83,11 +126,14 @@ def main(folder: Path, held_out: bool = False) -> None:
     totals = Counter({"merged tables": 0})
     for truth in documents:
         data = (folder / f"{truth.name}.pdf").read_bytes()
-        counts, mistakes = score(truth, data, read_pages(data))
+        pages = read_pages(data)
+        counts, mistakes = score(truth, data, pages)
+        chunk_counts, chunk_mistakes = score_chunks(data, pages)
         totals.update(counts)
+        totals.update(chunk_counts)
         source = "bookmarks" if truth.has_bookmarks else "tags" if truth.is_tagged else "neither"
         totals.update({f"{key}, with {source}": counts[key] for key in ("headings", "right headings")})
-        for mistake in () if held_out else mistakes:
+        for mistake in chunk_mistakes if held_out else mistakes + chunk_mistakes:
             print(f"{truth.name}: {mistake}")
     for name, count in sorted(totals.items()):
         print(f"{name}: {count}")

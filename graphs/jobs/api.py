@@ -6,7 +6,7 @@ import io
 import secrets
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -88,7 +88,8 @@ def parse(
     with ThreadPoolExecutor(1) as thread:
         thread.submit(asyncio.run, LocalAnnotator(config, exports, limits).check()).result()
     if searchable_pdf:
-        configured = replace(configured, job=ParseKeepingFile(**vars(configured.job)))
+        arguments = {each.name: getattr(configured.job, each.name) for each in fields(ParseKeepingFile) if each.init}
+        configured = replace(configured, job=ParseKeepingFile(**arguments))
     pages = _run(dataset.map_batches(_add_document_ids, **TASK_OPTIONS), configured, column, names)
     num_gpus = 0
     if exports.annotates and ray.cluster_resources().get("GPU"):

@@ -92,7 +92,12 @@ async def test_a_document_longer_than_the_context_is_read_in_parts_and_its_value
 
 @pytest.mark.parametrize(
     ("chat", "message"),
-    [(None, "the graph has none"), (Chat(str, context=50), "no room"), (Chat(str, ending="length"), "cut off")],
+    [
+        (None, "the graph has none"),
+        (Chat(str, context=50), "no room"),
+        (Chat(str, ending="length"), "cut off"),
+        (Chat(lambda _: "Here it is: {}"), "not JSON"),
+    ],
 )
 async def test_an_annotation_that_cannot_be_made_is_refused_with_its_cause(chat, message):
     with pytest.raises(BadRequest, match=message):

@@ -99,6 +99,14 @@ def test_an_empty_row_ends_a_table_only_before_a_new_header():
     assert page.blocks[1].cells[-1].row == 2
 
 
+def test_lines_above_a_sheets_header_are_not_its_header():
+    rows = [["Arrivals"], ["Exported in May"], ["Port", "Ships", "Crew"], ["Oslo", 4, 9], [], ["Bergen", 7, 3]]
+    table = "| Port | Ships | Crew |\n| --- | --- | --- |\n| Oslo | 4 | 9 |\n| Bergen | 7 | 3 |"
+    assert markdown(saved(workbook(A=rows))) == f"## A\n\nArrivals\n\nExported in May\n\n{table}"
+    (page,) = read(saved(workbook(A=[["Port"], ["Oslo", 4, 9]])))
+    assert [block.label for block in page.blocks] == ["heading", "table"]
+
+
 @pytest.mark.parametrize(
     "value, number_format, shown",
     [
@@ -161,6 +169,7 @@ def test_what_the_user_typed_stays_text():
     cells = render(markdown(saved(workbook(Sheet=[["Head"], *([text] for text in typed)]))))
     assert [text for text in typed if f"<td>{html.escape(text)}</td>".replace("\n", "<br>") not in cells] == []
     assert markdown(b'<html><a href="javascript:alert(1)">Go</a> from $a to b$') == r"Go from \$a to b\$"
+    assert markdown(b"[Go](javascript:alert(1)) [on](file:///a.txt)", "a.md") == "Go on"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

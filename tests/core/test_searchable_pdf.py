@@ -191,7 +191,6 @@ def test_only_what_the_model_read_is_kept_and_as_plain_text():
     )
     kept = scanned_text(Page(4, "ok", PageInfo(10, 10, 72, rotation=1), blocks))
     assert kept == ScannedText(4, 1, ((BOX, "Bold link 2 * 3 x2 CO2"), (BOX, "2. Second")))
-    assert ScannedText.from_json(kept.to_json()) == kept
 
 
 def test_an_office_file_is_refused():

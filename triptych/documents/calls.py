@@ -86,7 +86,7 @@ class PlanPage(Call[PageMedia, Page | PagePlan]):
 
         def work() -> Page | PagePlan:
             if finished := office.read_page(processor.pages, page, self.options.with_images):
-                return replace(finished, is_whole=True)
+                return finished
             plan = None
             if self.options.mode != "model":
                 plan = processor.pages.call_pdf(page.document, ReadTextLayer(page.index, page_dpi(processor)))

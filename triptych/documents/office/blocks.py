@@ -3,7 +3,7 @@
 import base64
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
@@ -40,8 +40,11 @@ _CHECKBOXES = {"checkbox_selected": "☒ ", "checkbox_unselected": "☐ "}
 
 
 class BlockReader:
-    def __init__(self, document: DoclingDocument, limits: Limits) -> None:
+    """`captions` are the texts of paragraphs that are captions, although docling does not label them so."""
+
+    def __init__(self, document: DoclingDocument, limits: Limits, captions: Iterable[str] = ()) -> None:
         self._document = document
+        self._captions = set(map(_without_spaces, captions))
         self._max_pixels = limits.max_pixels
 
     def read(self, node: NodeItem) -> list[Part]:
@@ -97,8 +100,11 @@ class BlockReader:
         filled_spans = [span for span in spans if span.text.strip()]
         if not filled_spans:
             return
+        label = _LABELS.get(runs[0].label.value, "text")
+        if label == "text" and _without_spaces("".join(span.text for span in spans)) in self._captions:
+            label = "caption"
         # These are bold or italic by their style, which is no emphasis.
-        if node.label in ("title", "section_header") or runs[0].label == "caption":
+        if node.label in ("title", "section_header") or label == "caption":
             spans = [replace(span, emphasis=span.emphasis.rstrip("*")) for span in spans]
         text = to_markdown(spans)
         if isinstance(node, CodeItem):
@@ -116,7 +122,7 @@ class BlockReader:
         elif isinstance(node, ListItem):
             part = _list_item(node, spans, depth)
         else:
-            part = Part.of(_LABELS.get(runs[0].label.value, "text"), text)
+            part = Part.of(label, text)
         located = node if isinstance(node, TextItem) and node.prov else runs[0]
         yield replace(part, place=_place(located), links=_links(spans))
 
@@ -188,6 +194,10 @@ class BlockReader:
 
 def _spans(runs: list[TextItem]) -> list[Span]:
     return [span for run in runs for span in (Span(_CHECKBOXES.get(run.label.value, "")), *read_spans(run))]
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
 
 
 def _links(spans: list[Span]) -> tuple[str, ...]:

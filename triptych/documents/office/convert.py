@@ -1,6 +1,5 @@
 """Converts an Office or web file to pages. This runs in a child process, which limits its time and memory."""
 
-import codecs
 import io
 
 from docling.exceptions import DocumentLoadError
@@ -18,7 +17,6 @@ from triptych.settings import Limits
 from triptych.text.page import Page
 
 _ARCHIVE_READERS = {"docx": read_docx, "pptx": read_pptx, "xlsx": read_xlsx}
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def convert(data: bytes, file_type: FileType, limits: Limits) -> list[Page]:
@@ -48,15 +46,13 @@ def convert(data: bytes, file_type: FileType, limits: Limits) -> list[Page]:
 
 
 def _text(data: bytes, charset: str | None) -> str:
-    if data.startswith(_BYTE_ORDER_MARKS):
-        charset = None
     try:
         text = decode_text(io.BytesIO(data), charset)
     except DocumentLoadError:
-        text = None
-    if text is None or "\0" in text:
         expected = charset or "UTF-8, Windows-1252, or UTF-16 with a byte order mark"
-        raise BadRequest(f"the file is not text in {expected}. Save it as UTF-8.", "invalid_document")
+        raise BadRequest(f"the file is not text in {expected}. Save it as UTF-8.", "invalid_document") from None
+    if "\0" in text:
+        raise BadRequest("the file has NUL characters, so it is not plain text. Save it as UTF-8.", "invalid_document")
     return text
 
 

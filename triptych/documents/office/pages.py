@@ -76,4 +76,5 @@ def _page(index: int, parts: Sequence[Part], boxes: Sequence[Box], page_info: Pa
             blocks.append(replace(part.block, box=box))
     links = dict.fromkeys(link for part in parts for link in part.links)
     page_info = replace(page_info, blank=not parts)
-    return Page(index, "ok" if parts else "blank", page_info, tuple(blocks), unread=tuple(unread), links=tuple(links))
+    page = Page(index, "ok" if parts else "blank", page_info, tuple(blocks), is_whole=True)
+    return replace(page, unread=tuple(unread), links=tuple(links))

@@ -51,7 +51,22 @@ def read_xlsx(data: bytes, limits: Limits) -> list[Page]:
 
 def _page(index: int, name: str, parts: list[Part]) -> Page:
     heading = Part.of("heading", to_markdown([Span(name)]), mark="##")
+    parts = [each for part in parts for each in _with_titles_apart(part)]
     return flowing_page(index, [heading, *_joined_across_empty_rows(parts)] if parts else [])
+
+
+def _with_titles_apart(part: Part) -> list[Part]:
+    """Rows that have only a first value, right above a full row of words, are titles and not the table's header."""
+    cells = part.block.cells
+    start = next((cell.row for cell in cells if cell.column and cell.text), 0)
+    titles = [cell for cell in cells if cell.row < start]
+    header = [cell.text for cell in cells if cell.row == start]
+    is_header = len(header) > 2 and all(text and not _NUMBER.fullmatch(text) for text in header)
+    if not titles or not is_header or any(cell.row + cell.rows > start for cell in titles):
+        return [part]
+    rest = tuple(replace(cell, row=cell.row - start) for cell in cells if cell.row >= start)
+    texts = [Part.of("text", to_markdown([Span(cell.text)])) for cell in titles if cell.text]
+    return [*texts, replace(part, block=replace(part.block, cells=rest))]
 
 
 def _joined_across_empty_rows(parts: list[Part]) -> list[Part]:
@@ -95,7 +110,8 @@ def _scan_sheets(data: bytes) -> bool:
             with archive.open(name) as sheet:
                 end = b""
                 while chunk := sheet.read(_CHUNK_BYTES):
-                    cells += len(_CELL_END.findall(chunk))
+                    # A tag may lie across two chunks.
+                    cells += len(_CELL_END.findall(end + chunk)) - len(_CELL_END.findall(end))
                     check_cell_count(cells)
                     is_uncalculated |= bool(_FORMULA_WITHOUT_VALUE.search(end + chunk))
                     end = chunk[-32:]

@@ -22,7 +22,7 @@ _INVISIBLE = str.maketrans({"\xa0": " ", "\xad": None, "\u200b": None, "\ufeff":
 
 
 def declared_charset(data: bytes) -> str | None:
-    """The one in the page's <meta>. It is None for those that are read anyway, since editors often leave them stale."""
+    """The one in the page's <meta>. It is None for those that `decode_text` reads without being told."""
     charset = EncodingDetector.find_declared_encoding(data, is_html=True)
     return None if charset in ("utf-8", "utf-16", "iso-8859-1", "windows-1252", "us-ascii") else charset
 
@@ -41,6 +41,9 @@ def read_html(text: str, limits: Limits) -> list[Page]:
     # The byte order mark overrules any <meta> that names the file's former encoding.
     backend = open_backend(HTMLDocumentBackend, options, text.encode("utf-8-sig"), "html")
     _mark_formulas(backend.soup)
+    # docling numbers a list's items only if the list says where it starts.
+    for numbered in backend.soup("ol", start=False):
+        numbered["start"] = "1"
     parts = []
     # A browser shows <title> only on the tab, so it counts as the page's header.
     if (title := backend.soup.title) and (name := to_markdown([Span(title.extract().get_text())])):
@@ -52,6 +55,8 @@ def read_html(text: str, limits: Limits) -> list[Page]:
 def read_markdown(text: str, limits: Limits) -> list[Page]:
     """docling's own back end for Markdown knows neither formulas nor footnotes."""
     parser = MarkdownIt("commonmark", {"maxNesting": 100}).enable(["table", "strikethrough"])
+    # A link that it rejects would stay as Markdown in the text. Unsafe targets are dropped later, as in HTML.
+    parser.validateLink = lambda url: True  # type: ignore[method-assign]
     parser.use(front_matter_plugin)
     parser.use(footnote_plugin, inline=False)
     parser.use(dollarmath_plugin, allow_labels=False, allow_space=False, allow_digits=False)

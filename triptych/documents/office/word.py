@@ -1,6 +1,7 @@
 """A DOCX file as one page."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 from docling.backend.msword_backend import MsWordDocumentBackend
@@ -25,22 +26,37 @@ def read_docx(data: bytes, limits: Limits) -> list[Page]:
     _inherit_outline_levels(backend.docx_obj)
     _number_notes(backend.docx_obj)
     document = backend.convert()
-    return [flowing_page(0, BlockReader(document, limits).read(document.body))]
+    return [flowing_page(0, BlockReader(document, limits, _captions(backend.docx_obj)).read(document.body))]
+
+
+def _lineage(style: Any) -> Iterator[Any]:
+    """The style, and then those that it is based on. In a damaged file they may form a circle."""
+    for _ in range(_MAX_BASE_STYLES):
+        if style is None:
+            return
+        yield style
+        style = style.base_style
+
+
+def _captions(docx: Any) -> Iterator[str]:
+    """The style's name is `caption` in every language. LibreOffice's Figure and Table styles are based on it."""
+    styles = docx.styles.element.xpath("w:style[@w:type='paragraph']")
+    ids = {
+        style.styleId for style in styles if any(str(base.name_val).lower() == "caption" for base in _lineage(style))
+    }
+    for paragraph in docx.element.body.iter(qn("w:p")):
+        if paragraph.style in ids:
+            yield "".join(text.text or "" for text in paragraph.iter(qn("w:t")))
 
 
 def _inherit_outline_levels(docx: Any) -> None:
     """A style that is based on a heading's has that heading's level. docling looks only at the style's own."""
     for style in docx.styles.element.xpath("w:style[@w:type='paragraph']"):
-        base = style
-        # A damaged file's styles may be based on each other in a circle.
-        for _ in range(_MAX_BASE_STYLES):
-            if base is None:
-                break
+        for base in _lineage(style):
             if levels := base.xpath("w:pPr/w:outlineLvl"):
                 if base is not style:
                     style.get_or_add_pPr().append(copy.copy(levels[0]))
                 break
-            base = base.base_style
 
 
 def _number_notes(docx: Any) -> None:

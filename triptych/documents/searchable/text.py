@@ -1,8 +1,7 @@
 """What the model read on a page, as plain text in boxes. It is all that a searchable PDF needs of a parsed page."""
 
-import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import groupby
 
 from markdown_it import MarkdownIt
@@ -11,7 +10,6 @@ from triptych.text.markdown import MATH
 from triptych.text.page import UNKNOWN, Block, Page
 from triptych.types import Box
 
-_FORMAT_VERSION = 1
 _INLINE = MarkdownIt("commonmark").enable("strikethrough")
 
 
@@ -22,17 +20,6 @@ class ScannedText:
     index: int
     rotation: int
     regions: tuple[tuple[Box, str], ...]
-
-    def to_json(self) -> str:
-        return json.dumps({"version": _FORMAT_VERSION} | asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> "ScannedText":
-        fields = json.loads(text)
-        if fields["version"] != _FORMAT_VERSION:
-            raise ValueError(f"a page's text has format {fields['version']}, which this version cannot read")
-        regions = tuple((tuple(box), words) for box, words in fields["regions"])
-        return cls(fields["index"], fields["rotation"], regions)
 
 
 def scanned_text(page: Page) -> ScannedText:

@@ -30,6 +30,7 @@ _MIN_WINDOW = 128
 _TOO_LONG = "context_length_exceeded"
 # Not every remote server gives that code.
 _TOO_LONG_MESSAGE = re.compile(r"(?i)context (length|size|window)|too long|max_(completion_)?tokens|max_model_len")
+_NOT_JSON = "the chat model's answer is not JSON. A remote model's server must support `response_format`."
 
 
 class Annotator:
@@ -89,6 +90,8 @@ class Annotator:
             if not is_whole:
                 message = f"the answer was cut off at {max_tokens:,} tokens. Ask for less, or choose fewer pages."
                 raise BadRequest(message, "annotation_too_long")
+            if not _is_json(answer):
+                raise BadRequest(_NOT_JSON, "annotation_not_json")
             del waiting[:count]
             if not waiting:
                 return answer, await asyncio.to_thread(cite, json.loads(answer), document.elements())
@@ -110,6 +113,8 @@ class Annotator:
             return _no_annotation(error.message)
         if schema is not None and not is_whole:
             return _no_annotation(f"the answer was cut off at {max_tokens:,} tokens.")
+        if schema is not None and not _is_json(text):
+            return _no_annotation(_NOT_JSON)
         return {"image_annotation": text}
 
     async def _ask(self, parts: tuple[str | ImageUrl, ...], schema: Schema | None, max_tokens: int) -> tuple[str, bool]:
@@ -129,6 +134,14 @@ class Annotator:
 
     def _options(self, schema: Schema | None, max_tokens: int) -> ChatOptions:
         return ChatOptions(max_tokens, temperature=0.0, seed=0, schema=schema, adapter=self._adapter)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _no_annotation(cause: str) -> dict[str, Any]:
