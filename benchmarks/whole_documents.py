@@ -58,7 +58,8 @@ def score(truth: LongDocument, data: bytes, pages: list[Page]) -> tuple[Counter[
     mistakes = [f"heading {text!r} is not at level {level}" for level, text in missed]
 
     with pypdfium2.PdfDocument(data) as pdf:
-        texts = [page.get_textpage().get_text_range() for page in pdf]
+        # On some pages of tables, PDFium puts a line break after each character.
+        texts = ["".join(page.get_textpage().get_text_range().split()) for page in pdf]
     page_of = {key: index for index, text in enumerate(texts) for key in _KEY.findall(text)}
     tables = [element.block.cells for element in document.elements() if element.label == "table"]
     first_columns = [[cell.text.split(" ")[0] for cell in cells if cell.column == 0] for cells in tables]
