@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import typer
+from huggingface_hub.utils import disable_progress_bars
 
 from graphs.serve_file import read_serve_file
 from triptych.preflight.report import Report, inspect_model, memory_fault
@@ -16,7 +17,8 @@ def check_model(name: str, config_file: Path | None) -> bool:
     adapters = {adapter: key for key, model in config.models.items() for adapter in model.adapters}
     key = (config.aliases | adapters).get(name, name)
     settings = config.models.get(key) or ModelSettings(source=name)
-    report = inspect_model(key, settings)
+    with disable_progress_bars():
+        report = inspect_model(key, settings)
     if fault := memory_fault(report):
         # A config with pools may be meant for other machines.
         if config.pools:

@@ -66,6 +66,19 @@ def serve(
 
 
 @cli.command()
+def check(
+    model: Annotated[str, typer.Argument(help="A name in the config, a hub id or a folder.")],
+    config: ConfigFile = None,
+) -> None:
+    """Say how a model would run, before its weights are downloaded."""
+    from graphs.check import check_model
+
+    with _exit_on(ValueError):
+        can_run = check_model(model, config)
+    raise typer.Exit(0 if can_run else 1)
+
+
+@cli.command()
 def caption(
     inputs: Inputs,
     output: Output,

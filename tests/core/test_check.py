@@ -1,13 +1,16 @@
 """`triptych check`. Its sizes are compared with the tensors that transformers saved."""
 
 import json
+import os
 import shutil
 
 import pytest
 import yaml
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
-from graphs.check import check_model
+from benchmarks.qwen3_5_model import QWEN3_5_27B
+from graphs.cli import cli
 from tests import published_configs as published
 from tests import tiny
 from tests.core.test_hub_outages import hub  # noqa: F401 (a fixture)
@@ -47,7 +50,7 @@ def test_it_names_what_would_not_work(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints["llama"], tmp_path / "base")
     (folder / "chat_template.jinja").unlink()
     assert [gap.split(":")[0] for gap in inspected(folder).gaps] == [
-        "Input of image or video or audio",
+        "Input of image, video or audio",
         "Roles",
         "Tools",
     ]
@@ -61,14 +64,25 @@ def test_one_run_shows_all_the_faults_beside_the_sizes(tmp_path):
     assert report.stages["decoder"].weight_bytes > 10**9
 
 
+def test_qwen3_5_is_sized_from_its_config_alone(tmp_path):
+    """Its loader looks for an MTP head among the weights, and its encoder needs the processor's files."""
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_5_27B))
+    report = inspected(tmp_path, dtype="bfloat16")
+    assert not any("safetensors" in fault for fault in report.faults)
+    assert round(report.stages["decoder"].weight_bytes / 2e9) == 27
+    # Of its 64 layers 16 attend, and so does the MTP layer. Each has keys and values for 4 heads of 256.
+    assert report.kv_token_bytes == 17 * 2 * 4 * 256 * 2
+    assert report.state_bytes > 48 * 48 * 128 * 128 * 4
+
+
 def test_it_downloads_no_weights(hub, tmp_path):  # noqa: F811
     assert not inspected("org/llama").faults
     assert list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors"))
 
 
-def test_the_command_finds_a_model_in_a_config_and_fails_for_what_cannot_run(
-    checkpoints, tmp_path, monkeypatch, capsys
-):
+def test_the_command_finds_a_model_in_a_config_and_fails_for_what_cannot_run(checkpoints, tmp_path, monkeypatch):
+    # The command sets variables for Ray, which must not reach later tests.
+    monkeypatch.setattr(os, "environ", dict(os.environ))
     models = {
         "org/text": {"source": str(checkpoints["llama"]), "engine": "native", "aliases": ["small"]},
         "far": {"source": "theirs", "engine": "remote", "url": "http://127.0.0.1:1", "api_key_env": "NO_SUCH_KEY"},
@@ -77,7 +91,8 @@ def test_the_command_finds_a_model_in_a_config_and_fails_for_what_cannot_run(
     config.write_text(yaml.dump({"applications": [{"import_path": "graphs.app:build", "args": {"models": models}}]}))
 
     def check(name):
-        return check_model(name, config), capsys.readouterr().out
+        result = CliRunner().invoke(cli, ["check", name, "--config", str(config)], catch_exceptions=False)
+        return result.exit_code == 0, result.stdout
 
     can_run, text = check("small")
     assert can_run and "Path           tuned\nEngine         native" in text and "a token" in text

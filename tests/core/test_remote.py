@@ -153,6 +153,7 @@ async def test_the_server_gets_upright_images_and_a_pdfs_pages():
     ("pieces", "error_type", "message", "attempts"),
     [
         (refuses(400, f"too long for {KEY}"), BadRequest, r"too long for \[key\]", 1),
+        ([reply(400, json.dumps({"why": KEY}).replace("-", r"\u002d").encode())], BadRequest, r"\[key\]", 1),
         ([HEAD, b'data: {"error": {"message": "bad schema", "code": 400}}\n\n'], BadRequest, "bad schema", 1),
         ([HEAD, event(finish_reason="content_filter"), END], BadRequest, "content filter", 1),
         (refuses(401, f"{KEY[:12]} is wrong"), Unavailable, r"\(401\): it refused the key", 1),
@@ -286,6 +287,14 @@ async def test_a_job_retries_a_cut_stream_fails_a_refused_row_and_stops_in_an_ou
         with pytest.raises(JobError, match="unavailable"):
             await row()
     assert KEY not in str(job.settings)
+
+
+async def test_the_key_is_sent_even_if_netrc_has_a_login(tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login someone password made-up")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    async with remote(lambda *_: says("a")) as (context, requests):
+        assert await text(context) == "a"
+    assert requests[0].headers.get_all("Authorization") == [f"Bearer {KEY}"]
 
 
 async def test_a_missing_key_fails_the_load():

@@ -28,7 +28,7 @@ from vllm.v1.metrics.loggers import StatLoggerManager
 from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from tests import mrope_cases, tiny
+from tests import mrope_cases, tiny, tiny_qwen3_5
 from tests.pictures import noise
 from tests.pipeline import Pipeline
 from tests.tools import ORDER, tool
@@ -48,7 +48,7 @@ def config_of(family, gpu_memory=0.5, scratch=None):
     )
 
 
-@pytest.mark.parametrize("module", ["internals", "mrope_input", "mrope", "mbart"])
+@pytest.mark.parametrize("module", ["internals", "mrope_input", "mrope", "hybrid", "mbart"])
 def test_every_name_that_we_import_is_still_there(module):
     import_module(f"triptych.engines.vllm.{module}")
 
@@ -145,6 +145,14 @@ async def test_the_mrope_plugin_fits_vllms_layers_and_takes_our_requests(mrope, 
     embedded = model.embed_multimodal(rows=[feature.data["rows"].data for feature in features])
     x = model.embed_input_ids(torch.tensor(prompt.token_ids), embedded, is_multimodal=is_row)
     assert torch.equal(x[is_row], to_tensor(rows)[:, : x.shape[1]])
+
+
+def test_qwen3_5s_plugin_is_a_hybrid_whose_states_keep_the_configs_float32(tmp_path):
+    family = tiny.family(tiny_qwen3_5.write("qwen3_5", tmp_path / "source"), dtype="bfloat16")
+    arguments = engine_arguments(family.processor, 0.5, tmp_path)
+    assert arguments["mamba_ssm_cache_dtype"] == "float32"
+    config = AsyncEngineArgs(**arguments).create_engine_config(engine._AS_A_SERVER).model_config
+    assert config.is_hybrid and config.uses_mrope
 
 
 def test_the_calls_fit_asyncllm():

@@ -10,6 +10,8 @@ from tests import tiny, tiny_mrope
 from tests.pipeline import BEST_DEVICE, EAGER, Pipeline
 from tests.tiny_qwen3_5 import Case
 
+pytestmark = pytest.mark.slow
+
 # vLLM's kernels take only the published width of a recurrent head.
 SIZES = {"hidden_size": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 
@@ -39,5 +41,4 @@ async def test_qwen3_5_on_vllm_chooses_transformers_tokens_up_to_rounding(name, 
     for talk, tokens in zip(talks, answers, strict=True):
         logprobs = reference_logprobs(case, talk, tokens)
         behind_best = logprobs.amax(1) - logprobs[range(len(tokens)), tokens]
-        print(behind_best.mean(), behind_best.max(), (behind_best == 0).sum())
         assert behind_best.mean() < 0.1

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import tempfile
 from copy import copy
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.contract.test_going_on import dying
@@ -61,6 +63,13 @@ def llava(tmp_path_factory):
     config |= {"text_config": text, "vision_config": vision, "image_token_index": tokens.vocab["<image>"]}
     torch.manual_seed(0)
     tiny.write_model(hf.AutoModelForImageTextToText, config, tokens, folder)
+    # The published checkpoint has this level in its names, which transformers 5 leaves out and vLLM needs.
+    stored = load_file(folder / "model.safetensors")
+    published = {
+        re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", k): stored[k] for k in stored
+    }
+    save_file(published, folder / "renamed", {"format": "pt"})
+    (folder / "renamed").replace(folder / "model.safetensors")
     return folder
 
 

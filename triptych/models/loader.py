@@ -56,6 +56,10 @@ class TunedDecoderLoader(DecoderLoader[P]):
     @abstractmethod
     def build(self) -> TunedNetwork: ...
 
+    def build_from_config(self) -> TunedNetwork:
+        """As `build`, but it downloads no weights. A family whose `build` looks at them must override this."""
+        return self.build()
+
     def checkpoint_name(self, name: str) -> str:
         return name if name.startswith("lm_head.") else self.prefix + name
 

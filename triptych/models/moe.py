@@ -61,9 +61,6 @@ class Experts(nn.Module):
             return F.embedding_bag(inverse_order.view(-1, top_k), rows, mode="sum", per_sample_weights=weights)
         return (rows[inverse_order.view(-1, top_k)] * weights[..., None]).sum(1)
 
-    def can_capture(self) -> bool:
-        return True
-
 
 class SoftmaxRouter(nn.Module):
     """Gives each token its likeliest experts. With `renormalize`, their weights sum to 1."""

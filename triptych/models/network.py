@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from triptych.models.moe import Experts
 from triptych.runtime.attention import AttentionSpec
 from triptych.runtime.delta_net import DeltaNetSpec
 from triptych.runtime.rotary import Angles, Rotary
@@ -142,4 +141,4 @@ class TunedNetwork(Network):
         return self.lm_head(hidden[:, : self.config.hidden_size])
 
     def can_capture(self) -> bool:
-        return all(module.can_capture() for module in self.modules() if isinstance(module, Experts))
+        return True

@@ -15,7 +15,7 @@ from triptych.imagegen.hunyuan.family import HunyuanProcessor
 from triptych.models.family import Family
 from triptych.models.generic.model import build_without_weights, media_encoders
 from triptych.models.generic.processor import TransformersProcessor
-from triptych.models.loader import TunedDecoderLoader
+from triptych.models.loader import EncoderLoader, TunedDecoderLoader
 from triptych.models.model import Model
 from triptych.models.network import TunedNetwork
 from triptych.runtime.attention import AttentionSpec
@@ -32,20 +32,23 @@ class Skeleton:
     state_bytes: int = 0
 
 
-def chat_skeleton(family: Family) -> Skeleton:
+def encoder_parameters(loader: EncoderLoader[Any]) -> list[nn.Parameter]:
+    with torch.device("meta"):
+        return list(loader.build().parameters())
+
+
+def decoder_skeleton(family: Family) -> Skeleton:
     """It has no parameters for a model whose layers only vLLM or the checkpoint's own code can build."""
     processor = family.processor
     skeleton = Skeleton()
-    if family.encoder:
-        with torch.device("meta"):
-            skeleton.parameters["encoder"] = list(family.encoder.build().parameters())
     if isinstance(processor, HunyuanProcessor):
         with torch.device("meta"):
             _add_tuned_decoder(skeleton, Backbone(processor.backbone_config, True), is_tied=False)
             skeleton.parameters["vae"] = list(vae.Decoder(processor.raw_config["vae"]).parameters())
     elif isinstance(family.native_decoder, TunedDecoderLoader):
         with torch.device("meta"):
-            _add_tuned_decoder(skeleton, family.native_decoder.build(), processor.config.tie_word_embeddings)
+            network = family.native_decoder.build_from_config()
+        _add_tuned_decoder(skeleton, network, processor.config.tie_word_embeddings)
     elif isinstance(processor, TransformersProcessor):
         encoders = media_encoders(processor.skeleton, "image", "audio")
         in_encoders = {id(parameter) for encoder in encoders for parameter in encoder.parameters()}

@@ -1,6 +1,6 @@
 """How a model would run, what it needs, and what would not work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -16,7 +16,7 @@ from triptych.models.family import Family
 from triptych.models.family_choice import FamilyPath
 from triptych.models.model import Model
 from triptych.preflight.memory import StageMemory, keeps_fp8, stage_memory, uses_gpu
-from triptych.preflight.networks import Skeleton, chat_skeleton, pipeline_skeleton
+from triptych.preflight.networks import Skeleton, decoder_skeleton, encoder_parameters, pipeline_skeleton
 from triptych.runtime.checkpoints.config import is_quantized
 from triptych.runtime.checkpoints.fp8_format import fp8_format
 from triptych.runtime.devices.memory import memory_capacity
@@ -111,7 +111,10 @@ def _inspect_chat(report: Report, kind: ModelKind) -> None:
         on_vllm = not reason
         report.engine = "vllm" if on_vllm else f"native, because {reason}"
     with report.noting_faults():
-        _add_memory(report, model, chat_skeleton(family), on_vllm or bool(model.needs_vllm))
+        if family.encoder:
+            report.stages["encoder"] = stage_memory(model, "encoder", encoder_parameters(family.encoder), on_vllm)
+    with report.noting_faults():
+        _add_memory(report, model, decoder_skeleton(family), on_vllm or bool(model.needs_vllm))
     report.gaps += _modality_gaps(model, report.path)
     report.gaps += _quantization_gaps(model, on_vllm)
     with report.noting_faults():
@@ -149,10 +152,15 @@ def _modality_gaps(model: Model, path: str) -> list[str]:
     gaps = []
     if missing := [modality for modality in ("image", "video", "audio") if modality not in modalities]:
         reader = f"the {path} path" if modalities and path != "tuned" else "it"
-        gaps.append(f"Input of {' or '.join(missing)}: {reader} reads only {' and '.join(('text', *modalities))}.")
+        gaps.append(f"Input of {_listed(missing, 'or')}: {reader} reads only {_listed(['text', *modalities], 'and')}.")
     if modalities and path == "whole":
         gaps.append("An encoder that scales apart, and the media cache: vLLM encodes the images itself.")
     return gaps
+
+
+def _listed(words: Sequence[str], conjunction: str) -> str:
+    *others, last = words
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 def _quantization_gaps(model: Model, on_vllm: bool) -> list[str]:

@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, Self
@@ -25,28 +25,30 @@ class RemoteFault(Exception):
         self.retry_after = 0.0
 
     @classmethod
-    def from_body(cls, body: str, status: int | None = None) -> Self:
+    def from_body(cls, body: str, redact: Callable[[str], str], status: int | None = None) -> Self:
         """`body` is an error's JSON, in OpenAI's shape or one like it, or any other text.
 
         An error within a stream has no status of its own, but vLLM and SGLang give one as its code.
+        `redact` gets each text once it is decoded, because JSON can spell a secret in many ways.
         """
         fields: Any = {}
         with suppress(ValueError):
             fields = json.loads(body)
+            body = json.dumps(fields, ensure_ascii=False)
         if isinstance(fields, dict):
             fields = fields.get("error") or fields
         if not isinstance(fields, dict):
             fields = {"message": fields}
         code = fields.get("code")
         param = fields.get("param")
-        message = " ".join(str(fields.get("message") or fields.get("detail") or body).split())
+        message = " ".join(redact(str(fields.get("message") or fields.get("detail") or body)).split())
         if status is None:
             status = code if isinstance(code, int) else 500
         return cls(
             message[:_MAX_MESSAGE_CHARACTERS] or "no reason was given",
             status,
-            code if isinstance(code, str) else None,
-            param if isinstance(param, str) else None,
+            redact(code) if isinstance(code, str) else None,
+            redact(param) if isinstance(param, str) else None,
         )
 
     @property

@@ -48,8 +48,6 @@ class RemoteServer:
         """Raises `RemoteFault`. Closing the generator closes the connection, which tells the server to stop."""
         data = await asyncio.to_thread(lambda: json.dumps({"model": self._model, **body, **_STREAMING}).encode())
         headers = {"Content-Type": "application/json"}
-        if self._key:
-            headers["Authorization"] = f"Bearer {self._key}"
         reader = ReplyReader(body.get("n", 1))
         saw_done = False
         try:
@@ -78,7 +76,17 @@ class RemoteServer:
     def _session(self) -> aiohttp.ClientSession:
         """It is made on first use, because it needs a running event loop. A line may be twice `read_bufsize` long."""
         connector = aiohttp.TCPConnector(limit=0)
-        return aiohttp.ClientSession(connector=connector, timeout=_TIMEOUT, read_bufsize=MIB, trust_env=True)
+        return aiohttp.ClientSession(
+            connector=connector, timeout=_TIMEOUT, read_bufsize=MIB, trust_env=True, middlewares=(self._authorize,)
+        )
+
+    async def _authorize(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """The key is added last, because aiohttp refuses a request that has one if ~/.netrc has a login too."""
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
+        return await send(request)
 
     async def _check(self, response: aiohttp.ClientResponse) -> None:
         if response.status in (401, 403):
@@ -89,7 +97,7 @@ class RemoteServer:
             body = b""
             while len(body) < _MAX_ERROR_BYTES and (more := await response.content.readany()):
                 body += more
-            fault = RemoteFault.from_body(self._without_key(body.decode(errors="replace")), response.status)
+            fault = RemoteFault.from_body(body.decode(errors="replace"), self._without_key, response.status)
             fault.retry_after = retry_after_seconds(response.headers)
             raise fault
         if response.content_type in ("text/html", "application/json"):
@@ -101,7 +109,7 @@ class RemoteServer:
         except (TypeError, ValueError):
             raise RemoteFault("it sent an event that is no JSON object") from None
         if fields.get("error") or fields.get("object") == "error":
-            raise RemoteFault.from_body(self._without_key(event))
+            raise RemoteFault.from_body(event, self._without_key)
         return fields
 
     def _without_key(self, text: str) -> str:

@@ -58,6 +58,9 @@ def engine_arguments(processor: Processor, gpu_memory: float, scratch: Path) -> 
     if isinstance(processor, MRopeProcessor):
         # Items of one name differ in their positions, so vLLM must not keep one in place of another.
         arguments["mm_processor_cache_gb"] = 0
+        if state_dtype := getattr(processor.text_config, "mamba_ssm_dtype", None):
+            # vLLM reads this key only for its own architectures, and would round our plugin's states to 16 bits.
+            arguments["mamba_ssm_cache_dtype"] = state_dtype
     elif model.has_encoder:
         arguments |= {"language_model_only": True, "enable_prompt_embeds": True}
     elif isinstance(processor, WholeVisionProcessor):

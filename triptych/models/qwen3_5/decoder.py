@@ -88,17 +88,19 @@ class Qwen35(TunedNetwork):
 
 class Qwen35Loader(TunedDecoderLoader[Processor]):
     def build(self) -> Qwen35:
-        layout: Layout | None = "interleaved" if self.processor.model.has_encoder else None
-        return Qwen35(self.processor.text_config, layout, self._wants_mtp())
+        model = self.processor.model
+        if model.has_random_weights:
+            return self.build_from_config()
+        # transformers saves a fine-tune without the MTP head, and leaves the head's keys in its config.
+        return self._build("mtp.fc.weight" in weights.open_tensors(model.download(), model.family_spec.rename))
+
+    def build_from_config(self) -> Qwen35:
+        return self._build(bool(getattr(self.processor.text_config, "mtp_num_hidden_layers", 0)))
 
     def checkpoint_name(self, name: str) -> str:
         return name if name.startswith("mtp.") else super().checkpoint_name(name)
 
-    def _wants_mtp(self) -> bool:
+    def _build(self, has_mtp_head: bool) -> Qwen35:
         model = self.processor.model
-        if "mtp" not in model.settings.decoder.drafters:
-            return False
-        if model.has_random_weights:
-            return bool(getattr(self.processor.text_config, "mtp_num_hidden_layers", 0))
-        # transformers saves a fine-tune without the head, and leaves the head's keys in its config.
-        return "mtp.fc.weight" in weights.open_tensors(model.download(), model.family_spec.rename)
+        layout: Layout | None = "interleaved" if model.has_encoder else None
+        return Qwen35(self.processor.text_config, layout, has_mtp_head and "mtp" in model.settings.decoder.drafters)
