@@ -37,6 +37,8 @@ def write(folder):
         if weight.dim() > 1:
             weight.data.normal_(0, weight[0].numel() ** -0.5)
     model.model.enc_score_head.bias.data.fill_(-2)
+    # A parser reads no picture, so a page of pictures alone would test little.
+    model.model.enc_score_head.bias.data[[label == "picture" for label in CLASSES.values()]] = -20
     model.save_pretrained(folder)
     hf.PPDocLayoutV3ImageProcessor(size={"height": 160, "width": 160}).save_pretrained(folder)
     return folder

@@ -17,6 +17,7 @@ from PIL import Image
 
 from benchmarks.pdfs import pdf, prose, text
 from tests import parser_outputs as outputs
+from tests import tiny_mrope
 from tests.documents import at
 from tests.parsing import parse_pages
 from tests.pictures import saved
@@ -38,6 +39,7 @@ from triptych.settings import DialectName, Limits, ModelSettings
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden/dialects.json").read_text())
 PAGE = saved(outputs.page())
+SMALL_PAGE = saved(outputs.page((300, 400)))
 PROMPT = "A stand-in for the vendor's prompt."
 
 
@@ -158,8 +160,17 @@ async def test_any_chat_model_parses_by_a_prompt_and_gets_only_keys_that_every_s
     assert (body["max_tokens"], body["messages"][0]["content"][1]["text"]) == (99, PROMPT)
 
 
+@pytest.mark.parametrize(("dialect", "expected"), [("lightonocr-2", "First, last."), ("markdown", "last.")])
+async def test_what_a_server_takes_for_reasoning_is_kept_unless_the_model_is_a_chat_model(dialect, expected):
+    answer = [HEAD, event(reasoning_content="First, "), event(content="last."), event(finish_reason="stop"), END]
+    page, _ = await parse(lambda *_: answer, SMALL_PAGE, dialect=dialect)
+    assert page["markdown"] == expected
+
+
 async def test_a_page_without_regions_is_read_whole_and_a_blank_one_is_not_read(layout):
-    page, requests = await parse(lambda *_: "Words.", detections=lambda _: [], dialect="glm-ocr", layout=layout)
+    page, requests = await parse(
+        lambda *_: "Words.", SMALL_PAGE, detections=lambda _: [], dialect="glm-ocr", layout=layout
+    )
     assert (page["markdown"], len(requests)) == ("Words.", 1)
     page, requests = await parse(lambda *_: "Words.", pdf([""]), dialect="mineru")
     assert (page["status"], requests) == ("blank", [])
@@ -167,19 +178,18 @@ async def test_a_page_without_regions_is_read_whole_and_a_blank_one_is_not_read(
 
 async def test_a_table_of_equal_rows_is_no_loop():
     table = "<table>" + "<tr><td>none</td><td>0</td></tr>" * 100 + "</table>"
-    page, requests = await parse(lambda *_: table, dialect="markdown")
+    page, requests = await parse(lambda *_: table, SMALL_PAGE, dialect="markdown")
     assert (page["status"], page["markdown"].count("none"), len(requests)) == ("ok", 100, 1)
 
 
 # Its own rules take the last two rows for one paragraph, and the first line for text.
-LAYERED = pdf(
-    [
-        at(60, 780, "Landings by harbour")
-        + text(prose(0, lines=6), top=700)
-        + text(["Leith 1204", "Oban 877"], top=500)
-        + text(prose(1, lines=6), top=400)
-    ]
-)
+LAYERED_TEXTS = [
+    at(60, 780, "Landings by harbour"),
+    text(prose(0, lines=6), top=700),
+    text(["Leith 1204", "Oban 877"], top=500),
+    text(prose(1, lines=6), top=400),
+]
+LAYERED = pdf([" ".join(LAYERED_TEXTS)])
 
 
 def layered_detections(size):
@@ -266,12 +276,13 @@ async def test_a_long_prompt_comes_from_its_vendors_package_or_is_asked_for(monk
     assert request["parts"][0] == ["user", PROMPT]
 
 
-def test_settings_that_cannot_work_are_refused(checkpoints, layout):
+def test_settings_that_cannot_work_are_refused(checkpoints, layout, tmp_path_factory):
+    checkpoints = checkpoints | {"qwen2_vl": tiny_mrope.write("qwen2_vl", tmp_path_factory.mktemp("qwen2_vl"))}
     for source, settings, message in [
         ("llama", {"dialect": "markdown"}, "needs a model that chats about images"),
-        ("qwen2_vl", {"dialect": "mineru", "page_prompt": "Read."}, "leave out page_prompt"),
+        ("smolvlm", {"dialect": "mineru", "page_prompt": "Read."}, "leave out page_prompt"),
         ("qwen2_vl", {"layout": layout}, "set dialect or page_prompt too"),
-        ("qwen2_vl", {"dialect": "glm-ocr", "layout": str(checkpoints["llama"])}, "must be a PP-DocLayoutV3"),
+        ("smolvlm", {"dialect": "glm-ocr", "layout": str(checkpoints["llama"])}, "must be a PP-DocLayoutV3"),
     ]:
         with pytest.raises(LoadError, match=message):
             resolve_model("tiny", ModelSettings(source=str(checkpoints[source]), **settings))

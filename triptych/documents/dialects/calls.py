@@ -69,6 +69,7 @@ class Transcribe(Call["Decoder", ParserOutput]):
     embeddings: list[Ref[Embeddings]]
     attempts: tuple[ChatOptions, ...]
     retries_truncated: bool
+    may_reason: bool
     syntax: BaseDialect
 
     def in_background(self) -> Self:
@@ -79,7 +80,7 @@ class Transcribe(Call["Decoder", ParserOutput]):
         embeddings = [await ref.get() for ref in self.embeddings]
         outputs: list[ParserOutput] = []
         for options in self.attempts:
-            output = await transcribe(decoder, self.prompt, embeddings, options, self.syntax)
+            output = await transcribe(decoder, self.prompt, embeddings, options, self.syntax, self.may_reason)
             if output.end == "ok" or (output.end == "truncated" and not self.retries_truncated):
                 return replace(output, retries=len(outputs))
             outputs.append(output)

@@ -25,6 +25,8 @@ class Request:
     text_first: bool = False
     # An answer that runs out of tokens is tried again too.
     retries_truncated: bool = False
+    # A chat model's reasoning is left out. A trained parser has none, even if its template opens <think>.
+    may_reason: bool = False
 
     def messages(self, image: bytes) -> list[Message]:
         # The prompt is the vendor's or the operator's, and may hold the model's control tokens.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from triptych.chat.media import all_at_once
+from triptych.chat.media import DecodedMedia, all_at_once
 from triptych.chat.task import ChatTask
 from triptych.documents.dialects.calls import Cut, CutImages, ReadBlocks, Transcribe
 from triptych.documents.dialects.dialect import ChatDialect, PageDialect, RegionDialect, Request
@@ -22,7 +22,7 @@ from triptych.graph.calls import Ref
 from triptych.graph.kind import TaskContext
 from triptych.text.dialect import BaseDialect
 from triptych.timing import Timing
-from triptych.types import Box, ChatOptions, PageInfo, PageRef
+from triptych.types import Box, ChatOptions, Message, PageInfo, PageRef, Prompt
 
 # A page has at least about this many regions, so fewer pages keep the decoders' batches full.
 _REGIONS_PER_PAGE = 4
@@ -172,16 +172,26 @@ class ChatParseTask(ParseTask):
             with self._context.pending.expect(decoder=1):
                 async with self._encoding:
                     with timing.stage("media"):
-                        # The decoder shortens `max_tokens` to what the context leaves, so it is not checked here.
-                        unlimited = replace(attempts[0], max_tokens=None)
-                        prompt, media = await self._chat.preprocess(request.messages(png), unlimited)
+                        prompt, media = await self._preprocess(request.messages(png), attempts[0])
                     with timing.stage("encoder"):
                         embeddings = await self._chat.encode(media)
                     # Without a cache stage, this holds the pixels.
                     del media
                 with timing.stage("decoder"):
-                    call = Transcribe(prompt, embeddings, attempts[first_attempt:], retries_truncated, syntax)
+                    left = attempts[first_attempt:]
+                    call = Transcribe(prompt, embeddings, left, retries_truncated, request.may_reason, syntax)
                     return await self._client.call(call)
+
+    async def _preprocess(self, messages: list[Message], options: ChatOptions) -> tuple[Prompt, list[DecodedMedia]]:
+        # The decoder shortens `max_tokens` to what the context leaves, so it is not checked here.
+        options = replace(options, max_tokens=None)
+        try:
+            return await self._chat.preprocess(messages, options)
+        except BadRequest as error:
+            if error.param != "chat_template_kwargs.enable_thinking":
+                raise
+        # This model always thinks.
+        return await self._chat.preprocess(messages, replace(options, thinking=None))
 
     def _attempt(self, vendors: ChatOptions, seed: int, options: PageOptions) -> ChatOptions:
         is_remote = self._context.model.settings.is_remote

@@ -51,7 +51,12 @@ class _LoopWatcher:
 
 
 async def transcribe(
-    decoder: "Decoder", prompt: Prompt, embeddings: Sequence[Embeddings], options: ChatOptions, syntax: BaseDialect
+    decoder: "Decoder",
+    prompt: Prompt,
+    embeddings: Sequence[Embeddings],
+    options: ChatOptions,
+    syntax: BaseDialect,
+    may_reason: bool,
 ) -> ParserOutput:
     watcher = _LoopWatcher(syntax)
     text = ""
@@ -59,6 +64,8 @@ async def transcribe(
     end: ParserFinishReason = "ok"
     async with aclosing(decoder.generate(prompt, embeddings, options)) as chunks:
         async for chunk in chunks:
+            if not may_reason:
+                text += chunk.delta.reasoning
             text += chunk.delta.content
             logprobs += chunk.logprobs
             if not options.ignore_eos and (kept := watcher.before_loop(text)):

@@ -194,6 +194,7 @@ MARKDOWN = PageDialect(
         "Reply with the Markdown alone.",
         _with_loop_retries(ChatOptions(8192, temperature=0.0, thinking=False)),
         partial(images.shrink_to, longest_side=2048),
+        may_reason=True,
     ),
     read=partial(_any_size, read_page),
 )
