@@ -24,6 +24,7 @@ from tests.pictures import saved
 from tests.pipeline import PAGES, THREADS
 from tests.remote_server import END, HEAD, event, remote_server, says
 from triptych.documents.dialects.choice import dialect_name
+from triptych.documents.dialects.images import enlarge_to
 from triptych.documents.dialects.vendors import DIALECTS
 from triptych.documents.job import ParseJob
 from triptych.documents.layer.geometry import Rect
@@ -174,6 +175,10 @@ async def test_a_page_without_regions_is_read_whole_and_a_blank_one_is_not_read(
     assert (page["markdown"], len(requests)) == ("Words.", 1)
     page, requests = await parse(lambda *_: "Words.", pdf([""]), dialect="mineru")
     assert (page["status"], requests) == ("blank", [])
+
+
+def test_a_thin_strip_is_enlarged_within_a_bound():
+    assert enlarge_to(Image.new("L", (2500, 16)), DIALECTS["chandra"].min_side).size == (50_000, 320)
 
 
 async def test_a_table_of_equal_rows_is_no_loop():

@@ -9,6 +9,8 @@ _BICUBIC = Image.Resampling.BICUBIC
 _LANCZOS = Image.Resampling.LANCZOS
 # The side of the square of pixels that one token covers.
 _GRID = 28
+# Without a bound, a thin strip would be enlarged to gigabytes, only to be shrunk again.
+_MAX_ENLARGED_PIXELS = 16_000_000
 
 
 def unchanged(image: Image.Image) -> Image.Image:
@@ -29,7 +31,7 @@ def shrink_to(image: Image.Image, longest_side: int) -> Image.Image:
 
 
 def enlarge_to(image: Image.Image, shortest_side: int) -> Image.Image:
-    scale = shortest_side / min(image.size)
+    scale = min(shortest_side / min(image.size), math.sqrt(_MAX_ENLARGED_PIXELS / (image.width * image.height)))
     return image.resize((int(image.width * scale), int(image.height * scale)), _LANCZOS) if scale > 1 else image
 
 

@@ -46,7 +46,6 @@ def test_the_route_a_batch_and_a_job_give_the_same_pages(tmp_path):
                 name: client.ocr(data, "near", mode=None, max_tokens=TOKENS).json()["pages"]
                 for name, data in FILES.items()
             }
-            print(pages, client.stage("near-layout"))
             assert pages["scan.png"][0]["tokens"] >= TOKENS
             # The layout stage saw the page that has a text layer too.
             eventually(lambda: client.stage("near-layout")["pages"] >= 2)
