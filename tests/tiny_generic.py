@@ -30,6 +30,7 @@ _SMALL_TILES = {
 }
 _INTERN_TILES = {"images": {"size": {"height": 448, "width": 448}, "max_patches": 2}}
 _ANY_RESOLUTION = {"images": {"size": {"shortest_edge": 336}, "crop_size": {"height": 336, "width": 336}}}
+_LONG_CONTEXT = {"config": {"text_config": {"max_position_embeddings": 8192}}}
 _GLM = {
     "like": "glm4v",
     "config": {"text_config": {"rope_parameters": {"mrope_section": [8, 12, 12], "partial_rotary_factor": 0.5}}},
@@ -40,12 +41,15 @@ _GEMMA4 = {"vision_config": {}, "text_config": {"use_bidirectional_attention": "
 #   defaults    arguments for the default config
 #   config      values to set after the cut
 #   ids         config keys, and the tokens whose ids they hold
-#   like        the architecture whose processor it uses; `images_like`, for the image processor alone
+#   like        the architecture whose processor it uses
 #   images      arguments for the image processor; `processor`, for the processor; `audio`, the feature extractor
-#   spelled     further control tokens
+#   spelled     further control tokens; `tokens`, those that the tokenizer has a name for
+#   image_text  what the chat template writes for an image, if that is more than its token
 CHANGES = {
+    "aria": {"config": {"text_config": {"moe_num_experts": 4}, "vision_config": {"patch_size": 14, "image_size": 490}}},
     "aya_vision": {
         "images": {"size": {"height": 364, "width": 364}, "max_patches": 2},
+        "processor": {"patch_size": 28},
         "ids": {"image_token_index": "<|IMG_PATCH|>"},
         "spelled": ["TILE", "TILE_GLOBAL"],
     },
@@ -57,13 +61,17 @@ CHANGES = {
                 },
                 "logit_scale": 0.5,
             }
-        }
+        },
+        "tokens": {"image_token": "<|IMAGE_PAD|>"},
     },
     "cosmos3_omni": {"like": "qwen3_vl"},
     "deepseek_ocr2": {
         "config": {
             "text_config": {"mlp_layer_types": ["dense", "sparse"], "num_experts_per_tok": 2},
-            "vision_config": {"sam_config": {"downsample_channels": [32, 64]}, "encoder_config": {"vocab_size": 8}},
+            "vision_config": {
+                "sam_config": {"downsample_channels": [32, 64]},
+                "encoder_config": {"vocab_size": 8, "hidden_size": 64},
+            },
         }
     },
     "fast_vlm": {"like": "llava"},
@@ -84,7 +92,7 @@ CHANGES = {
     "glm4v_moe": _GLM,
     "glm_ocr": {"like": "glm46v", "config": {"text_config": {"rope_parameters": {"mrope_section": [16, 24, 24]}}}},
     "glmga": _GLM | {"like": "glm46v"},
-    "got_ocr2": {"ids": {"image_token_index": "<imgpad>"}},
+    "got_ocr2": {"ids": {"image_token_index": "<imgpad>"}, "images": {"size": {"height": 1024, "width": 1024}}},
     "granite4_vision": _ANY_RESOLUTION
     | {
         "config": {"downsample_rate": "1/2", "deepstack_layer_map": [[0, 0]], "spatial_target_layers": [1] * 4},
@@ -92,17 +100,20 @@ CHANGES = {
     },
     "hunyuan_vl": {
         "config": {"text_config": {"head_dim": 128, "rope_parameters": {"mrope_section": [16, 16, 16, 16]}}},
+        "image_text": "<|image_start_token|><|image_token|><|image_end_token|>",
     },
     "idefics3": _SMALL_TILES,
     "internvl": _INTERN_TILES,
     "janus": {"config": {"vision_config": {"projection_dim": TEXT_WIDTH}, "vq_config": {"base_channels": 32}}},
     "lfm2_vl": {"config": {"text_config": {"layer_types": ["conv", "full_attention"]}}},
     "lighton_ocr": {"config": {"vision_config": {"hidden_size": VISION_WIDTH}}},
-    "llava_next": _ANY_RESOLUTION,
-    "llava_next_video": _ANY_RESOLUTION,
+    "llama4": {"images": {"size": {"height": 448, "width": 448}, "max_patches": 2}},
+    "llava_next": _ANY_RESOLUTION | _LONG_CONTEXT,
+    "llava_next_video": _ANY_RESOLUTION | _LONG_CONTEXT,
     "llava_onevision": {"processor": {"num_image_tokens": 729}},
     "llava_onevision1_5": {"images": {"temporal_patch_size": 1}},
     "minimax_m3_vl": {"config": {"merged_hidden_size": 4 * TEXT_WIDTH}, "spelled": ["]<]image[>["]},
+    "mllama": {"config": {"text_config": {"cross_attention_layers": [1]}}},
     "molmo2": {"ids": {"image_patch_id": "<im_patch>"}},
     "muse_glimmer": {"config": {"out_hidden_size": 4 * VISION_WIDTH, "text_config": {"layer_rope_theta": [1e4, 0]}}},
     "ovis2": {
@@ -116,9 +127,20 @@ CHANGES = {
     "qwen2_vl": {"config": {"vision_config": {"hidden_size": TEXT_WIDTH}}},
     "qwen3_vl_moe": {"like": "qwen3_vl"},
     "smolvlm": _SMALL_TILES,
-    "step3p7": {"config": {"text_config": {"sliding_window": WINDOW}}},
+    "step3p7": {
+        "config": {"text_config": {"sliding_window": WINDOW}},
+        "ids": {"image_token_id": "<im_patch>"},
+    },
+    "unlimited_ocr": {"config": {"vision_config": {"sam_config": {"downsample_channels": [32, 64]}}}},
     "vipllava": {"processor": {"vision_feature_select_strategy": "default"}},
 }
+
+
+# We have no tiny checkpoint of these, but their default config is enough to show why they cannot run.
+NEED_NO_PROCESSOR = (
+    "dots3_note", "florence2", "glm5_next", "inkling2", "inkling2_loop", "inkling_mm_model", "kosmos-2", "kosmos-2.5",
+    "mistral_large4", "nemotron_h_omni", "t5gemma2",
+)  # fmt: skip
 
 
 def _merge(config, changes):
@@ -145,7 +167,7 @@ def _cut(config, widths, is_text):
             _cut(value, widths, key in ("text_config", "language_config", "llm_config"))
         elif key == "mlp_layer_types" and value:
             config[key] = [value[0], value[-1]]
-        elif isinstance(value, list) and re.search(r"index|feature_layer|layer_indices|vit_layers", key):
+        elif isinstance(value, list) and re.search(r"index(es)?$|feature_layer|layer_indices|vit_layers", key):
             config[key] = list(range(2))[-len(value) :] if value else value
         elif type(value) is not int:
             continue
@@ -196,13 +218,14 @@ def _tokenizer(processor_class, changes):
 
 def _image_processor(model_type, changes, vision):
     """The defaults of a model and of its processor are often those of different checkpoints, so this aligns them."""
-    classes = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES[changes.get("images_like", model_type)]
+    classes = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES[model_type]
     images = getattr(hf, classes.get("torchvision") or classes["pil"])(**changes.get("images", {}))
     if hasattr(images, "patch_size"):
         if type(images.patch_size) is int and type(vision.get("patch_size")) is int:
             images.patch_size = vision["patch_size"]
     elif "image_size" in vision:
         size = getattr(images, "crop_size", None) or getattr(images, "max_image_size", None) or images.size or {}
+        size = {"height": size} if isinstance(size, int) else size
         if side := size.get("height") or size.get("longest_edge"):
             vision["image_size"] = [side, side] if isinstance(vision["image_size"], list) else side
     return images
@@ -230,9 +253,9 @@ def _processor(model_type, changes, config):
     if vision.get("model_type") == "clip_vision_model":
         arguments["num_additional_image_tokens"] = 1
     processor = processor_class(**parts, **arguments | changes.get("processor", {}))
-    marker = getattr(processor, "image_placeholder_token", None) or getattr(processor, "image_token", "<image>")
+    marker = str(getattr(processor, "image_placeholder_token", None) or getattr(processor, "image_token", "<image>"))
     # Positions and bidirectional spans take two images side by side for one, so a template sets them apart.
-    processor.chat_template = tiny.TEMPLATE.replace("<image>", f"{marker}\n")
+    processor.chat_template = tiny.TEMPLATE.replace("<image>", changes.get("image_text", marker) + "\n")
     return processor
 
 
@@ -253,14 +276,18 @@ def _set_token_ids(config, processor, spare_ids):
             config[key] = known if known is not None else spare_ids.setdefault(name, len(tokens) + len(spare_ids))
 
 
-def write(model_type, folder, config=None):
-    """`config` is a published config.json's content, in place of the default."""
+def write(model_type, folder, config=None, **text_changes):
+    """`config` is a published config.json's content, in place of the default. `text_changes` go in after the cut."""
     changes = CHANGES.get(model_type, {})
     default = hf.AutoConfig.for_model(model_type, **changes.get("defaults", {}))
     config = json.loads(json.dumps(config) if config else default.to_json_string(use_diff=False))
     text_width = config.get("text_config", config).get("hidden_size")
     _cut(config, {text_width: TEXT_WIDTH}, "text_config" not in config)
     _merge(config, changes.get("config", {}))
+    config.get("text_config", config).update(text_changes)
+    for part in (config, *config.values()):
+        if isinstance(part, dict) and "dtype" in part:
+            part["dtype"] = "float32"
     processor = _processor(model_type, changes, config)
     _set_token_ids(config, processor, {})
     for key, token in changes.get("ids", {}).items():
@@ -277,6 +304,11 @@ def write(model_type, folder, config=None):
     return folder
 
 
+def write_default_config(model_type, folder):
+    architecture = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type]
+    hf.AutoConfig.for_model(model_type, architectures=[architecture]).save_pretrained(folder)
+
+
 @lru_cache(1)
 def _reference(source):
     """Of transformers' attentions, only the eager one has soft caps and sinks."""
@@ -290,8 +322,8 @@ def reference_answer(source, turns, count):
     model, processor = _reference(source)
     images = [part for _, parts in turns for part in parts if not isinstance(part, str)]
     text = processor.apply_chat_template(tiny.as_messages(turns), add_generation_prompt=True)
-    options = {"return_mm_token_type_ids": True} if hasattr(model.base_model, "get_rope_index") else {}
-    inputs = processor(text=[text], images=images or None, return_tensors="pt", **options)
+    types = {"return_mm_token_type_ids": True} if hasattr(model.base_model, "get_rope_index") else {}
+    inputs = processor(text=[text], images=images or None, return_tensors="pt", **types)
     out = model.generate(
         **inputs, max_new_tokens=count, do_sample=False, return_dict_in_generate=True, output_logits=True
     )

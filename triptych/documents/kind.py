@@ -52,7 +52,7 @@ class DocumentParser(ChatModel):
             settings = settings.model_copy(update={"layout": LayoutSettings()})
         kind = super().resolve(name, settings, checkpoint)
         family_spec = kind.model.family_spec
-        if not dialect and not family_spec.may_parse:
+        if settings.layout and not dialect and not family_spec.may_parse:
             raise LoadError("layout is for a document parser, so set dialect or page_prompt too")
         if dialect and not (kind.capabilities["vision"] and family_spec.supports_chat):
             raise LoadError(f"the dialect {dialect.name} needs a model that chats about images")

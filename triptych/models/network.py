@@ -1,5 +1,6 @@
 """What the native engine needs from a decoder's network."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -57,6 +58,8 @@ class Network(nn.Module, ABC):
 
     config: Any
     taps: tuple[int, ...] = ()
+    # The longest sequence that it can run, where that is less than the model's context.
+    max_context = sys.maxsize
     # With `has_mtp`, the network has a multi-token prediction head. It takes the hidden states that chose some tokens,
     # and those tokens' ids, and returns the logits for the token after each.
     has_mtp = False

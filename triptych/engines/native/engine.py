@@ -45,6 +45,7 @@ class NativeEngine:
         self.runtime_info = {"engine": "native", **device.runtime_info}
         self._vocabulary = vocabulary
         self._device = device
+        context = min(context, network.max_context)
         self._sizing = choose_sizing(network, device, settings, context)
         self.context = min(context, self._sizing.num_blocks * BLOCK_SIZE)
         self._new_drafters = lambda: _make_drafters(settings, network, vocabulary, device)

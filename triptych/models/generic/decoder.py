@@ -38,6 +38,7 @@ class TransformersDecoder(Network):
         # The model is no submodule, so that the engine's tuning reaches only `linears`.
         object.__setattr__(self, "_model", model)
         self.config = model.config.get_text_config(decoder=True)
+        self.max_context = min([context, *_longrope_thresholds(self.config)])
         self._device = model.get_input_embeddings().weight.device
         self._specs = probe_attention(model, context, has_images)
         self._axes = position_axes(model)
@@ -137,6 +138,13 @@ class TransformersDecoder(Network):
         differs = F.cosine_similarity(in_order[order], shuffled) < _MIN_SIMILARITY
         if differs.sum() > len(order) // 2:
             raise LoadError("its decoder mixes tokens outside attention, or ignores the positions that it is given")
+
+
+def _longrope_thresholds(config: Any) -> list[int]:
+    """Past these lengths, LongRoPE changes its frequencies for a whole step, which would spoil other requests."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
+    return [each["original_max_position_embeddings"] for each in by_layer_type if each.get("rope_type") == "longrope"]
 
 
 def _transform(logits: Tensor, scale: float, cap: float) -> Tensor:

@@ -22,6 +22,7 @@ from triptych.models.generic.model import (
     run_until_stopped,
     stop_before,
 )
+from triptych.models.generic.probe import DEEPSTACK_INPUTS
 from triptych.models.generic.processor import PROBE_SIZE, ROWS, TransformersImageProcessor
 from triptych.models.loader import EncoderLoader
 from triptych.runtime.devices.device import Device
@@ -29,7 +30,7 @@ from triptych.runtime.devices.transfer import upload_piece
 
 # The decoder stage has these inputs too. Any other tensor that an image gives the decoder would be lost.
 _KNOWN_INPUTS = {
-    "inputs_embeds", "deepstack_visual_embeds", "visual_pos_masks", "per_layer_inputs",
+    "inputs_embeds", *DEEPSTACK_INPUTS, "per_layer_inputs",
     "attention_mask", "position_ids", "cache_position", "mm_token_type_ids", "token_type_ids",
 }  # fmt: skip
 

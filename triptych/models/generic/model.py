@@ -46,9 +46,9 @@ def model_class(config: PreTrainedConfig) -> Any:
 
 
 def build_without_weights(config: PreTrainedConfig) -> Any:
-    """The whole model on the meta device, where it takes no memory."""
+    """The whole model on the meta device, where it takes no memory. Experts run there only in bfloat16."""
     with torch.device("meta"):
-        return model_class(config)._from_config(deepcopy(config), dtype=torch.float32).eval()
+        return model_class(config)._from_config(deepcopy(config), dtype=torch.bfloat16).eval()
 
 
 def media_encoders(model: Any, *modalities: str) -> list[nn.Module]:

@@ -4,6 +4,7 @@ That needs no weights, so a model that cannot run on paged attention is known be
 """
 
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -19,18 +20,33 @@ from triptych.models.generic.attention import PAGED, attending, call_current, se
 from triptych.runtime.attention import AttentionSpec
 
 _PROBE = "triptych_probe"
-# In the probe's prompt, an image takes tokens 1 and 2.
-_TOKEN_TYPES = (0, 1, 1, 0)
+# In the probe's prompt, an image takes tokens 1 and 2, and another takes token 4.
+_TOKEN_TYPES = (0, 1, 1, 0, 1, 0)
 _TOKEN_TYPE_ARGUMENTS = ("mm_token_type_ids", "token_type_ids")
 # A layer's other tensors, such as a position bias, would change its scores.
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux", *_TOKEN_TYPE_ARGUMENTS}
+# Beside the embeddings, these are the only inputs through which the decoder stage passes images on.
+DEEPSTACK_INPUTS = {"deepstack_visual_embeds", "visual_pos_masks"}
+_IMAGE_INPUT = re.compile("deepstack|vision|visual|image")
 _MAX_ACTIVATION = 2**21
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
-def _probe_mask(*, mask_function: Callable[..., Tensor], q_length: int, device: torch.device, **_: Any) -> Tensor:
+class _Mask(Tensor):
     """A mask that carries the function that defines it. A model that computes with its masks loses that."""
-    mask: Any = torch.zeros(1, 1, q_length, q_length, device=device)
+
+    mask_function: Callable[..., Tensor]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        """Before layers that share keys, Gemma 4 takes the rows that need logits, which here are all of them."""
+        part = super().__getitem__(index)
+        return self if part.shape == self.shape else part
+
+
+def _probe_mask(
+    *, mask_function: Callable[..., Tensor], q_length: int, dtype: torch.dtype, device: torch.device, **_: Any
+) -> Tensor:
+    mask = torch.zeros(1, 1, q_length, q_length, dtype=dtype, device=device).as_subclass(_Mask)
     mask.mask_function = mask_function
     return mask
 
@@ -49,6 +65,16 @@ class _WithoutWeights(TorchFunctionMode):
             if func in (Tensor.to, Tensor.cpu):
                 args = (_zeros_if_small(args[0]), *args[1:])
         return _map_tensors(func(*args, **kwargs), _zeros_if_small)
+
+
+class _ClampedIndices(TorchFunctionMode):
+    """A mask may look up each token's type. This gives the tokens beyond the probe's the type of its last, text."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple) and all(map(torch.is_tensor, args[1])):
+            tensor, indices = args
+            return tensor[tuple(index.clamp(max=size - 1) for index, size in zip(indices, tensor.shape, strict=False))]
+        return func(*args, **kwargs or {})
 
 
 def _zeros_if_small(tensor: Tensor) -> Tensor:
@@ -120,6 +146,9 @@ def _check_structure(model: Any) -> None:
         raise LoadError(f"its decoder has {' and '.join(sorted(other_types))} layers")
     if any(isinstance(layer, nn.Conv1d) for layer in decoder.modules()):
         raise LoadError("its decoder has recurrent or convolutional layers")
+    arguments = inspect.signature(decoder.forward).parameters.keys() - DEEPSTACK_INPUTS
+    if image_inputs := sorted(filter(_IMAGE_INPUT.search, arguments)):
+        raise LoadError(f"its decoder takes images through {', '.join(image_inputs)}")
 
 
 def _record_calls(model: Any, further_inputs: dict[str, Any]) -> list[dict[str, Any]]:
@@ -169,7 +198,8 @@ def _visible(mask: Any, query: int, keys: range) -> list[bool]:
         raise LoadError("it builds attention masks of its own")
     zero = torch.zeros((), dtype=torch.int64, device=mask.device)
     key_indices = torch.arange(keys.start, keys.stop, device=mask.device)
-    return mask.mask_function(zero, zero, zero + query, key_indices).expand(len(keys)).tolist()
+    with _ClampedIndices():
+        return mask.mask_function(zero, zero, zero + query, key_indices).expand(len(keys)).tolist()
 
 
 def _window(mask: Tensor | None, context: int) -> int:
@@ -191,4 +221,7 @@ def _window(mask: Tensor | None, context: int) -> int:
 def _is_bidirectional(mask: Tensor | None) -> bool:
     if _visible(mask, 0, range(3, 4))[0]:
         raise LoadError("it attends to the whole prompt in both directions")
-    return _visible(mask, 1, range(2, 3))[0]
+    sees_own_image, _, sees_next_image = _visible(mask, 1, range(2, 5))
+    if sees_next_image:
+        raise LoadError("an image attends to the images after it")
+    return sees_own_image

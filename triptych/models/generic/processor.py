@@ -103,8 +103,20 @@ class TransformersImageProcessor(TransformersProcessor, PlaceholderProcessor):
 
     def _process(self, image: Image.Image, text: str | None = None, **options: Any) -> Any:
         """Without `text`, the prompt is the image alone."""
-        texts = [text or self.markers[0]]
+        if self._has_mrope:
+            options["return_mm_token_type_ids"] = True
+        texts = [text or self._image_text]
         return self.hf_processor(text=texts, images=[image], add_special_tokens=False, return_tensors="pt", **options)
+
+    @cached_property
+    def _image_text(self) -> str:
+        """The image's token. A processor such as HunyuanOCR's also insists on what its template puts around that."""
+        marker = self.markers[0]
+        try:
+            self._process(Image.new("RGB", PROBE_SIZE), marker)
+        except ValueError:
+            return self.render([Message("user", (MediaInfo("probe", (), 0, placeholder=marker),))], ChatOptions())
+        return marker
 
     def _prepare(self, key: str, image: Image.Image) -> Prepared:
         output = self._process(image, return_text_replacement_offsets=True)
