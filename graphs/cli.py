@@ -158,7 +158,7 @@ def compare(
     output: Annotated[Path, typer.Option(metavar="FILE", help="The HTML page to write.")] = Path("compare.html"),
     mode: Annotated[Literal["model", "auto"], typer.Option(help="model: each parser reads every page.")] = "model",
     max_pages: Annotated[int, typer.Option(min=1, help="Of each file, from its start.")] = 10,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="For each page.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="For each page or region.")] = None,
     config: ConfigFile = None,
 ) -> None:
     """Show parsers side by side on your own files."""

@@ -3,11 +3,11 @@
 import gc
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from triptych.chat.task import ChatTask
 from triptych.documents.whole.annotations import Annotator
@@ -38,10 +38,14 @@ def load_task(kind: ModelKind, task_type: type[T], limits: Limits, pages: PageSo
     return _task_of(kind, task_type, local_context(kind, limits, pages, _load_stages(kind, purpose).stages))
 
 
-@contextmanager
-def loaded_task(kind: ModelKind, task_type: type[T], limits: Limits, pages: PageSource, purpose: str) -> Iterator[T]:
+@asynccontextmanager
+async def loaded_task(
+    kind: ModelKind, task_type: type[T], limits: Limits, pages: PageSource, purpose: str
+) -> AsyncIterator[T]:
     """Like `load_task`, but the model's memory is freed afterwards, so that another model can have it."""
     import torch
+
+    from triptych.chat.remote.decoder import RemoteDecoder
 
     loaded = _load_stages(kind, purpose)
     context = local_context(kind, limits, pages, loaded.stages)
@@ -49,6 +53,8 @@ def loaded_task(kind: ModelKind, task_type: type[T], limits: Limits, pages: Page
         yield _task_of(kind, task_type, context)
     finally:
         loaded.close()
+        if kind.model.settings.is_remote:
+            await cast(RemoteDecoder, loaded.stages["decoder"]).engine.close()
         # The caller may still hold the task.
         assert isinstance(context.client.backend, LocalBackend)
         context.client.backend.stages = {}

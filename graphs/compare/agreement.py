@@ -35,7 +35,9 @@ def agreement(parsed: Page, layer: Page) -> Agreement | None:
     # The layer's formulas are not compared, but a parser may write their letters as text.
     allowed = _words(layer.blocks, with_formulas=True)
     # Nor is a word missed that the parser has put in a formula.
-    missed = body - _words(parsed.blocks, with_formulas=True)
+    written = _words(parsed.blocks, with_formulas=True)
+    # The words that the parser has nowhere come first, since they show best what it left out.
+    missed = Counter(dict(sorted((body - written).items(), key=lambda pair: pair[0] in written)))
     return Agreement((body - missed).total(), missed, theirs - allowed, theirs.keys() - allowed.keys())
 
 

@@ -90,7 +90,7 @@ async def _run_parser(name: str, job: Job, files: list[_File], options: PageOpti
     """Pages go one at a time, so that each has a time of its own."""
     options = replace(options, adapter=job.adapter)
     start = time.perf_counter()
-    with loaded_task(job.kind, ParseTask, job.limits, source, "to compare") as task:
+    async with loaded_task(job.kind, ParseTask, job.limits, source, "to compare") as task:
         load_seconds = time.perf_counter() - start
         for file in files:
             for compared in file.pages:

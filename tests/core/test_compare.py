@@ -48,10 +48,11 @@ def compare(tmp_path, monkeypatch):
         yield lambda *words: (CliRunner().invoke(cli, ["compare", *words, "--config", "config.yaml"]), requests)
 
 
-def test_it_scores_each_parser_against_the_text_layer_and_outlasts_one_that_is_down(compare, tmp_path):
+def test_it_scores_each_parser_against_the_text_layer_and_outlasts_one_that_is_down(compare, tmp_path, caplog):
     result, requests = compare("<b>.pdf", "scan.png", "--max-pages=2", *(f"--model={name}" for name in ANSWERS))
     assert result.exit_code == 0, result.output
     assert "the first 2 of its 3 pages" in result.output and len(requests) == 9
+    assert "Unclosed" not in caplog.text
     html = (tmp_path / "compare.html").read_text()
     summary = [re.findall(r"<td>([^<]+)</td>", row) for row in re.findall(r"<tr><td><b>.*?</tr>", html)]
     assert [(row[0], row[-1]) for row in summary] == [

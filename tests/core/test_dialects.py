@@ -15,13 +15,16 @@ import pytest
 from docling.datamodel.vlm_prompts import DOTS_LAYOUT_PROMPT
 from PIL import Image
 
+from benchmarks.jobs import write_config
 from benchmarks.pdfs import pdf, prose, text
+from graphs.jobs.job import parse_job
+from graphs.layout import plan
 from tests import parser_outputs as outputs
 from tests import tiny_mrope
 from tests.documents import at
 from tests.parsing import parse_pages
 from tests.pictures import saved
-from tests.pipeline import PAGES, THREADS
+from tests.pipeline import PAGES, THREADS, Pipeline
 from tests.remote_server import END, HEAD, event, remote_server, says
 from triptych.documents.dialects.choice import dialect_name
 from triptych.documents.dialects.images import enlarge_to
@@ -50,6 +53,14 @@ def layout(tmp_path):
     return str(tmp_path)
 
 
+def layout_stage(detections):
+    async def detect(png, rotation):
+        size = Image.open(io.BytesIO(png)).rotate(90 * rotation, expand=True).size
+        return [Detection(name, score, Rect(*box)) for name, score, box in detections(size)], size
+
+    return SimpleNamespace(detect=detect)
+
+
 @asynccontextmanager
 async def parser(answer, detections=lambda size: outputs.DETECTIONS, source="their/model", **settings):
     """`answer(prompt, count)` gives the model's text, or the whole reply. Yields the kind, its context and requests."""
@@ -59,15 +70,11 @@ async def parser(answer, detections=lambda size: outputs.DETECTIONS, source="the
         answered = answer("".join(part.get("text", "") for part in parts), count)
         return says(answered) if isinstance(answered, str) else answered
 
-    async def detect(png, rotation):
-        size = Image.open(io.BytesIO(png)).rotate(90 * rotation, expand=True).size
-        return [Detection(name, score, Rect(*box)) for name, score, box in detections(size)], size
-
     with remote_server(reply) as (url, requests):
         kind = resolve_model("far", ModelSettings(source=source, engine="remote", url=url, **settings))
         stages = dict(kind.load_stages(("decoder",), Hardware(0, None)).stages)
         stages["media"] = MediaStage(kind.load_processor(Limits(), PAGES), THREADS)
-        stages["layout"] = SimpleNamespace(detect=detect)
+        stages["layout"] = layout_stage(detections)
         try:
             yield kind, TaskContext(kind.model, StageClient(LocalBackend(stages)), Limits()), requests
         finally:
@@ -219,6 +226,28 @@ async def test_the_layout_corrects_a_text_layers_labels_order_and_tables_but_not
     assert len(requests) == 1
 
 
+async def through_job(job, context, data):
+    """Each step reaches only the stages that its actor would hold, and the row is pickled between them."""
+    work = Work("a.pdf", Item("a.pdf"), {"page": 0})
+    steps = {"media": partial(job.preprocess, data=data), **job.steps}
+    for stage in ["media", *(group.stages[0] for group in job.kind.groups)]:
+        stages = {name: context.client.backend.stages[name] for name in (stage, "media")}
+        actor = replace(context, client=StageClient(LocalBackend(stages)))
+        work = pickle.loads(pickle.dumps(await run_step(stage, work, partial(steps[stage], actor))))
+    return work
+
+
+async def test_the_layout_guides_a_parser_that_has_a_family_of_its_own(nemotron, layout):
+    kind = resolve_model("tiny", ModelSettings(source=str(nemotron), layout=layout))
+    stages = Pipeline(nemotron).stages() | {"layout": layout_stage(layered_detections)}
+    context = TaskContext(kind.model, StageClient(LocalBackend(stages)), Limits())
+    [page] = await parse_pages(kind, context, LAYERED, mode="auto", max_tokens=4)
+    # The model was asked for the table, and its random reading was not taken.
+    assert page["tokens"] and page["markdown"].startswith("## Landings") and "Oban 877" in page["markdown"]
+    work = await through_job(ParseJob(kind, Limits(), None, 4, "auto"), context, LAYERED)
+    assert json.loads(work.fields["blocks"]) == page["blocks"]
+
+
 @pytest.mark.parametrize(
     ("dialect", "data"),
     [("mineru", PAGE), ("paddleocr-vl", PAGE), ("markdown", LAYERED)],
@@ -233,14 +262,16 @@ async def test_a_jobs_steps_give_the_routes_page(dialect, data, layout):
         [page] = await parse_pages(kind, context, data, mode="auto")
         job = ParseJob(kind, Limits(), None, None, "auto")
         assert job.settings["dialect"] == dialect and job.settings["layout"].startswith(layout)
-        work = Work("a.pdf", Item("a.pdf"), {"page": 0})
-        steps = {"media": partial(job.preprocess, data=data), **job.steps}
-        for stage in ["media", *(group.stages[0] for group in kind.groups)]:
-            stages = {name: context.client.backend.stages[name] for name in (stage, "media")}
-            actor = replace(context, client=StageClient(LocalBackend(stages)))
-            work = pickle.loads(pickle.dumps(await run_step(stage, work, partial(steps[stage], actor))))
+        work = await through_job(job, context, data)
     assert (work.fields["markdown"], json.loads(work.fields["blocks"])) == (page["markdown"], page["blocks"])
     assert "Leith" in page["markdown"]
+
+
+def test_a_job_keeps_a_dialects_encoder_with_its_decoder(checkpoints, layout, tmp_path):
+    model = {"source": str(checkpoints["smolvlm"]), "dialect": "glm-ocr", "layout": layout}
+    config = write_config(tmp_path / "config.yaml", parse=model | {"encoder": {"max_replicas": 3}})
+    topology, _ = plan(parse_job(config, None, None, "auto").config, 0)
+    assert [spec.stages for spec in topology.deployments if spec.model] == [("layout",), ("encoder", "decoder")]
 
 
 @pytest.mark.parametrize(
