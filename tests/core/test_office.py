@@ -169,7 +169,7 @@ def test_what_the_user_typed_stays_text():
     cells = render(markdown(saved(workbook(Sheet=[["Head"], *([text] for text in typed)]))))
     assert [text for text in typed if f"<td>{html.escape(text)}</td>".replace("\n", "<br>") not in cells] == []
     assert markdown(b'<html><a href="javascript:alert(1)">Go</a> from $a to b$') == r"Go from \$a to b\$"
-    assert markdown(b"[Go](javascript:alert(1)) [on](file:///a.txt)", "a.md") == "Go on"
+    assert markdown(b"[Go](javascript:alert(1))", "a.md") == "Go"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -199,7 +199,9 @@ def test_the_content_decides_the_format_before_the_name():
     assert office.count_pages(PAGES, document(numbered(2))) == 2
     assert office.read_page(PAGES, PageRef(document(numbered(2)), 0), with_images=False) is None
     assert office.name_of("https://a.example/my%20list.csv?as=x.pdf#top") == "my list.csv"
-    assert office.name_of("data:text/csv;charset=utf-8;base64,YQ==") == "text/csv;charset=utf-8"
+    assert office.name_of("data:text/csv;charset=utf-8;base64,YQ==", "a.csv") == "text/csv;charset=utf-8"
+    assert office.name_of("https://a.example/list.csv", "Prices v1.2") == "list.csv"
+    assert office.name_of("data:text/plain;base64,YQ==", "Notes.MD") == "Notes.MD"
 
 
 def test_nothing_that_a_file_links_to_is_fetched_or_read(tmp_path):

@@ -39,11 +39,19 @@ class FileType:
     charset: str | None = None
 
 
-def name_of(url: str) -> str:
-    """A URL's value for `Document.name`: a data: URL's media type, or any other's last part."""
+def name_of(url: str, given: str = "") -> str:
+    """A URL's value for `Document.name`: a data: URL's media type, or any other's last part.
+
+    The name that the user has `given` replaces it if it has a known suffix, unless the media type names the format.
+    """
     if data := re.match(r"(?i)\s*data:([^,]{0,200})", url):
-        return data[1].removesuffix(";base64")
-    return unquote(re.split("[?#]", url.strip(), maxsplit=1)[0].rpartition("/")[2])
+        own = data[1].removesuffix(";base64")
+    else:
+        own = unquote(re.split("[?#]", url.strip(), maxsplit=1)[0].rpartition("/")[2])
+    is_text_type = own.lower().partition(";")[0].strip() in _BY_MEDIA_TYPE
+    if given.lower().endswith((*SUFFIXES, *LEGACY_SUFFIXES, ".pdf")) and not is_text_type:
+        return given
+    return own
 
 
 def is_office(document: Document) -> bool:

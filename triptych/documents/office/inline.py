@@ -89,7 +89,7 @@ def to_text(spans: Sequence[Span]) -> str:
 
 
 def _safe_link(target: str) -> str:
-    """It is empty for a script, a local file, and a place in the same file."""
+    """It is empty for a script or another unusual scheme, and for a place in the same file."""
     url = quote(target.strip(), safe="%/:?#@!&+,;=~")
     is_relative = not re.match(r"[^/?#]*[:&]|#|\.$", url)
     return url if is_relative or re.match(r"(?i)(https?|ftp)://|mailto:|tel:", url) else ""
