@@ -59,7 +59,8 @@ def write(source, folder, name):
         if (weight.dim() != 2 and ".experts." not in key) or any(part in key for part in IGNORED):
             continue
         stored[key], scales = quantize(weight, form.strategy)
-        dequantized[key] = Fp8Dequantize(None).convert({"weight": stored[key], "weight_scale_inv": scales})["weight"]
+        # The public `convert` takes other keys in the transformers that vLLM's CPU build needs.
+        dequantized[key] = Fp8Dequantize(None)._dequantize_one(stored[key], scales, output_dtype=None)
         if form.strategy == "tensor":
             # compressed-tensors stores [1], and ModelOpt a scalar.
             scales = scales.squeeze(-1 if form.config else (-2, -1))

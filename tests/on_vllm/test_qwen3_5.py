@@ -1,10 +1,13 @@
 """Qwen3.5 on vLLM. On a CPU, vLLM runs Gated DeltaNet only in bfloat16, so tokens are compared by their logprobs."""
 
 import asyncio
+import inspect
 from contextlib import closing
 
 import pytest
 import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
 from tests import tiny, tiny_mrope
 from tests.pipeline import BEST_DEVICE, EAGER, Pipeline
@@ -14,6 +17,13 @@ pytestmark = pytest.mark.slow
 
 # vLLM's kernels take only the published width of a recurrent head.
 SIZES = {"hidden_size": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+
+
+@pytest.fixture(autouse=True)
+def reference_in_torch(monkeypatch):
+    """transformers 5.19 would give flash-linear-attention's GPU kernels the reference's tensors, which are on a CPU."""
+    for module in (modeling_qwen3_5, modeling_qwen3_5_moe):
+        monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", inspect.unwrap(module.torch_chunk_gated_delta_rule))
 
 
 def reference_logprobs(case, talk, tokens):
@@ -41,4 +51,5 @@ async def test_qwen3_5_on_vllm_chooses_transformers_tokens_up_to_rounding(name, 
     for talk, tokens in zip(talks, answers, strict=True):
         logprobs = reference_logprobs(case, talk, tokens)
         behind_best = logprobs.amax(1) - logprobs[range(len(tokens)), tokens]
+        print("BEHIND", behind_best.mean(), behind_best.max(), (behind_best == 0).sum())
         assert behind_best.mean() < 0.1

@@ -26,6 +26,8 @@ from triptych.errors import BadRequest, Unavailable
 from triptych.timing import Timing
 from triptych.types import ChatOptions, Message, Tool
 
+pytestmark = pytest.mark.slow
+
 KEY = "made-up-for-this-test"
 # vLLM counts the same tiles as the checkpoint's processor only at sizes that are whole tiles.
 TALKS = [
@@ -35,6 +37,9 @@ TALKS = [
     [("user", [noise(1, (32, 64)), "one"]), ("assistant", ["it"]), ("user", [noise(3, (32, 32)), "the other"])],
 ]
 GREEDY = {"temperature": 0}
+# The server's parsers show special tokens and drop tags, and its detokenizer drops a last half of a character.
+BARRED = [token for text, token in tiny.tokenizer().vocab.items() if not (text.isascii() and text.isalnum())]
+PLAIN = dict.fromkeys(BARRED, -100)
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +54,8 @@ def server(source):
     options += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
     options += ["--enable-prompt-tokens-details", "--structured-outputs-config", '{"backend": "guidance"}']
     env = {**os.environ, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_PLUGINS": "", "VLLM_API_KEY": KEY}
+    # With this on, vLLM 0.32 writes a grammar for calls that its guidance back end cannot read.
+    env["VLLM_ENFORCE_STRICT_TOOL_CALLING"] = "0"
     with stock_vllm(str(source), *options, env=env) as running:
         yield running
 
@@ -80,10 +87,10 @@ def text_of(tokens):
 
 
 async def test_greedy_text_and_usage_equal_transformers_alone_and_in_a_batch(context, source):
-    answers = [text_of(expected(source, talk)) for talk in TALKS]
+    answers = [text_of(expected(source, talk, suppress_tokens=BARRED)) for talk in TALKS]
     assert len(set(answers)) == len(TALKS)
-    assert [await said(context, talk) for talk in TALKS] == answers
-    assert await asyncio.gather(*(said(context, talk) for talk in TALKS * 2)) == answers * 2
+    assert [await said(context, talk, logit_bias=PLAIN) for talk in TALKS] == answers
+    assert await asyncio.gather(*(said(context, talk, logit_bias=PLAIN) for talk in TALKS * 2)) == answers * 2
     for talk in TALKS:
         chunks = await ask(context, talk, 5, ignore_eos=True)
         assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
@@ -100,9 +107,9 @@ async def test_the_end_token_stop_strings_bias_and_penalty(context, source):
     (chunk,) = await ask(context, logit_bias={tiny.tokenizer().eos_token_id: 100})
     assert (chunk.delta.content, chunk.finish_reason, chunk.usage.completion_tokens) == ("", "stop", 1)
     assert await said(context, logit_bias={TOKEN("a"): 100}, stop=("aaa",), thinking=False) == ""
-    token = expected(source, HELLO)[1]
-    reference = expected(source, HELLO, repetition_penalty=1.6, sequence_bias=[[[token], 3.0]])
-    assert await said(context, repetition_penalty=1.6, logit_bias={token: 3.0}) == text_of(reference)
+    token = expected(source, HELLO, suppress_tokens=BARRED)[1]
+    reference = expected(source, HELLO, repetition_penalty=1.6, sequence_bias=[[[token], 3.0]], suppress_tokens=BARRED)
+    assert await said(context, repetition_penalty=1.6, logit_bias=PLAIN | {token: 3.0}) == text_of(reference)
 
 
 async def test_seeds_repeat_and_n_answers_differ(context):
