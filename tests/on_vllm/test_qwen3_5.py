@@ -51,5 +51,4 @@ async def test_qwen3_5_on_vllm_chooses_transformers_tokens_up_to_rounding(name, 
     for talk, tokens in zip(talks, answers, strict=True):
         logprobs = reference_logprobs(case, talk, tokens)
         behind_best = logprobs.amax(1) - logprobs[range(len(tokens)), tokens]
-        print("BEHIND", behind_best.mean(), behind_best.max(), (behind_best == 0).sum())
         assert behind_best.mean() < 0.1
