@@ -33,7 +33,9 @@ test-gpu-targets: install
 	$(BIN)/pytest tests/test_gpu_targets.py
 
 test-slow: install
-	$(BIN)/pytest -m slow tests/test_mrope_served.py tests/test_caption_job.py tests/images/test_shapes.py tests/test_package.py
+	$(BIN)/pytest -m slow tests/test_mrope_served.py tests/test_decoders_served.py tests/test_generic_served.py \
+		tests/test_generic_sweep.py tests/test_parsers_served.py tests/core/test_tiny_parsers.py \
+		tests/test_caption_job.py tests/images/test_shapes.py tests/test_package.py
 
 test-vllm: test-vllm-engine test-vllm-graph
 

@@ -1,4 +1,4 @@
-"""Holds docs/architectures.md to what each of transformers' image-text-to-text architectures does."""
+"""Holds docs/generic-models.md to what each of transformers' image-text-to-text architectures does."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from triptych.errors import LoadError
 
 pytestmark = pytest.mark.slow
 
-_PAGE = (Path(__file__).parents[1] / "docs" / "architectures.md").read_text()
+_PAGE = (Path(__file__).parents[1] / "docs" / "generic-models.md").read_text()
 _EQUAL, _REFUSED, _UNTESTED = re.split(r"^## .*", _PAGE, flags=re.MULTILINE)[1:]
 # GOT-OCR 2's processor takes no prompt without an image.
 NEEDS_IMAGE = ("got_ocr2",)

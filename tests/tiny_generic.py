@@ -66,13 +66,14 @@ CHANGES = {
     },
     "cosmos3_omni": {"like": "qwen3_vl"},
     "deepseek_ocr2": {
+        "tokens": {"image_token": "<image>"},
         "config": {
             "text_config": {"mlp_layer_types": ["dense", "sparse"], "num_experts_per_tok": 2},
             "vision_config": {
                 "sam_config": {"downsample_channels": [32, 64]},
                 "encoder_config": {"vocab_size": 8, "hidden_size": 64},
             },
-        }
+        },
     },
     "fast_vlm": {"like": "llava"},
     "fuyu": {"spelled": ["|SPEAKER|", "|NEWLINE|"]},

@@ -1,7 +1,6 @@
 """Each dialect through /v1/ocr's handler, on a tiny checkpoint of its vendor's architecture."""
 
 import io
-from copy import deepcopy
 
 import pytest
 import transformers as hf
@@ -33,9 +32,6 @@ PARSERS = {
     "dots-ocr": ("dots.ocr", tiny_mrope, "qwen2_vl"),
     "markdown": ("mine", tiny_mrope, "qwen3_vl"),
 }
-# DeepSeek's dialect has a chat template of its own, which spells the published image token.
-DEEPSEEK = deepcopy(tiny_generic.CHANGES["deepseek_ocr2"]) | {"tokens": {"image_token": "<image>"}}
-DEEPSEEK["config"]["vision_config"]["encoder_config"]["hidden_size"] = tiny_generic.VISION_WIDTH
 
 
 def tiny_parser(folder, **settings):
@@ -69,7 +65,6 @@ def transformers_prompt(processor, messages, template):
 async def test_a_tiny_parser_reads_a_page_with_transformers_prompts(dialect, tmp_path, monkeypatch):
     name, writer, architecture = PARSERS[dialect]
     folder = tmp_path / name
-    monkeypatch.setitem(tiny_generic.CHANGES, "deepseek_ocr2", DEEPSEEK)
     writer.write(architecture, folder)
     settings = {}
     if dialect in ("paddleocr-vl", "glm-ocr"):
