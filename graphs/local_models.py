@@ -4,7 +4,7 @@ import gc
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar, cast
@@ -34,8 +34,13 @@ def local_context(kind: ModelKind, limits: Limits, pages: PageSource, stages: Ma
     return TaskContext(kind.model, StageClient(LocalBackend({MEDIA: media, **stages})), limits)
 
 
-def load_task(kind: ModelKind, task_type: type[T], limits: Limits, pages: PageSource, purpose: str) -> T:
-    return _task_of(kind, task_type, local_context(kind, limits, pages, _load_stages(kind, purpose).stages))
+def load_task(
+    kind: ModelKind, task_type: type[T], limits: Limits, pages: PageSource, purpose: str, held: AsyncExitStack
+) -> T:
+    """A remote model's connections are closed when `held` ends, which must be in the loop that ran the task."""
+    loaded = _load_stages(kind, purpose)
+    held.push_async_callback(_disconnect, kind, loaded)
+    return _task_of(kind, task_type, local_context(kind, limits, pages, loaded.stages))
 
 
 @asynccontextmanager
@@ -45,22 +50,26 @@ async def loaded_task(
     """Like `load_task`, but the model's memory is freed afterwards, so that another model can have it."""
     import torch
 
-    from triptych.chat.remote.decoder import RemoteDecoder
-
     loaded = _load_stages(kind, purpose)
     context = local_context(kind, limits, pages, loaded.stages)
     try:
         yield _task_of(kind, task_type, context)
     finally:
         loaded.close()
-        if kind.model.settings.is_remote:
-            await cast(RemoteDecoder, loaded.stages["decoder"]).engine.close()
+        await _disconnect(kind, loaded)
         # The caller may still hold the task.
         assert isinstance(context.client.backend, LocalBackend)
         context.client.backend.stages = {}
         del loaded
         gc.collect()
         torch.cuda.empty_cache()
+
+
+async def _disconnect(kind: ModelKind, loaded: LoadedStages) -> None:
+    if kind.model.settings.is_remote:
+        from triptych.chat.remote.decoder import RemoteDecoder
+
+        await cast(RemoteDecoder, loaded.stages["decoder"]).engine.close()
 
 
 def _load_stages(kind: ModelKind, purpose: str) -> LoadedStages:
@@ -88,9 +97,13 @@ class LocalAnnotator:
         self._config = config
         self._exports = exports
         self._limits = limits
+        self._held = AsyncExitStack()
 
     def __call__(self) -> Annotator:
         return self._loaded
+
+    async def aclose(self) -> None:
+        await self._held.aclose()
 
     async def check(self) -> None:
         """Refuses a model or a schema that would fail every document. It loads no weights."""
@@ -115,4 +128,4 @@ class LocalAnnotator:
     def _loaded(self) -> Annotator:
         kind, adapter = self._model
         pages = PageSource(self._limits, 1)
-        return Annotator(load_task(kind, ChatTask, self._limits, pages, "for the annotations"), adapter)
+        return Annotator(load_task(kind, ChatTask, self._limits, pages, "for the annotations", self._held), adapter)

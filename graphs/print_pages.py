@@ -7,7 +7,7 @@ import asyncio
 import json
 import sys
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, closing
+from contextlib import AsyncExitStack, aclosing, closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -61,10 +61,15 @@ class _Printer:
         self._pages = PageSource(self._limits, stage_threads())
         self._layer = local_context(NoModel(), self._limits, self._pages, {})
         self._annotator = LocalAnnotator(config, exports, self._limits)
+        self._held = AsyncExitStack()
         self._separator = ""
 
     async def print_all(self, paths: Sequence[str]) -> bool:
-        await self._annotator.check()
+        async with self._held, aclosing(self._annotator):
+            await self._annotator.check()
+            return await self._print_each(paths)
+
+    async def _print_each(self, paths: Sequence[str]) -> bool:
         succeeded = True
         for path in paths:
             if Path(path).is_dir():  # noqa: ASYNC240 (nothing else runs yet)
@@ -136,5 +141,5 @@ class _Printer:
         from graphs.jobs.job import parse_job
 
         job = parse_job(self._config, self._model, self._options.max_tokens, self._options.mode).job
-        task = load_task(job.kind, ParseTask, self._limits, self._pages, "which some pages need")
+        task = load_task(job.kind, ParseTask, self._limits, self._pages, "which some pages need", self._held)
         return task, replace(self._options, adapter=job.adapter)

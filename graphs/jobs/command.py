@@ -92,6 +92,7 @@ def run(
         if open_documents and not documents:
             with console.status("Writing the documents"):
                 documents = open_documents()
+                documents.loop.run_until_complete(annotator.aclose())
         for file_format in exports:
             export(folder, file_format)
         summarise(folder, folder.counts.total() - rows_before, inputs.skipped, documents.problems if documents else [])

@@ -79,7 +79,7 @@ class DocumentWriter:
         self._pages = PageSource(self._limits, processes=1)
         self._unfinished: dict[str, DocumentBuilder] = {}
         # The chat model's engine belongs to the loop in which it first ran.
-        self._loop = asyncio.new_event_loop()
+        self.loop = asyncio.new_event_loop()
         self._one_pdf = asyncio.Lock()
         self.problems: list[tuple[str, str]] = []
         written = written_text_files(folder)
@@ -94,7 +94,7 @@ class DocumentWriter:
     def add(self, rows: Iterable[Row]) -> None:
         """The rows must be committed already. A document that could not be opened has no pages, and gets no file."""
         try:
-            self._loop.run_until_complete(self._add(row for row in rows if row["page"] is not None))
+            self.loop.run_until_complete(self._add(row for row in rows if row["page"] is not None))
         except TriptychError as error:
             raise JobError(f"{error.message.rstrip('.')}. Run the command again to go on") from None
 
