@@ -11,10 +11,12 @@ from triptych.errors import LoadError
 
 
 @pytest.mark.parametrize("name", mrope_cases.WITH_MOE)
-async def test_mrope_greedy_tokens_equal_the_reference(mrope, name, engine):
+async def test_mrope_greedy_tokens_equal_the_reference(mrope, name, engine, request):
     """Prompts run in chunks, and the cache is small enough to force pre-emption."""
     if (name, engine) == ("keye_1_5", "vllm"):
         pytest.skip("on_vllm/test_settings.py runs it, with adapters")
+    if (name, engine) == ("glm4v_moe", "vllm") and "not slow" in request.config.option.markexpr:
+        pytest.skip("starting another engine is slow")
     case = mrope(name)
     talks, longest = list(case.talks.values()), max(len(prompt) for prompt, _ in case.answers.values())
     assert all(len(set(tokens)) > 3 for tokens in case.tokens)

@@ -172,7 +172,11 @@ def rewrite_config(**changes):
         ("qwen3", lambda f: next(f.glob("model-*")).unlink(), "cannot read the weights"),
         ("llama", lambda f: (f / "chat_template.jinja").write_text("{% if %}"), "not valid Jinja: line 1"),
         ("llama", lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
-        ("llama", rewrite_config(architectures=["NovelForCausalLM"]), "NovelForCausalLM.*Tuned: .*Generic: .*Whole: "),
+        (
+            "llama",
+            rewrite_config(architectures=["NovelForCausalLM"], auto_map={"AutoModelForCausalLM": "novel.Novel"}),
+            "NovelForCausalLM.*Tuned: .*Generic: .*Whole: ",
+        ),
         ("llama", rewrite_config(quantization_config={"quant_method": "awq"}), "quantised"),
     ],
 )

@@ -98,5 +98,5 @@ async def test_only_a_page_with_crops_or_parts_goes_on_to_the_model(nemotron, lo
 
     tall = pdf([text(["First line"], top=5900) + " " + text(["Last line"], top=100)], (595, 6000))
     result, sent = await run(ParseJob(kind, LIMITS, None, max_tokens=20, mode="model"), stages, "c.pdf", tall, page=0)
-    _, renders = pickle.loads(sent[0]).payload
+    renders = pickle.loads(sent[0]).payload.renders
     assert (result["status"], [bool(rotations[0].info.tokens) for rotations in renders]) == ("ok", [False, True, True])

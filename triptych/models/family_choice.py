@@ -44,14 +44,17 @@ def choose_family(name: str, settings: ModelSettings, checkpoint: Checkpoint, wh
             reasons[path] = " ".join(str(error).split()).rstrip(".")
             continue
         model = Model.with_adapters(name, settings, checkpoint, family_spec)
-        needs_vllm = "engine: vllm" if settings.engine == "vllm" else model.needs_vllm
-        if path == "generic" and model.has_encoder and needs_vllm:
+        if path == "generic" and model.has_encoder and (needs_vllm := _needs_vllm(model)):
             reasons[path] = f"it runs a model with images only on the native engine, which rules out {needs_vllm}"
             continue
         return FamilyChoice(model, path, reasons)
     forced = "" if settings.family == "auto" else f" with family: {settings.family}"
     causes = " ".join(f"{path.capitalize()}: {reason}." for path, reason in reasons.items())
     raise LoadError(f"no path runs the architectures {checkpoint.config.get('architectures')}{forced}. {causes}")
+
+
+def _needs_vllm(model: Model) -> str | None:
+    return "engine: vllm" if model.settings.engine == "vllm" else model.needs_vllm
 
 
 def _tuned_family(settings: ModelSettings, checkpoint: Checkpoint) -> FamilySpec:

@@ -34,7 +34,8 @@ def read_config(folder: Path) -> PreTrainedConfig:
 def model_class(config: PreTrainedConfig) -> Any:
     name = (config.architectures or [""])[0]
     found: Any = getattr(transformers, name, None)
-    if found is None and name.endswith(_GENERATIVE_ENDINGS):
+    has_own_code = bool(getattr(config, "auto_map", None))
+    if found is None and name.endswith(_GENERATIVE_ENDINGS) and not has_own_code:
         # transformers has renamed some classes since their checkpoints were published.
         mappings = (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
         found = next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
