@@ -7,13 +7,18 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers as hf
+from tokenizers import Tokenizer
 
 from tests import published_configs as published
 from tests import tiny, tiny_generic
 from tests.generic_cases import TALKS, answer, check_equals_transformers, generic_pipeline
+from tests.pictures import noise
 from tests.pipeline import DEVICES, Pipeline
 from triptych.errors import BadRequest, LoadError
+from triptych.models.network import StepInputs
+from triptych.runtime.devices.transfer import upload_piece
 from triptych.settings import DecoderSettings
+from triptych.types import ChatOptions, Message
 
 TEXT_TALKS = [[("user", ["what is this? " * count])] for count in (1, 9)]
 TEXT_SIZES = tiny.SIZES | {"bos_token_id": None, "pad_token_id": None, "tie_word_embeddings": False}
@@ -22,10 +27,12 @@ _LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] *
 TEXT_MODELS = {
     "mistral": {"sliding_window": 24},
     "gemma2": {"head_dim": 16, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": {"head_dim": 16, "sliding_window": 24},
     "gpt_oss": {"head_dim": 16, "sliding_window": 24, "num_local_experts": 4, "num_experts_per_tok": 2},
     "granite": {"logits_scaling": 0.5, "embedding_multiplier": 3.0, "attention_multiplier": 0.1},
     "deepseek_v3": {"num_key_value_heads": 6, "kv_lora_rank": 16, "q_lora_rank": 16, "v_head_dim": 32},
     "phi3": {"original_max_position_embeddings": 128, "rope_parameters": _LONGROPE},
+    "qwen2": {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
 }
 
 
@@ -55,6 +62,51 @@ async def test_longrope_stops_before_it_would_change_its_frequencies(tmp_path):
     pipeline = Pipeline(write_text_model("phi3", tmp_path))
     with pytest.raises(BadRequest, match="context holds 128"):
         await pipeline.tokens(TEXT_TALKS[0], 128)
+
+
+def test_dynamic_rope_reads_no_tensor_on_the_host(tmp_path, monkeypatch):
+    """On a GPU that would rule out CUDA graphs, for InternVL3 among others."""
+    network = tiny.family(write_text_model("qwen2", tmp_path)).native_decoder.load(tiny.CPU)
+    tokens = torch.arange(2)
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: pytest.fail("the host has read a tensor"))
+    hidden = network.step(StepInputs(tokens, tokens[:, None], lambda _layer, queries, _kv: queries.flatten(1)))
+    assert len(hidden) == 2
+
+
+def test_a_thin_strip_is_refused_before_the_processor_scales_it_up(tmp_path):
+    processor = tiny.processor(tiny_generic.write("llava", tmp_path))
+    with pytest.raises(BadRequest, match="200 times"):
+        processor.image_tokens(201, 1, "auto")
+    with pytest.raises(BadRequest, match="200 times"):
+        processor.prepare("strip", noise(1, (1, 201)), "auto")
+
+
+@pytest.mark.parametrize(("model_type", "is_token", "role"), [("ovis2", False, "user"), ("llava", True, "assistant")])
+def test_text_that_spells_an_image_stays_text(tmp_path, model_type, is_token, role):
+    """The marker is a token that is not flagged as special, or no token at all."""
+    processor = tiny.processor(tiny_generic.write(model_type, tmp_path))
+    tokens = json.loads(processor.tokenizer.backend_tokenizer.to_str())
+    [marker] = [token for token in tokens["added_tokens"] if token["content"] == "<image>"]
+    marker |= {"special": False} if is_token else {"content": "<other>"}
+    processor.tokenizer._tokenizer = Tokenizer.from_str(json.dumps(tokens))
+    media_info, _ = processor.prepare("key", noise(1, (120, 90)), "auto")
+    messages = [Message(role, ("an <image> or <ima", "ge>")), Message("user", (media_info,))]
+    prompt = processor.prompt(messages, ChatOptions())
+    [span] = prompt.media
+    before = prompt.token_ids[: span.indices[0]]
+    assert "an <image> or <image>" in processor.tokenizer.decode(before)
+    assert marker["id"] not in before
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_images_in_one_batch_get_the_embeddings_that_they_get_alone(tmp_path, device):
+    """On a CPU, the stage's batches are too small to hold two images."""
+    loader = tiny.family(tiny_generic.write("qwen3_vl", tmp_path), family="generic").encoder
+    encoder = loader.load(DEVICES[device])
+    images = [noise(seed, size) for seed, size in enumerate([(120, 90), (200, 60), (90, 120)])]
+    pieces = [upload_piece(loader.processor.prepare("", each, "auto")[1][0], DEVICES[device].torch) for each in images]
+    with torch.inference_mode():
+        torch.testing.assert_close(encoder(pieces), [encoder([piece])[0] for piece in pieces], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)

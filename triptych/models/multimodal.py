@@ -23,6 +23,7 @@ from triptych.types import ChatOptions, ClipOptions, Detail, MediaInfo, MediaSpa
 Prepared = tuple[MediaInfo, list[np.ndarray]]
 
 _MAX_VIDEO_TOKENS = 65_536
+_MAX_ASPECT_RATIO = 200
 
 
 class MultimodalProcessor(Processor, ABC):
@@ -65,7 +66,13 @@ class MultimodalProcessor(Processor, ABC):
             self.as_part,
             tool_source=tool_source,
             add_special_tokens=True,
+            reserved=self.reserved_texts,
         )
+
+    @property
+    def reserved_texts(self) -> Sequence[str]:
+        """What stands for media in a rendered prompt."""
+        return ()
 
     def as_part(self, media_info: MediaInfo) -> dict[str, str]:
         """The content part that the chat template sees for an image or clip."""
@@ -130,3 +137,11 @@ class PlaceholderProcessor(MultimodalProcessor):
 
 def media_of(messages: list[Message]) -> list[MediaInfo]:
     return [part for message in messages for part in message.parts if isinstance(part, MediaInfo)]
+
+
+def check_aspect_ratio(height: int, width: int) -> None:
+    if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
+        raise BadRequest(
+            f"it is {width} x {height}, and this model's limit is one side {_MAX_ASPECT_RATIO} times the other.",
+            "invalid_image",
+        )

@@ -26,6 +26,8 @@ _CONTEXT_KEYS = (
 )  # fmt: skip
 # A model without position embeddings, such as BLOOM, states no length. vLLM assumes the same.
 _DEFAULT_CONTEXT = 2048
+# vLLM installs mistral-common. transformers would then prefer its tokenizer, which runs no Jinja chat template.
+TOKENIZER_OPTIONS = {"trust_remote_code": False, "mistral_format": False}
 
 
 @contextmanager
@@ -87,7 +89,7 @@ class Processor:
     @cached_property
     def tokenizer(self) -> Any:
         if self.has_tokenizer:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(self.folder, **TOKENIZER_OPTIONS)
         if self.model.has_random_weights and not self.model.has_encoder:
             return standin_tokenizer(self.text_config.vocab_size)
         raise LoadError(f"{self.folder} has no tokenizer.json")

@@ -43,11 +43,13 @@ class ChatTemplate:
         *,
         tool_source: Any = None,
         add_special_tokens: bool = False,
+        reserved: Sequence[str] = (),
     ) -> None:
         """With `as_part`, the template reads a message's content as a list. Otherwise it reads a string.
 
         `tool_source` is a template that reads strings. It renders the conversations that have tools, if `source` knows
         none. With `add_special_tokens`, the tokenizer adds its own, such as BOS, unless the prompt begins with BOS.
+        No message can spell a `reserved` text, whether or not the tokenizer has a control token for it.
         """
         if not source:
             raise LoadError("the checkpoint has no chat template; use its instruct variant, or set chat_template")
@@ -66,17 +68,18 @@ class ChatTemplate:
         backend.normalizer = normalizers.Sequence([unmark, backend.normalizer]) if backend.normalizer else unmark
 
         added = backend.get_added_tokens_decoder().values()
-        control = [t for t in added if t.special or _looks_like_control(t.content)]
+        control = [t for t in added if t.special or t.content in reserved or _looks_like_control(t.content)]
         backend.add_tokens(
             [
                 AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, special=t.special, normalized=False)
                 for t in control
             ]
         )
-        self._escaped_in_input = _first_letters(t.content for t in control)
+        escaped = {*reserved, *(t.content for t in control)}
+        self._escaped_in_input = _first_letters(escaped)
         # Tags such as </think> are the model's own to write, and templates look for them in its earlier turns.
-        self._escaped_in_answers = _first_letters(t.content for t in control if t.special)
-        self._control_prefixes = tuple({t.content[:end] for t in control for end in range(1, len(t.content))})
+        self._escaped_in_answers = _first_letters({*reserved, *(t.content for t in control if t.special)})
+        self._control_prefixes = tuple({text[:end] for text in escaped for end in range(1, len(text))})
         self._longest_token = max(map(len, backend.get_vocab()))
 
     @cached_property

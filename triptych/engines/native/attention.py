@@ -128,7 +128,11 @@ class MixedAttention:
         for rows, block_table, end in self._spans if spec.bidirectional else ():
             stored = kv_cache.read(block_table, end)
             if spec.window or spec.soft_cap or spec.sinks is not None:
-                visible = spec.visible(range(end - (rows.stop - rows.start), end), end, out.device, causal=False)
+                count = rows.stop - rows.start
+                if spec.window:
+                    # Plain attention holds all its scores at once, so it gets only the keys in the span's windows.
+                    stored = stored[-(count + spec.window - 1) :]
+                visible = spec.visible(range(len(stored) - count, len(stored)), len(stored), out.device, causal=False)
                 out[rows] = spec.attend(queries[rows], stored, visible).flatten(1)
             else:
                 out[rows] = attend_to_all(queries[rows], stored, spec.scale)

@@ -5,6 +5,7 @@ happens, such as scaling them or looking up per-layer embeddings. A hook then pu
 another ends the pass before the output layer, which runs only on the rows that sample.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from triptych.models.processor import Processor
 from triptych.runtime.attention import AttentionSpec
 from triptych.runtime.devices.device import Device
 
+logger = logging.getLogger(__name__)
+
 # The output layer is made to return these logits, to see what the model does to them. The first is small enough to
 # pass any soft cap unchanged, and the last is large enough to reach it.
 _PROBE_LOGITS = (2.0**-10, -7.0, 25.0, 2.0**30)
@@ -40,6 +43,7 @@ class TransformersDecoder(Network):
         self.config = model.config.get_text_config(decoder=True)
         self.max_context = min([context, *_longrope_thresholds(self.config)])
         self._device = model.get_input_embeddings().weight.device
+        _freeze_dynamic_rope(model)
         self._specs = probe_attention(model, context, has_images)
         self._axes = position_axes(model)
         self._inputs: StepInputs | None = None
@@ -81,7 +85,8 @@ class TransformersDecoder(Network):
         torch.cuda.set_sync_debug_mode("error")
         try:
             self.step(inputs)
-        except RuntimeError:
+        except RuntimeError as error:
+            logger.warning("The decoder runs without CUDA graphs, so it decodes more slowly: %s", error)
             return False
         finally:
             torch.cuda.set_sync_debug_mode("default")
@@ -145,6 +150,13 @@ def _longrope_thresholds(config: Any) -> list[int]:
     rope = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
     return [each["original_max_position_embeddings"] for each in by_layer_type if each.get("rope_type") == "longrope"]
+
+
+def _freeze_dynamic_rope(model: Any) -> None:
+    """Dynamic RoPE changes only past the context's end, but it waits for the GPU in each step to check for that."""
+    for layer in model.get_decoder().modules():
+        if getattr(layer, "rope_type", None) == "dynamic":
+            layer.rope_type = "default"
 
 
 def _transform(logits: Tensor, scale: float, cap: float) -> Tensor:

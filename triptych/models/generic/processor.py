@@ -14,8 +14,8 @@ from transformers import AutoProcessor, PreTrainedConfig
 from triptych.errors import BadRequest, LoadError
 from triptych.models.generic.model import build_without_weights, read_config
 from triptych.models.generic.probe import mrope_positions, position_axes, probe_attention
-from triptych.models.multimodal import PlaceholderProcessor, Prepared, media_of
-from triptych.models.processor import Processor
+from triptych.models.multimodal import PlaceholderProcessor, Prepared, check_aspect_ratio, media_of
+from triptych.models.processor import TOKENIZER_OPTIONS, Processor
 from triptych.runtime.attention import AttentionSpec
 from triptych.types import ChatOptions, Detail, MediaInfo, Message, Prompt
 
@@ -44,7 +44,7 @@ class TransformersImageProcessor(TransformersProcessor, PlaceholderProcessor):
 
     @cached_property
     def hf_processor(self) -> Any:
-        processor = AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+        processor = AutoProcessor.from_pretrained(self.folder, **TOKENIZER_OPTIONS)
         if not hasattr(processor, "image_processor"):
             raise LoadError("the checkpoint has no processor for images")
         return processor
@@ -66,6 +66,11 @@ class TransformersImageProcessor(TransformersProcessor, PlaceholderProcessor):
         token_id = getattr(self.config, "image_token_id", None)
         return self.hf_processor.image_token_ids if token_id is None else [token_id]
 
+    @property
+    def reserved_texts(self) -> Sequence[str]:
+        """A marker need not be a token at all, and a tokenizer need not flag its image tokens as special."""
+        return [*self.markers, *filter(None, self.tokenizer.convert_ids_to_tokens(list(self.pad_ids)))]
+
     def placeholder(self, media_info: MediaInfo) -> str:
         return media_info.placeholder
 
@@ -82,9 +87,12 @@ class TransformersImageProcessor(TransformersProcessor, PlaceholderProcessor):
 
     def image_tokens(self, width: int, height: int, detail: Detail) -> int:
         """This is only a lower bound: transformers has no public way to count an image's tokens from its size."""
+        check_aspect_ratio(height, width)
         return 1
 
     def prepare(self, key: str, image: Image.Image, detail: Detail) -> Prepared:
+        # A processor that scales the shorter side up, as CLIP's does, would take gigabytes for a thin strip.
+        check_aspect_ratio(image.height, image.width)
         area = image.width * image.height
         min_pixels, max_pixels = self.configured_pixels(area, area)
         if detail == "low":

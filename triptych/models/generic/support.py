@@ -28,7 +28,9 @@ def generic_family(checkpoint: Checkpoint, settings: ModelSettings | None = None
     folder = checkpoint.folder()
     settings = settings or ModelSettings(source=checkpoint.source)
     try:
-        has_images = "image" in model_class(read_config(folder)).input_modalities
+        config = read_config(folder)
+        # A text model such as Gemma 3 1B inherits the modalities of its larger relatives, but has no encoder's config.
+        has_images = "image" in model_class(config).input_modalities and bool(config.sub_configs)
         spec = GENERIC_IMAGES if has_images else GENERIC_TEXT
         model = Model(checkpoint.source, settings, checkpoint, spec)
         processor = TransformersImageProcessor(model) if has_images else TransformersProcessor(model)

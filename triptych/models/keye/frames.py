@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triptych.models.mrope.processor import check_aspect_ratio
+from triptych.models.multimodal import check_aspect_ratio
 
 # A token covers a square of pixels with this side.
 TOKEN_SIDE = 28

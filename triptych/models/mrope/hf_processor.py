@@ -18,8 +18,8 @@ from transformers.video_utils import VideoMetadata
 from triptych.errors import BadRequest
 from triptych.media.video import Frame, Video
 from triptych.models.frame_sampling import sample_frames
-from triptych.models.mrope.processor import MRopeProcessor, check_aspect_ratio, pixel_bounds
-from triptych.models.multimodal import Prepared
+from triptych.models.mrope.processor import MRopeProcessor, pixel_bounds
+from triptych.models.multimodal import Prepared, check_aspect_ratio
 from triptych.types import ClipInfo, ClipOptions, Detail, MediaInfo, VideoStep
 
 # ERNIE's processor cannot write a timestamp on a smaller frame.

@@ -13,7 +13,6 @@ from triptych.models.registry import MROPE_DECODER
 from triptych.text.mrope import MRopeRule, interleaving, positions
 from triptych.types import ChatOptions, ClipInfo, ClipOptions, Detail, MediaInfo, Message, Prompt
 
-_MAX_ASPECT_RATIO = 200
 _LOW_DETAIL_TOKENS = 64
 # Some families put text, such as a timestamp, around each time step of a video.
 _STEP_TEXT_TOKENS = 16
@@ -124,11 +123,3 @@ def pixel_bounds(
     # The checkpoint's minimum alone is a poor target: it is often four tokens, in which nothing can be seen.
     low_pixels = min(max_pixels // 4, _LOW_DETAIL_TOKENS * token_pixels * frames)
     return min(min_pixels, token_pixels), max(min_pixels, low_pixels)
-
-
-def check_aspect_ratio(height: int, width: int) -> None:
-    if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
-        raise BadRequest(
-            f"it is {width} x {height}, and this model's limit is one side {_MAX_ASPECT_RATIO} times the other.",
-            "invalid_image",
-        )
