@@ -113,6 +113,12 @@ def test_a_document_goes_on_at_its_missing_pages_and_is_put_together_in_order(tm
     assert (tmp_path / "markdown/a.md").read_text() == "page 0\n\npage 1\n\npage 2\n"
 
 
+def test_a_pdf_keeps_its_name_beside_the_word_file_that_it_was_made_from(tmp_path):
+    items = [Item(f"/in/{name}", "1", name) for name in ("a.docx", "a.pdf")]
+    word, pdf = start(tmp_path, *items, task=ParseJob)[1]
+    assert pdf.name == "a.pdf" and word.name.startswith("a-")
+
+
 def test_names_stay_apart_and_inside_and_formulas_stay_text(tmp_path):
     names = ["x.jpg", "x.png", "X.jpg", "../../up.jpg", "/abs.jpg", "=cmd.jpg", "x.txt/y.jpg", "é" * 300 + ".jpg", ".."]
     items = [Item(f"/in/{n}/{name}", "1", name) for n, name in enumerate(names)]

@@ -9,7 +9,10 @@ from dataclasses import replace
 from datetime import date, datetime, time, timedelta
 
 import docx
+import pptx
 import pytest
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
 from markdown_it import MarkdownIt
 from PIL import Image
 
@@ -59,6 +62,58 @@ def test_a_word_file_keeps_its_structure():
     assert is_red(blocks["picture"].image)
     assert [blocks[label].text for label in ("header", "caption")] == ["Internal", "The flag"]
     assert [block.box[1] for block in page.blocks] + [1] == [0] + [block.box[3] for block in page.blocks]
+
+
+def word_file(body):
+    file = docx.Document()
+    for element in list(parse_xml(f"<w:body {nsdecls('w', 'm')}>{body}</w:body>")):
+        file.element.body.sectPr.addprevious(element)
+    return saved(file)
+
+
+def test_text_inside_words_wrappers_is_read():
+    run = "<w:r><w:t>{}</w:t></w:r>".format
+    paragraphs = [
+        f"<w:moveFrom>{run('old')}</w:moveFrom><w:moveTo>{run('moved')}</w:moveTo>",
+        f"<w:r><w:ruby><w:rt>{run('みなと')}</w:rt><w:rubyBase>{run('港')}</w:rubyBase></w:ruby></w:r>{run('へ')}",
+        f"<w:dir>{run('left')}</w:dir><w:bdo>{run('ward')}</w:bdo>",
+    ]
+    body = "".join(f"<w:p>{each}</w:p>" for each in paragraphs) + f"<w:customXml><w:p>{run('own')}</w:p></w:customXml>"
+    assert markdown(word_file(body)).split() == ["moved", "港へ", "leftward", "own"]
+
+
+def test_no_part_of_a_formula_is_lost():
+    run = "<m:r><m:t>{}</m:t></m:r>".format
+    base = f"<m:e>{run('C')}</m:e>"
+    formulas = {
+        f"<m:sPre><m:sub>{run(6)}</m:sub><m:sup>{run(14)}</m:sup>{base}</m:sPre>": "{}_{6}^{14}C",
+        f"<m:borderBox>{base}</m:borderBox>": r"\boxed{C}",
+        f"<m:phant>{base}</m:phant>": "C",
+        f'<m:phant><m:phantPr><m:show m:val="0"/></m:phantPr>{base}</m:phant>': r"\phantom{C}",
+        f'<m:acc><m:accPr><m:chr m:val="*"/></m:accPr>{base}</m:acc>': r"\overset{*}{C}",
+        f'<m:groupChr><m:groupChrPr><m:chr m:val="→"/></m:groupChrPr>{base}</m:groupChr>': r"\underset{\rightarrow}{C}",
+        f"<w:ins>{run('a')}</w:ins><m:r><w:ins><m:t>b</m:t></w:ins></m:r><w:del>{run('c')}</w:del>": "ab",
+    }
+    (page,) = read(word_file("".join(f"<w:p><m:oMath>{xml}</m:oMath></w:p>" for xml in formulas)))
+    assert [block.text for block in page.blocks] == list(formulas.values())
+    mathml = "<mfrac><mn>1</mn><mn>2</mn></mfrac><msup><mi>x</mi><mn>2</mn></msup><msqrt><mi>y</mi></msqrt>"
+    assert markdown(f"<html>So <math>{mathml}</math>".encode()) == r"So $\frac{1}{2} {x}^{2} \sqrt{y}$"
+
+
+def test_a_slides_shape_with_a_formula_is_read():
+    file = pptx.Presentation()
+    file.slides.add_slide(file.slide_layouts[6]).shapes.add_textbox(0, 0, 10**6, 10**6).text = "Area "
+    formula = (
+        '<a14:m xmlns:a14="http://schemas.microsoft.com/office/drawing/2010/main">'
+        f"<m:oMath {nsdecls('m')}><m:r><m:t>ab</m:t></m:r></m:oMath></a14:m>"
+    )
+    opening = '<mc:AlternateContent xmlns:mc="http://schemas.openxmlformats.org/markup-compatibility/2006"><mc:Choice>'
+
+    def as_powerpoint_saves_it(xml):
+        text = xml.decode().replace("</a:r>", f"</a:r>{formula}").replace("<p:sp>", f"{opening}<p:sp>")
+        return text.replace("</p:sp>", "</p:sp></mc:Choice><mc:Fallback/></mc:AlternateContent>").encode()
+
+    assert markdown(edited(saved(file), "ppt/slides/slide1.xml", as_powerpoint_saves_it)) == "Area $ab$"
 
 
 def test_each_slide_is_a_page_with_its_shapes_boxes():
@@ -151,6 +206,34 @@ def test_html_and_markdown_give_the_same_blocks():
     assert markdown(page.encode()) == markdown(f"{text}![]({picture})".encode(), "tides.md") == expected
     assert is_red(read(page.encode())[0].blocks[-1].image)
     assert markdown(b"Tide[^a]\n\n[^a]: Twice", "note.md") == "Tide<sup>[1]</sup>\n\n[1] Twice"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Before\n\n> Said *once*\n> twice\n\n> > Inner\n\n> - High\n>   - Noon\n\n- Low\n\nAfter",
+        "> ## Note\n\n> ```\n> a\n>\n>   b\n> ```",
+    ],
+)
+def test_a_quotation_keeps_its_marks(text):
+    assert markdown(text.replace("*\n", "*  \n").encode(), "a.md") == text
+
+
+def test_code_keeps_its_lines():
+    steps = b"1. Run\n\n   ```\n   cd a\n   ls\n   ```\n\n   > Slowly\n\n   a < b\n2. Stop"
+    assert markdown(steps, "a.md") == "1. Run\n\n```\ncd a\nls\n```\n\n> Slowly\n\na < b\n\n2. Stop"
+    nested = b"- A\n  - B\n    ```\n    ls\n    ```\n  - C\n  - D"
+    assert markdown(nested, "a.md") == "- A\n  - B\n\n```\nls\n```\n\n- C\n- D"
+    assert markdown(b"<html><pre>a\n  <b>b</b> <a href=c>c</a></pre>") == "```\na\n  b c\n```"
+    page = b"<html><p>a<blockquote hidden>b</blockquote><blockquote>c</blockquote><table><td><blockquote>d</table>"
+    assert markdown(page) == "a\n\n> c\n\n| d |\n| --- |"
+
+
+def test_a_stray_tag_or_quotation_mark_swallows_nothing():
+    assert markdown(b"Add a <script> tag\n\nThen go", "a.md") == "Add a \\<script> tag\n\nThen go"
+    (page,) = read(b'Item\tCount\n"Big" rope\t1\n"5 inch\t2\nPipe\t3\n', "a.tsv")
+    assert [cell.text for cell in page.blocks[0].cells[2:]] == ['"Big" rope', "1", '"5 inch', "2", "Pipe", "3"]
+    assert read(saved(workbook(A=[["Quay_x000D_\n4"]])))[0].blocks[1].all_text == "Quay\n4"
 
 
 def test_what_the_user_typed_stays_text():

@@ -244,3 +244,17 @@ def test_a_value_is_cited_where_it_stands_and_flagged_if_it_does_not(value, page
 def test_of_several_places_the_one_with_the_keys_words_is_cited():
     whole = document([Block("text", TOP, "40 bolts."), Block("text", BOTTOM, "Total due: 40")])
     assert cite({"totalDue": 40}, whole.elements())[0]["boxes"][0]["top_left_y"] == 700
+
+
+def test_a_long_heading_is_not_repeated_whole_in_each_chunk():
+    found = list(chunks(document([heading("[" * 20_000)], is_whole=True).elements(), 512))
+    assert {len(chunk["headings"][0]) for chunk in found} == {1000}
+
+
+def test_quoted_blocks_keep_within_a_chunks_budget():
+    blocks = [Block(label, TOP, "a b\n" * 30 + "c", quote_depth=2) for label in ("text", "code")]
+    found = list(chunks(document(blocks, is_whole=True).elements(), 20))
+    assert max(count_tokens(chunk["text"]) for chunk in found) <= 20
+    assert re.findall(r"\w", "".join(chunk["text"] for chunk in found)) == ["a", "b"] * 30 + ["c"] + ["a", "b"] * 30 + [
+        "c"
+    ]

@@ -59,7 +59,8 @@ class _Row:
 @dataclass(frozen=True)
 class ParseJob(Job):
     name = "parse"
-    suffixes = DOCUMENT_SUFFIXES | {*office.SUFFIXES, *office.LEGACY_SUFFIXES}
+    later_suffixes = frozenset({*office.SUFFIXES, *office.LEGACY_SUFFIXES})
+    suffixes = DOCUMENT_SUFFIXES | later_suffixes
     columns: ClassVar = {
         "page": pa.int64(),
         "markdown": pa.string(),

@@ -41,6 +41,8 @@ class Job(ABC):
     name: ClassVar[str]
     # The files that the job takes from a folder or a shard.
     suffixes: ClassVar[Set[str]]
+    # Those of `suffixes` that an earlier release did not take. Such a file gives way to another with the same name.
+    later_suffixes: ClassVar[Set[str]] = frozenset()
     # The result's columns, after `status` and `error`, and the values that a failed row has in them.
     columns: ClassVar[Mapping[str, pa.DataType]]
     # Those of `columns` that an earlier release did not store. Its rows get null in them.

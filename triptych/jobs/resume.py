@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from triptych.jobs.exports import DerivedFiles
 from triptych.jobs.folder import JobFolder, Row
-from triptych.jobs.items import Item
+from triptych.jobs.items import Item, suffix
 from triptych.jobs.names import UniqueNames
 from triptych.jobs.storage import MISSING
 
@@ -55,7 +55,8 @@ def remaining_items(folder: JobFolder, found: Iterable[Item], retry_failed: bool
         columns += ["page", "pages"]
     folder.prune(columns, keep)
     remaining = {key: item for key, item in items.items() if key not in finished}
-    for key, item in remaining.items():
+    later_suffixes = folder.job_type.later_suffixes
+    for key, item in sorted(remaining.items(), key=lambda entry: suffix(entry[1].name) in later_suffixes):
         if key not in begun:
             item.name = names.assign(item)
         if key in done_pages:

@@ -26,7 +26,7 @@ def escape(text: str) -> str:
 
 def to_plain(markdown: str) -> str:
     """A block's text as the page shows it, without links' targets, tags and escapes."""
-    text = re.sub(r"(?<!\\)\[((?:\\.|[^]\\])*)\]\([^)\s]*\)", r"\1", markdown)
+    text = re.sub(r"(?<!\\)\[((?:\\.|[^][\\])*)\]\([^)\s]*\)", r"\1", markdown)
     text = re.sub(r"(?<!\\)(</?(?:su[pb]|u|del)>|\*\*|~~|`)", "", text.replace("<br>", " "))
     return re.sub(r"\\([!-/:-@\[-`{-~])", r"\1", text)
 
@@ -50,6 +50,15 @@ def list_item(block: Block, otherwise: str = "-") -> Block:
 
 def block_markdown(block: Block) -> str:
     """For a picture, the caller writes the link."""
+    text = _unquoted_markdown(block)
+    if not text or not block.quote_depth:
+        return text
+    return "\n".join(
+        ("> " * block.quote_depth + line) if line else ">" * block.quote_depth for line in text.split("\n")
+    )
+
+
+def _unquoted_markdown(block: Block) -> str:
     match block.label:
         case "table":
             has_spans = any(cell.rows != 1 or cell.columns != 1 for cell in block.cells)
@@ -74,21 +83,23 @@ def join(parts: Iterable[tuple[Block, str]]) -> str:
     """Joins the Markdown of a page's blocks. Headers and footers are left out."""
     out = ""
     previous = None
-    # For each open list, the column at which its last item's text begins. A nested item is indented to that.
-    indents: list[int] = []
+    # By each open list's depth, the column at which its last item's text begins. A nested item is indented to that.
+    indents: dict[int, int] = {}
     for block, text in parts:
         if not text or block.label in ("header", "footer"):
             continue
         if block.continues and previous:
             out = (out[:-1] if re.search(r"[^\W\d]-$", out) else f"{out} ") + text
             continue
+        is_in_list = previous == ("list_item", block.quote_depth) and block.label == "list_item"
         if block.label == "list_item":
-            indents = indents[: block.depth] if previous == "list_item" else []
-            indent = indents[-1] if indents else 0
-            indents.append(indent + len(block.mark) + 1)
-            text = " " * indent + text
-        out += ("\n" if block.label == previous == "list_item" else "\n\n") + text
-        previous = block.label
+            indents = {depth: column for depth, column in indents.items() if is_in_list and depth < block.depth}
+            indent = max(indents.values(), default=0)
+            indents[block.depth] = indent + len(block.mark) + 1
+            quotes = "> " * block.quote_depth if text.startswith(">") else ""
+            text = quotes + " " * indent + text.removeprefix(quotes)
+        out += ("\n" if is_in_list else "\n\n") + text
+        previous = (block.label, block.quote_depth)
     return out.lstrip("\n")
 
 

@@ -62,6 +62,8 @@ class Block:
     source: Source = "model"
     # The number of lists around a list item's own.
     depth: int = 0
+    # The number of block quotations around it.
+    quote_depth: int = 0
     # It goes on with the sentence of the block before, which ended its column.
     continues: bool = False
     # Each word that the model read, with the log probabilities of its tokens, if those were asked for.

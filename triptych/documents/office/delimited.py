@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from itertools import islice
+from typing import Any
 
 from triptych.documents.office.inline import Span, to_markdown
 from triptych.documents.office.pages import Part, flowing_page
@@ -25,7 +26,7 @@ def read_csv(text: str) -> list[Page]:
         text = text[declared.end() :]
     else:
         delimiter = max(_DELIMITERS, key=lambda each: _even_rows(text, each))
-    rows = _rows(text, delimiter)
+    rows = _rows(text, delimiter, csv.QUOTE_MINIMAL)
     widths = [max(index + 1 for index, value in enumerate(row) if value) for row in rows]
     # Lines above the header that have only a first value are a title, if the table is clearly wider.
     titles = next((index for index, width in enumerate(widths) if width > 1), 0)
@@ -50,9 +51,9 @@ def _even_rows(text: str, delimiter: str) -> int:
     return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
 
 
-def _rows(text: str, delimiter: str) -> list[list[str]]:
+def _rows(text: str, delimiter: str, quoting: Any) -> list[list[str]]:
     """Empty rows are left out."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=delimiter != "\t")
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     rows = []
     count = 0
     line = 1
@@ -65,6 +66,9 @@ def _rows(text: str, delimiter: str) -> list[list[str]]:
                 count += len(values)
                 check_cell_count(count)
     except csv.Error:
+        # Spreadsheets quote a TSV file's values as in CSV. Other programs do not, and then a quotation mark is text.
+        if delimiter == "\t" and quoting != csv.QUOTE_NONE:
+            return _rows(text, delimiter, csv.QUOTE_NONE)
         problem = f"a quoted value in the row at line {line} is not closed, or has text after its closing quote"
         raise BadRequest(f"the CSV file is damaged: {problem}.", "invalid_document") from None
     return rows

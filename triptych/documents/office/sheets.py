@@ -40,7 +40,11 @@ def read_xlsx(data: bytes, limits: Limits) -> list[Page]:
         sheet.sheet_state = "visible"
         # openpyxl's public iterators would create every empty cell between the filled ones.
         for cell in sheet._cells.values():
-            if cell.value is not None and not isinstance(cell.value, str):
+            if isinstance(cell.value, str):
+                # Excel saves a carriage return as this, and openpyxl leaves it so.
+                if "_x000D_" in cell.value:
+                    cell.value = re.sub("_x000D_\n?", "\n", cell.value)
+            elif cell.value is not None:
                 cell.value = displayed(cell.value, cell.number_format)
     document = backend.convert()
     reader = BlockReader(document, limits)

@@ -13,6 +13,7 @@ from lxml import etree
 
 from triptych.documents.office.backends import archive_options, open_backend
 from triptych.documents.office.blocks import BlockReader
+from triptych.documents.office.formulas import extend_office_math
 from triptych.documents.office.pages import flowing_page
 from triptych.settings import Limits
 from triptych.text.page import Page
@@ -23,10 +24,25 @@ _MAX_BASE_STYLES = 20
 
 def read_docx(data: bytes, limits: Limits) -> list[Page]:
     backend = open_backend(MsWordDocumentBackend, MsWordBackendOptions(**archive_options(limits)), data, "docx")
+    extend_office_math()
+    _unwrap(backend.docx_obj.element)
     _inherit_outline_levels(backend.docx_obj)
     _number_notes(backend.docx_obj)
     document = backend.convert()
     return [flowing_page(0, BlockReader(document, limits, _captions(backend.docx_obj)).read(document.body))]
+
+
+def _unwrap(root: Any) -> None:
+    """docling skips the text inside these: tracked moves, tracked changes of a formula, ruby and marks of direction."""
+    for ruby in list(root.iter(qn("w:ruby"))):
+        run = ruby.getparent()
+        # Its base is the text. The reading aid above that is left out.
+        for base in reversed(ruby.findall(f"{qn('w:rubyBase')}/*")):
+            run.addnext(base)
+        run.remove(ruby)
+    for formula in root.iter(qn("m:oMath")):
+        etree.strip_tags(formula, qn("w:ins"))
+    etree.strip_tags(root, *map(qn, ("w:moveTo", "w:dir", "w:bdo", "w:customXml")))
 
 
 def _lineage(style: Any) -> Iterator[Any]:
@@ -74,6 +90,7 @@ def _number_notes(docx: Any) -> None:
     for relationship in docx.part.rels.values():
         if kind := _NOTE_PARTS.get(relationship.reltype):
             notes = parse_xml(relationship.target_part.blob)
+            _unwrap(notes)
             for note in notes.iter(qn(f"w:{kind}")):
                 first_run = next(note.iter(qn("w:r")), None)
                 if first_run is not None and (key := (kind, note.get(qn("w:id")))) in numbers:

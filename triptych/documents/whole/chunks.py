@@ -12,6 +12,8 @@ from triptych.text import markdown
 from triptych.text.page import Block, Cell
 
 MIN_CHUNK_TOKENS = 16
+# Each chunk repeats its headings, and a file may make a heading of any length.
+_MAX_HEADING_CHARACTERS = 1000
 # The model that will read the chunks is unknown, so this count stands for its tokenizer, and errs on the high side.
 _TOKEN = re.compile(r"[A-Za-z]{1,4}|\S")
 # Where a long text is cut: after a sentence or a line, or else after a word.
@@ -70,7 +72,7 @@ class _Chunk:
 
     def enter(self, heading: Block) -> None:
         self.headings = {level: text for level, text in self.headings.items() if level < len(heading.mark)}
-        self.headings[len(heading.mark)] = " ".join(markdown.to_plain(heading.text).split())
+        self.headings[len(heading.mark)] = " ".join(markdown.to_plain(heading.text).split())[:_MAX_HEADING_CHARACTERS]
 
     def add(self, piece: _Piece) -> None:
         self._pieces.append(piece)
@@ -108,7 +110,8 @@ def _bound_groups(elements: Iterable[Element]) -> Iterator[list[Element]]:
 
 def _split(element: Element, whole: _Piece, room: int, max_tokens: int) -> Iterator[_Piece]:
     """The first piece should fit `room`, and each must fit `max_tokens`."""
-    block = whole.block
+    # A quotation's marks on each line of code would not fit the budget.
+    block = replace(whole.block, quote_depth=0) if whole.block.label == "code" else whole.block
     if block.cells:
         yield from _split_table(element, block, room, max_tokens)
         return
