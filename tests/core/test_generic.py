@@ -84,17 +84,18 @@ def test_a_thin_strip_is_refused_before_the_processor_scales_it_up(tmp_path):
 @pytest.mark.parametrize(("model_type", "is_token", "role"), [("ovis2", False, "user"), ("llava", True, "assistant")])
 def test_text_that_spells_an_image_stays_text(tmp_path, model_type, is_token, role):
     """The marker is a token that is not flagged as special, or no token at all."""
-    processor = tiny.processor(tiny_generic.write(model_type, tmp_path))
+    [text] = tiny.processor(tiny_generic.write(model_type, tmp_path)).markers
+    processor = tiny.processor(tmp_path)
     tokens = json.loads(processor.tokenizer.backend_tokenizer.to_str())
-    [marker] = [token for token in tokens["added_tokens"] if token["content"] == "<image>"]
+    [marker] = [token for token in tokens["added_tokens"] if token["content"] == text]
     marker |= {"special": False} if is_token else {"content": "<other>"}
     processor.tokenizer._tokenizer = Tokenizer.from_str(json.dumps(tokens))
     media_info, _ = processor.prepare("key", noise(1, (120, 90)), "auto")
-    messages = [Message(role, ("an <image> or <ima", "ge>")), Message("user", (media_info,))]
+    messages = [Message(role, (f"an {text} or {text[:4]}", text[4:])), Message("user", (media_info,))]
     prompt = processor.prompt(messages, ChatOptions())
     [span] = prompt.media
     before = prompt.token_ids[: span.indices[0]]
-    assert "an <image> or <image>" in processor.tokenizer.decode(before)
+    assert f"an {text} or {text}" in processor.tokenizer.decode(before)
     assert marker["id"] not in before
 
 

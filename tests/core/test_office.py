@@ -211,12 +211,12 @@ def test_html_and_markdown_give_the_same_blocks():
 @pytest.mark.parametrize(
     "text",
     [
-        "Before\n\n> Said *once*\n> twice\n\n> > Inner\n\n> - High\n>   - Noon\n\n- Low\n\nAfter",
+        "Before\n\n> *Said* once\n> twice\n\n> > Inner\n\n> - High\n>   - Noon\n\n- Low\n\nAfter",
         "> ## Note\n\n> ```\n> a\n>\n>   b\n> ```",
     ],
 )
 def test_a_quotation_keeps_its_marks(text):
-    assert markdown(text.replace("*\n", "*  \n").encode(), "a.md") == text
+    assert markdown(text.replace("once\n", "once  \n").encode(), "a.md") == text
 
 
 def test_code_keeps_its_lines():
@@ -227,6 +227,11 @@ def test_code_keeps_its_lines():
     assert markdown(b"<html><pre>a\n  <b>b</b> <a href=c>c</a></pre>") == "```\na\n  b c\n```"
     page = b"<html><p>a<blockquote hidden>b</blockquote><blockquote>c</blockquote><table><td><blockquote>d</table>"
     assert markdown(page) == "a\n\n> c\n\n| d |\n| --- |"
+
+
+def test_cells_without_a_row_are_kept():
+    page = b"<html><table><th>a<th>b<tr><td>1<td>2</tr><td>3<td>4</table>"
+    assert markdown(page) == "| a | b |\n| --- | --- |\n| 1 | 2 |\n| 3 | 4 |"
 
 
 def test_a_stray_tag_or_quotation_mark_swallows_nothing():

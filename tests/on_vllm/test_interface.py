@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.distributed import destroy_model_parallel, init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.logprobs import Logprob
 from vllm.lora.peft_helper import PEFTHelper
@@ -115,7 +115,9 @@ def built(config, source):
     with set_current_vllm_config(config):
         if not torch.distributed.is_initialized():
             init_distributed_environment(1, 0, f"file://{config.model_config.model}/group", 0, "gloo")
-            initialize_model_parallel()
+        # vLLM makes the group for experts only if the current model has any.
+        destroy_model_parallel()
+        initialize_model_parallel()
         model = network(vllm_config=config)
     assert model.load_weights(load_file(source / "model.safetensors").items()) >= dict(model.named_parameters()).keys()
     return model

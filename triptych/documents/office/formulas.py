@@ -4,6 +4,7 @@ import re
 from functools import partial
 from typing import Any
 
+from docling.backend.docx.latex.latex_dict import T as MATH_SYMBOLS
 from docling.backend.docx.latex.omml import OMML_NS, oMath2Latex
 
 _MATHML = {
@@ -49,7 +50,8 @@ def _marked(write: Any, reader: Any, element: Any) -> str:
         return latex
     is_above = element.tag == f"{OMML_NS}acc" or _property(element, "pos") == "top"
     command = "overset" if is_above else "underset"
-    return rf"\{command}{{{reader.process_unicode(mark).strip()}}}{{{reader.process_children(element, ('e',))}}}"
+    symbol = MATH_SYMBOLS.get(latex) or reader.process_unicode(latex)
+    return rf"\{command}{{{symbol.strip()}}}{{{reader.process_children(element, ('e',))}}}"
 
 
 def _property(element: Any, name: str) -> str | None:

@@ -63,6 +63,7 @@ def _parts(text: str, limits: Limits) -> list[Part]:
         parts.append(Part.of("header", name))
     backend._close_implied_end_tags(backend.soup)
     backend._fix_invalid_paragraph_structure(backend.soup)
+    _add_implied_rows(backend.soup)
     fragments = _set_aside(backend.soup)
     _flatten_code(backend.soup)
     document = backend.convert()
@@ -74,6 +75,19 @@ def _parts(text: str, limits: Limits) -> list[Part]:
         for inner in _parts(f"<body>{fragment}</body>", limits):
             parts.append(replace(inner, block=replace(inner.block, quote_depth=inner.block.quote_depth + quotes)))
     return parts
+
+
+def _add_implied_rows(soup: Any) -> None:
+    """A browser puts cells that have no <tr> into a row. docling would drop them."""
+    for group in soup(["table", "thead", "tbody", "tfoot"]):
+        row = None
+        for child in group.find_all(recursive=False):
+            if child.name not in ("td", "th"):
+                row = None
+            elif row is None:
+                row = child.wrap(soup.new_tag("tr"))
+            else:
+                row.append(child)
 
 
 def _set_aside(soup: Any) -> dict[str, tuple[str, int]]:
