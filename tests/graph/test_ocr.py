@@ -94,8 +94,8 @@ def test_a_disconnect_stops_a_long_document(graph):
     time.sleep(1)
     drawn = graph.stage("media")["decoded"]
     time.sleep(1)
-    # Pages run ahead of the first by at most twice the room in the stages.
-    assert graph.stage("media")["decoded"] == drawn < before + 160
+    # Pages are planned ahead by twice the room in the stages, and rendered ahead by that room. Both steps count.
+    assert graph.stage("media")["decoded"] == drawn < before + 160 + 80
     assert graph.ocr(pdf([""], SMALL)).json()["pages"][0]["status"] == "blank"
 
 
