@@ -3,10 +3,9 @@
 import base64
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 
-import httpx
 import openai
 import pytest
 
@@ -119,8 +118,8 @@ def test_a_disconnect_stops_the_work(graph, model, stream):
     size = "64x64" if model == "hunyuan" else "256x256"
     body = {"model": model, "prompt": "a", "size": size, "n": 2, "num_inference_steps": 999, "stream": stream}
     before = counts(graph, model)
-    with httpx.Client() as http, ThreadPoolExecutor() as pool:
-        pool.submit(http.post, f"{graph.server.url}/v1/images/generations", json=body, timeout=2)
+    with closing(HTTPConnection(graph.server.url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/v1/images/generations", json.dumps(body), {"Content-Type": "application/json"})
         eventually(lambda: counts(graph, model)["denoising_steps"] > before["denoising_steps"], step=0.05)
     eventually(lambda: not counts(graph, model)["queued"], 10)
     assert counts(graph, model)["images"] == before["images"]

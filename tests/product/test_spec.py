@@ -35,7 +35,8 @@ def test_no_request_gets_a_5xx(graph, tmp_path):
             }
         if name == "Source":
             schema["required"] = ["document_url"]
-        if "max_tokens" in properties:
+        # Answers are kept short. A chunk's `max_tokens` costs no time.
+        if "max_tokens" in properties and name != "Chunking":
             properties["max_tokens"] = {"type": "integer", "minimum": 1, "maximum": 8}
             schema["required"].append("max_tokens")
     (tmp_path / "spec.json").write_text(json.dumps(spec))
