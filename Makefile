@@ -27,7 +27,8 @@ test-product: .venv/clients
 
 # Each of these starts `triptych caption`, `parse` or `serve`, and so a Ray of its own.
 test-commands: install
-	$(BIN)/pytest tests/commands tests/released tests/test_default_graph.py tests/test_published.py
+	$(BIN)/pytest tests/commands tests/released tests/test_default_graph.py tests/test_published.py \
+		tests/test_caption_job.py -k "not killed_and_crashed"
 
 test-gpu-targets: install
 	$(BIN)/pytest tests/test_gpu_targets.py
@@ -35,7 +36,7 @@ test-gpu-targets: install
 test-slow: install
 	$(BIN)/pytest -m slow tests/test_mrope_served.py tests/test_decoders_served.py tests/test_generic_served.py \
 		tests/test_generic_sweep.py tests/test_parsers_served.py tests/core/test_tiny_parsers.py \
-		tests/test_caption_job.py tests/images/test_shapes.py tests/test_package.py
+		tests/test_caption_job.py tests/images/test_shapes.py tests/test_package.py tests/graph/test_serving.py
 
 test-vllm: test-vllm-engine test-vllm-graph
 

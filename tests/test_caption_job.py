@@ -108,6 +108,7 @@ print(json.dumps(sorted((row["id"], row["status"], row["caption"]) for row in ou
 """
 
 
+@pytest.mark.slow
 def test_the_python_api_keeps_other_columns_and_takes_a_prompt_a_row(checkpoints, tmp_path):
     source = checkpoints["idefics3"]
     model = {"source": str(source), "dtype": "float32", "engine": "native", "placement": "together"}

@@ -162,6 +162,7 @@ def test_overload_gets_429_while_health_and_other_models_answer(graph):
     graph.ask("joined", HELLO)
 
 
+@pytest.mark.slow
 def test_500_mixed_requests_leave_nothing_behind(graph):
     def send(number):
         chance = random.Random(number)
