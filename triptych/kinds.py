@@ -6,14 +6,16 @@ from pkgutil import resolve_name
 from triptych.chat.kind import ChatModel
 from triptych.chat.remote.kind import RemoteModel
 from triptych.documents.kind import DocumentParser, RemoteParser
+from triptych.embeddings.kind import EmbeddingModel, RerankModel
 from triptych.errors import HubUnavailable, LoadError
 from triptych.graph.kind import ModelKind
 from triptych.imagegen.kind import ImageModel
 from triptych.runtime.checkpoints.source import Checkpoint, resolve
 from triptych.settings import ModelSettings
+from triptych.transcription.kind import SpeechModel
 
 # A checkpoint is of the first kind that accepts it.
-KINDS: list[type[ModelKind]] = [ImageModel, DocumentParser, ChatModel]
+KINDS: list[type[ModelKind]] = [ImageModel, SpeechModel, RerankModel, EmbeddingModel, DocumentParser, ChatModel]
 
 
 def resolve_model(name: str, settings: ModelSettings) -> ModelKind:

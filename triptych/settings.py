@@ -316,6 +316,7 @@ class Limits(Settings):
     max_video_seconds: PositiveFloat = 3600.0
     max_video_frames: PositiveInt = 768
     max_audio_seconds: PositiveFloat = 300.0
+    max_transcription_seconds: PositiveFloat = 4 * 3600.0
     decode_seconds: PositiveFloat = 300.0
     render_seconds: PositiveFloat = 30.0
     max_file_bytes: PositiveInt = 512 * MIB

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, Response
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
-from deployments.api import images
+from deployments.api import embeddings, images, transcriptions
 from deployments.api.auth import check_key
 from deployments.api.body import read_body
 from deployments.api.catalog import Catalog
@@ -85,12 +85,13 @@ def create_app(
     for route in catalog.routes:
         endpoint = _kind_endpoint(route, catalog, limits)
         v1.add_api_route(route.path, endpoint, methods=["POST"], openapi_extra=request_body(route.request))
-    for router in routers:
+    for router in (embeddings.routes(catalog, limits), transcriptions.routes(catalog, limits), *routers):
         v1.include_router(router)
     add_console(app, v1)
     app.include_router(v1)
     kind_requests = [route.request for route in catalog.routes]
-    add_schemas(app, ChatRequest, OcrRequest, ImageRequest, EditRequest, BatchRequest, *kind_requests)
+    bodies = (ChatRequest, OcrRequest, ImageRequest, EditRequest, BatchRequest)
+    add_schemas(app, *bodies, *embeddings.BODIES, *transcriptions.BODIES, *kind_requests)
     return app
 
 
