@@ -1,6 +1,8 @@
 """A model's stages in one process, with no Ray."""
 
+import asyncio
 import tempfile
+import threading
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -104,6 +106,46 @@ class Pipeline:
 
     async def tokens(self, turns, count=24, **options):
         return [token for chunk in await self.chunks(turns, count, **options) for token in chunk.token_ids]
+
+    async def together(self, requests):
+        """Awaits coroutines that each make one request. The native engine gets them in order, before its next step.
+
+        With `asyncio.gather` alone, a fast engine may finish one request before the next arrives, and pre-empt nothing.
+        """
+        if not isinstance(self.engine, NativeEngine):
+            return await asyncio.gather(*requests)
+        inbox = self.engine._inbox
+        held = self.engine._inbox = _HeldInbox(inbox)
+        tasks = []
+        try:
+            for request in requests:
+                tasks.append(asyncio.ensure_future(request))
+                while len(held.messages) < len(tasks) and not tasks[-1].done():  # noqa: ASYNC110
+                    await asyncio.sleep(0.001)
+        finally:
+            held.release()
+            self.engine._inbox = inbox
+        return await asyncio.gather(*tasks)
+
+
+class _HeldInbox:
+    """Keeps new messages from the engine, and then gives it all of them between two of its steps."""
+
+    def __init__(self, inbox):
+        self.messages = []
+        self.put = self.messages.append
+        self.get = inbox.get
+        self._inbox = inbox
+        self._releasing = threading.Lock()
+
+    def empty(self):
+        with self._releasing:
+            return self._inbox.empty()
+
+    def release(self):
+        with self._releasing:
+            for message in self.messages:
+                self._inbox.put(message)
 
 
 def _part(value):

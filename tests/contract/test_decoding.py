@@ -50,7 +50,7 @@ async def test_greedy_tokens_equal_transformers_alone_and_in_a_batch(model, sour
 
 async def test_pre_emption_changes_no_token(model, source):
     talks, before = [[("user", [noise(n, (20, 20))])] for n in range(10, 16)], model.engine.stats()["preemptions"]
-    results = await asyncio.gather(*(model.tokens(talk, 250, ignore_eos=True) for talk in talks))
+    results = await model.together(model.tokens(talk, 250, ignore_eos=True) for talk in talks)
     assert model.engine.stats()["preemptions"] > before
     for talk, tokens in zip(talks, results, strict=True):
         logits = reference_logits(source, talk, tokens)

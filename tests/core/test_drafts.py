@@ -1,6 +1,5 @@
 """Drafts change no token, whatever they say, and the text layer's are good."""
 
-import asyncio
 import random
 from dataclasses import replace
 
@@ -43,8 +42,8 @@ class Oracle:
 )
 async def test_any_draft_gives_the_same_tokens_also_under_pre_emption(checkpoints, options, device):
     def ask(model):
-        return asyncio.gather(
-            *(model.chunks(talk, 70, seed=n, ignore_eos=True, **options) for n, talk in enumerate(TALKS))
+        return model.together(
+            model.chunks(talk, 70, seed=n, ignore_eos=True, **options) for n, talk in enumerate(TALKS)
         )
 
     def tokens(answers):

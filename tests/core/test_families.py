@@ -39,7 +39,7 @@ async def test_greedy_tokens_equal_transformers(checkpoints, name, device):
     assert roomy.decoder.engine.stats()["cache_hits"] > 0
 
     cramped = Pipeline(source, DEVICES[device], decoder=DecoderSettings(kv_cache_tokens=384))
-    assert await asyncio.gather(*(cramped.tokens(talk, 40) for talk in talks * 3)) == expected * 3
+    assert await cramped.together(cramped.tokens(talk, 40) for talk in talks * 3) == expected * 3
     assert cramped.decoder.engine.stats()["preemptions"] > 0
     assert cramped.decoder.engine.stats()["kv_pages_held"] == 0
 

@@ -1,6 +1,5 @@
 """FP8 checkpoints on the native engine, against transformers on weights that it has dequantised."""
 
-import asyncio
 import json
 import sys
 from dataclasses import replace
@@ -34,7 +33,7 @@ async def test_fp8_greedy_tokens_equal_transformers(checkpoints, tmp_path, name,
     expected = [tiny.reference_tokens(reference, tiny.reference_inputs(twin, talk), 24) for talk in TALKS]
     model = Pipeline(source, BEST_DEVICE, decoder={"kv_cache_tokens": 128})
     assert [await model.tokens(talk) for talk in TALKS] == expected
-    assert await asyncio.gather(*map(model.tokens, TALKS * 2)) == expected * 2
+    assert await model.together(map(model.tokens, TALKS * 2)) == expected * 2
     assert model.engine.stats()["preemptions"] > 0
     assert model.engine.stats()["cache_hits"] > 0
 

@@ -117,7 +117,7 @@ async def test_gemma4_equals_transformers_alone_batched_cached_and_preempted(tmp
     expected = [tiny_generic.reference_answer(source, talk, 40)[0] for talk in TALKS]
     pipeline = generic_pipeline(source, device=DEVICES[device], decoder=DecoderSettings(kv_cache_tokens=256))
     assert [await pipeline.tokens(talk, 40) for talk in TALKS] == expected
-    assert await asyncio.gather(*(pipeline.tokens(talk, 40) for talk in TALKS * 3)) == expected * 3
+    assert await pipeline.together(pipeline.tokens(talk, 40) for talk in TALKS * 3) == expected * 3
     stats = pipeline.engine.stats()
     assert stats["cache_hits"]
     assert stats["preemptions"]

@@ -46,7 +46,7 @@ async def test_qwen3_5_tokens_alone_in_a_batch_preempted_and_from_the_cache(case
 
     short_prompt, _ = case.answers["short"]
     sampling = SamplingParams(90, logit_bias=case.barred)
-    answers = await asyncio.gather(*(generate(pipeline.engine, Prompt(short_prompt), (), sampling) for _ in range(3)))
+    answers = await pipeline.together(generate(pipeline.engine, Prompt(short_prompt), (), sampling) for _ in range(3))
     assert answers == [case.answer(case.talks["short"], 90)[1]] * 3
     assert pipeline.engine.stats()["preemptions"]
 
