@@ -42,5 +42,9 @@ def failure_event(error: Exception) -> str:
 
 
 def timed(body: dict[str, Any], timing: Timing) -> JSONResponse:
+    return JSONResponse(body, headers=server_timing(timing))
+
+
+def server_timing(timing: Timing) -> dict[str, str]:
     figures = ", ".join(f"{stage};dur={seconds * 1000:.1f}" for stage, seconds in timing.seconds.items())
-    return JSONResponse(body, headers={"Server-Timing": figures})
+    return {"Server-Timing": figures}
