@@ -51,4 +51,6 @@ def read_audio(recording: Recording, rate: int, start: float | None = None) -> n
             raise recording.refusal("the file has no sound that can be decoded.")
         return None
     samples = np.concatenate(parts)[early:]
-    return np.nan_to_num(samples, copy=False).clip(-4, 4)
+    # Hours of sound take gigabytes, so there is no third copy.
+    parts.clear()
+    return np.nan_to_num(samples, copy=False).clip(-4, 4, out=samples)

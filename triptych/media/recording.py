@@ -50,6 +50,8 @@ class Recording:
                 raise self.refusal(f"the frames are damaged, or over the limit of {limits.max_pixels:,} pixels.")
             if kind == "video":
                 check_size(track.width, track.height, limits.max_pixels, kind)
+            # Where a player's clock starts. A track may begin later.
+            self.start_seconds = None if container.start_time is None else container.start_time / 1e6
             # Other formats' lengths are guesses.
             states_length = container.format.name.startswith(("mov", "matroska", "flac"))
             self._stated_seconds = (container.duration or 0) / 1e6 if states_length else 0
