@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -24,6 +25,9 @@ Output = Annotated[str, typer.Option(metavar="DIR", help="A folder, or s3://. A 
 ModelName = Annotated[str | None, typer.Option(help="A name in the config, a hub id or a folder.")]
 ConfigFile = Annotated[Path | None, typer.Option(help="A Serve config file, for its models, pools and limits.")]
 TrafficFile = Annotated[Path, typer.Argument(help="The kinds of request, their rates and the latency target.")]
+ServerUrl = Annotated[
+    str | None, typer.Option(help="Use the models of this running Triptych server, at batch priority.")
+]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Replace the rows that failed before.")]
 SkipUnreachable = Annotated[
     bool, typer.Option("--skip-unreachable", help="Record a URL whose server stays down as a failed row.")
@@ -149,6 +153,30 @@ def parse(
         stored = stored_settings(to_uri(output), ParseJob) or {}
         job = parse_job(config, model, max_tokens, mode or stored.get("mode", "auto"))
         run(job, inputs, output, retry_failed, (), skip_unreachable, exports, config)
+
+
+@cli.command("run")
+def run_pipeline(
+    name: Annotated[str, typer.Argument(help="A name under `pipelines` in the config.")],
+    inputs: Inputs,
+    output: Output,
+    config: ConfigFile = None,
+    url: ServerUrl = None,
+    export: Annotated[
+        list[str] | None, typer.Option(metavar="FORMAT", help="Also write the rows in this form.")
+    ] = None,
+    retry_failed: RetryFailed = False,
+    skip_unreachable: SkipUnreachable = False,
+) -> None:
+    """Run a pipeline on each file, or on each row of a manifest."""
+    from graphs.jobs.command import run
+
+    with _exit_on(JobError, OSError):
+        configured = import_module("graphs.jobs.pipeline_job").pipeline_job(config, name, url)
+        formats = configured.job.export_formats
+        if unknown := [each for each in export or () if each not in formats]:
+            raise JobError(f"--export takes {', '.join(formats) or 'no format'} here, and not {unknown[0]!r}")
+        run(configured, inputs, output, retry_failed, export or (), skip_unreachable)
 
 
 @cli.command()

@@ -57,13 +57,13 @@ def run(
     document_exports: Exports | None = None,
     config_file: Path | None = None,
 ) -> None:
-    """`exports` are a caption job's. `document_exports` are a parse job's, whose chat model is in `config_file`."""
+    """`exports` are formats. `document_exports` are a parse job's, whose chat model is in `config_file`."""
     job = configured.job
     unreachable = UnreachableUrls(skip_unreachable)
     uri = storage.to_uri(output)
-    inputs = Inputs(type(job), uri, job.limits.max_body_bytes)
+    inputs = Inputs(job, uri, job.limits.max_body_bytes)
     with locked(uri) as renew_lock:
-        folder = JobFolder(uri, type(job), job.settings, renew_lock)
+        folder = JobFolder(uri, job, job.settings, renew_lock)
         with console.status("Listing the inputs"):
             remaining = remaining_items(folder, inputs.items(paths), retry_failed)
         write_skipped(folder, inputs.skipped)
@@ -189,8 +189,7 @@ def _start_ray() -> None:
 def _run_pipeline(configured: ConfiguredJob, items: list[Item], results: Results) -> None:
     job = configured.job
     try:
-        if job.kind.model.checkpoint.on_hub:
-            job.kind.download()
+        job.download()
         tables = [pa.table({"items": pa.array([pickle.dumps(each)], pa.large_binary())}) for each in _partitions(items)]
         # Small blocks reach the output sooner, and large ones cost less for each row.
         block_rows = 4 if ray.cluster_resources().get("GPU") else 1

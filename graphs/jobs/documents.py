@@ -66,7 +66,7 @@ class GatherPages:
             fields = self._loop.run_until_complete(self._gather(pages))
         except TriptychError as error:
             raise JobError(error.message) from None
-        ours = {DOCUMENT_ID, *ParseKeepingFile.result_schema().names}
+        ours = {DOCUMENT_ID, "status", "error", *ParseKeepingFile.columns}
         table = pages.select([name for name in pages.column_names if name not in ours]).slice(0, 1)
         results = pa.Table.from_pylist([fields], pa.schema(DOCUMENT_COLUMNS))
         return pa.table([*table.columns, *results.columns], [*table.column_names, *results.column_names])

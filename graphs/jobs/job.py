@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from graphs.config import GraphConfig
 from graphs.serve_file import read_serve_file
@@ -24,15 +24,26 @@ from triptych.kinds import resolve_model
 from triptych.settings import JOB_LIMITS, Limits, ModelSettings
 from triptych.types import Detail, Document
 
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
 _HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class ConfiguredJob:
-    """`config` has the pools and the replicas to run with, and no model but the job's."""
+    """`config` has the pools and the replicas to run with, and no model but the job's.
+
+    `operators`, if given, replace the actors that would run `job.preprocess` and `job.steps`. They get a lazy dataset,
+    and the number of rows that a block should have. Its column `actors.WORK` holds each row's `Work`, whose payload is
+    its `Item`: see `read_work` and `with_work`. They return the same rows with the other columns untouched, and each
+    `Work` either `finished`, with the fields of `job.result_schema()`, or `failed`. An item that has a `fault` must
+    fail with it. `run_step` turns a row's exception into a failed row, and a `JobError` stops the job.
+    """
 
     job: Job
     config: GraphConfig
+    operators: "Callable[[Dataset, int], Dataset] | None" = None
 
 
 def read_config(config_file: str | Path | None) -> GraphConfig:

@@ -1,6 +1,7 @@
 """A job as Ray Data operators: one that preprocesses on CPUs, and then one for each of the model's stage groups."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,10 @@ from ray.data import ActorPoolStrategy, Dataset
 
 from cluster.placement import placement
 from graphs.jobs.actors import WORK, MediaActor, ModelActor, SplitPages, read_work
+from graphs.jobs.budget import actors_within_budget
 from graphs.jobs.job import ConfiguredJob
 from graphs.layout import plan
 from triptych.errors import JobError
-from triptych.jobs.job import Job
 from triptych.settings import ParallelSettings
 
 _ARROW_BLOCKS: dict[str, Any] = {"batch_format": "pyarrow", "batch_size": None, "zero_copy_batch": True}
@@ -29,6 +30,16 @@ _EARLY_CPU_STAGE_ROWS = 4
 
 def run_stages(rows: Dataset, configured: ConfiguredJob, block_rows: int) -> Dataset:
     """Replaces the `WORK` column with the job's result columns. Rows move between actors in blocks of `block_rows`."""
+    if configured.operators:
+        rows = configured.operators(rows, block_rows)
+    else:
+        rows = _stage_operators(rows, configured, block_rows)
+    job = configured.job
+    results = partial(_result_columns, schema=job.result_schema(), failed_values=job.failed_values)
+    return rows.map_batches(results, **TASK_OPTIONS)
+
+
+def _stage_operators(rows: Dataset, configured: ConfiguredJob, block_rows: int) -> Dataset:
     job = configured.job
     config = configured.config
     resources = ray.cluster_resources()
@@ -60,6 +71,7 @@ def run_stages(rows: Dataset, configured: ConfiguredJob, block_rows: int) -> Dat
 
     # A parser that captions has no use for its `layout` stage.
     specs = [spec for spec in topology.deployments if spec.model and spec.stages[-1] in job.steps]
+    max_actors = actors_within_budget(specs, config.pools)
     for spec in specs:
         group = topology.group(spec)
         if isinstance(group.settings, ParallelSettings) and group.settings.span_nodes:
@@ -68,9 +80,9 @@ def run_stages(rows: Dataset, configured: ConfiguredJob, block_rows: int) -> Dat
         share = shares[spec.name]
         # Ray Data requires a batch size of an operator that has GPUs.
         options = placement(share)["ray_actor_options"] | _ACTOR_OPTIONS | {"batch_size": block_rows}
-        pool = _actor_pool(max(spec.min_replicas, 1), spec.max_replicas, max_rows // block_rows)
+        pool = _actor_pool(max(spec.min_replicas, 1), max_actors[spec.name], max_rows // block_rows)
         rows = rows.map_batches(ModelActor, fn_constructor_args=[job, group, share.memory], compute=pool, **options)
-    return rows.map_batches(partial(_result_columns, job_type=type(job)), **TASK_OPTIONS)
+    return rows
 
 
 def _actor_pool(min_actors: int, max_actors: int, blocks: int) -> ActorPoolStrategy:
@@ -84,10 +96,10 @@ def _actor_pool(min_actors: int, max_actors: int, blocks: int) -> ActorPoolStrat
     )
 
 
-def _result_columns(table: pa.Table, job_type: type[Job]) -> pa.Table:
+def _result_columns(table: pa.Table, schema: pa.Schema, failed_values: Mapping[str, Any]) -> pa.Table:
     rows = [work.fields for work in read_work(table)]
-    rows = [{**job_type.failed_values, **row} if row["status"] == "failed" else row for row in rows]
-    results = pa.Table.from_pylist(rows, job_type.result_schema())
+    rows = [{**failed_values, **row} if row["status"] == "failed" else row for row in rows]
+    results = pa.Table.from_pylist(rows, schema)
     for name in results.column_names:
         if name not in table.column_names:
             table = table.append_column(name, results[name])

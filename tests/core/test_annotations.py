@@ -21,6 +21,7 @@ from graphs.jobs.job import parse_job, without_model_for
 from tests.core.test_job_folder import row, start
 from tests.core.test_whole_document import report
 from tests.documents import at, numbered, stream
+from tests.jobs import PARSE
 from tests.pictures import data_url, noise, saved
 from tests.scripted_parser import AT, saying
 from triptych.chat.task import ChatTask
@@ -170,7 +171,7 @@ def test_a_folders_other_files_are_listed_and_a_table_is_a_manifest_only_if_it_n
     files = {"stock.csv": "Item,Count\nfile,4", "list.csv": "path\nstock.csv", "a.zip": "", "~$a.docx": "", ".a.md": ""}
     for name, content in files.items():
         (tmp_path / name).write_text(content)
-    inputs = Inputs(ParseJob, "/out", 100)
+    inputs = Inputs(PARSE, "/out", 100)
     items = list(inputs.items([str(tmp_path)]))
     assert [item.name for item in items] == ["list.csv", "stock.csv"]
     assert [reason.split()[-1] for reason in inputs.skipped.values()] == ["hidden", "folder", "document"]

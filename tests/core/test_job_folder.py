@@ -9,8 +9,7 @@ from dataclasses import replace
 import pyarrow.parquet as pq
 import pytest
 
-from triptych.chat.job import CaptionJob
-from triptych.documents.job import ParseJob
+from tests.jobs import CAPTION, PARSE
 from triptych.documents.job_files import DocumentWriter
 from triptych.errors import BadRequest, JobError, Unavailable
 from triptych.jobs.crashes import CrashLog
@@ -24,7 +23,7 @@ from triptych.jobs.work import ProbedStep, Work, run_step
 A, B = Item("/in/a.jpg", "1", "a.jpg"), Item("/in/b.jpg", "1", "b.jpg")
 
 
-def start(path, *items, task=CaptionJob, retry=False, **settings):
+def start(path, *items, task=CAPTION, retry=False, **settings):
     folder = JobFolder(str(path), task, {"prompt": "p"} | settings, lambda: None)
     return folder, list(remaining_items(folder, map(replace, items), retry).values())
 
@@ -85,7 +84,7 @@ def test_other_settings_and_a_second_job_are_refused(tmp_path):
     with pytest.raises(JobError, match="prompt was 'p', and is now 'q'"):
         start(tmp_path, A, prompt="q")
     with pytest.raises(JobError, match=r"task was 'caption', and is now 'parse'\. "):
-        start(tmp_path, A, task=ParseJob, prompt=None)
+        start(tmp_path, A, task=PARSE, prompt=None)
     with locked(str(tmp_path)), pytest.raises(JobError, match="another job"), locked(str(tmp_path)):
         pass
     (tmp_path / "job.json").write_text('{"format_version": 2}')
@@ -97,25 +96,25 @@ def test_a_document_goes_on_at_its_missing_pages_and_is_put_together_in_order(tm
     def page(number, status="ok"):
         return row(A, status, page=number, pages=3, markdown=f"page {number}")
 
-    start(tmp_path, A, task=ParseJob)[0].commit([page(2), page(1, "failed")])
-    folder, (item,) = start(tmp_path, A, task=ParseJob)
+    start(tmp_path, A, task=PARSE)[0].commit([page(2), page(1, "failed")])
+    folder, (item,) = start(tmp_path, A, task=PARSE)
     assert item.done_pages == {1, 2}
     documents = DocumentWriter(folder)
     folder.commit([page(0)])
     documents.add([page(0)])
     assert (tmp_path / "markdown/a.md").read_text() == "page 0\n\n<!-- page 1 failed -->\n\npage 2\n"
 
-    folder, (item,) = start(tmp_path, A, task=ParseJob, retry=True)
+    folder, (item,) = start(tmp_path, A, task=PARSE, retry=True)
     assert (item.done_pages, (tmp_path / "markdown/a.md").exists()) == ({0, 2}, False)
     folder.commit([page(1)])
     # As if the job had been killed before it wrote the file.
-    DocumentWriter(start(tmp_path, A, task=ParseJob)[0])
+    DocumentWriter(start(tmp_path, A, task=PARSE)[0])
     assert (tmp_path / "markdown/a.md").read_text() == "page 0\n\npage 1\n\npage 2\n"
 
 
 def test_a_pdf_keeps_its_name_beside_the_word_file_that_it_was_made_from(tmp_path):
     items = [Item(f"/in/{name}", "1", name) for name in ("a.docx", "a.pdf")]
-    word, pdf = start(tmp_path, *items, task=ParseJob)[1]
+    word, pdf = start(tmp_path, *items, task=PARSE)[1]
     assert pdf.name == "a.pdf" and word.name.startswith("a-")
 
 

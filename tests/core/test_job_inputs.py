@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from triptych.chat.job import CaptionJob
+from tests.jobs import CAPTION
 from triptych.errors import JobError
 from triptych.jobs.inputs import Inputs, with_contents
 
@@ -29,7 +29,7 @@ def folder(tmp_path):
 
 
 def found(folder, *places):
-    return list(Inputs(CaptionJob, str(folder / "out"), 1000).items([str(folder / place) for place in places]))
+    return list(Inputs(CAPTION, str(folder / "out"), 1000).items([str(folder / place) for place in places]))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,9 @@ def test_a_manifest_that_cannot_be_read_names_the_cause(folder, name, data, caus
 
 
 def test_a_bad_row_costs_only_itself(folder):
-    (folder / "m.csv").write_text("path,prompt\na.jpg,one, two\n,lost\nnone.jpg\nhttps://example.org/x/y%20z.jpg\n")
+    (folder / "m.csv").write_text(
+        "path,prompt,id\na.jpg,one, two, three\n,,lost\nnone.jpg\nhttps://example.org/x/y%20z.jpg\n"
+    )
     extra, empty, absent, url = found(folder, "m.csv")
     assert ("line 2 has more cells" in extra.fault, "no path" in empty.fault) == (True, True)
     assert (absent.version, url.source, url.name) == ("missing", "https://example.org/x/y%20z.jpg", "y z.jpg")

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from triptych.chat.job import CaptionJob
+from tests.jobs import CAPTION
 from triptych.errors import JobError
 from triptych.jobs.folder import JobFolder
 from triptych.jobs.inputs import Inputs
@@ -19,7 +19,7 @@ def found(path, data=None):
     if data is not None:
         data = data.encode() if isinstance(data, str) else data
         path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
-    return list(Inputs(CaptionJob, str(path.parent / "out"), 1000).items([str(path)]))
+    return list(Inputs(CAPTION, str(path.parent / "out"), 1000).items([str(path)]))
 
 
 @pytest.mark.parametrize("url_first", [True, False])
@@ -101,8 +101,8 @@ def test_a_gzip_file_that_is_cut_off_is_refused(tmp_path, name):
 def test_a_retry_drops_the_failed_row_of_a_column_that_was_misread(tmp_path):
     items = found(tmp_path / "m.tsv", f"source\timage_url\nflickr\t{URLS[0]}\n")
     row = {"source": str(tmp_path / "flickr"), "version": "missing", "name": "flickr", "origin": items[0].origin}
-    JobFolder(str(tmp_path / "out"), CaptionJob, {}, lambda: None).commit([row | {"status": "failed"}])
+    JobFolder(str(tmp_path / "out"), CAPTION, {}, lambda: None).commit([row | {"status": "failed"}])
     for retry, failed in ((False, 1), (True, 0)):
-        folder = JobFolder(str(tmp_path / "out"), CaptionJob, {}, lambda: None)
+        folder = JobFolder(str(tmp_path / "out"), CAPTION, {}, lambda: None)
         assert list(remaining_items(folder, items, retry)) == [(URLS[0], "")]
         assert folder.counts["failed"] == failed

@@ -8,9 +8,8 @@ import threading
 import pyarrow
 import pytest
 
+from tests.jobs import CAPTION, PARSE
 from tests.servers import s3_server
-from triptych.chat.job import CaptionJob
-from triptych.documents.job import ParseJob
 from triptych.documents.job_files import DocumentWriter
 from triptych.errors import JobError
 from triptych.jobs import storage
@@ -41,7 +40,7 @@ async def outcome(uri):
 
 
 def listed(place):
-    return list(Inputs(CaptionJob, "/no/output", 10**6).items([place]))
+    return list(Inputs(CAPTION, "/no/output", 10**6).items([place]))
 
 
 async def test_a_503_that_passes_costs_nothing(s3):
@@ -120,7 +119,7 @@ async def test_a_disk_that_fails_stops_the_job(tmp_path, monkeypatch):
         await outcome(str(tmp_path / "a.jpg"))
 
 
-@pytest.mark.parametrize(("task", "pattern"), [(CaptionJob, "out/txt/{}.txt"), (ParseJob, "out/markdown/{}.md")])
+@pytest.mark.parametrize(("task", "pattern"), [(CAPTION, "out/txt/{}.txt"), (PARSE, "out/markdown/{}.md")])
 def test_output_files_are_written_concurrently_with_one_request_each(s3, task, pattern):
     keys = [pattern.format(n) for n in range(12)]
     rows = [
@@ -137,7 +136,7 @@ def test_output_files_are_written_concurrently_with_one_request_each(s3, task, p
             together.wait()
 
     s3.fault = wait_for_the_others
-    if task is ParseJob:
+    if task is PARSE:
         DocumentWriter(folder)
     else:
         export(folder, "txt")

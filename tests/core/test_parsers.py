@@ -84,7 +84,7 @@ def test_a_manifest_is_read_as_it_was_saved(tmp_path_factory, rows, delimiter, e
     path = tmp_path_factory.getbasetemp() / "manifest.csv"
     with path.open("w", encoding=encoding, newline="") as file:
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("Path", "Prompt"), *rows])
-    assert [(row["path"], row["prompt"]) for row in tables.rows(str(path))] == rows
+    assert [tuple(row.values()) for row in tables.rows(str(path))] == rows
 
 
 @given(

@@ -25,12 +25,11 @@ from benchmarks.pdfs import pdf, prose, text
 from benchmarks.server import serving
 from tests import tiny
 from tests.client import Client, eventually, messages
+from tests.jobs import CAPTION, PARSE
 from tests.pictures import data_url, saved
 from triptych.batches.batches import Batches
 from triptych.batches.database import Database
 from triptych.batches.files import Files
-from triptych.chat.job import CaptionJob
-from triptych.documents.job import ParseJob
 from triptych.jobs.folder import JobFolder
 
 COLOURS = {"red": "1 0 0", "green": "0 0.5 0", "blue": "0 0 1"}
@@ -114,8 +113,8 @@ def write_job(root, task, arguments, is_kept, lost_files):
     subprocess.run(command, check=True)
     rows = pq.read_table(output / "data").to_pylist()
     settings = json.loads((output / "job.json").read_text())["settings"]
-    job_type = {job.name: job for job in (CaptionJob, ParseJob)}[task]
-    JobFolder(str(output), job_type, settings, lambda: None).prune(list(rows[0].keys() - {"status"}), is_kept)
+    job = {job.name: job for job in (CAPTION, PARSE)}[task]
+    JobFolder(str(output), job, settings, lambda: None).prune(list(rows[0].keys() - {"status"}), is_kept)
     for name in lost_files:
         (output / name).unlink()
     return rows

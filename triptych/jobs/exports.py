@@ -14,7 +14,7 @@ SKIPPED_FILE = "skipped.jsonl"
 
 def written_text_files(folder: JobFolder) -> set[str]:
     """Their paths in the folder. An empty file is what a power cut leaves, and does not count."""
-    subfolder = folder.job_type.text_files.folder
+    subfolder = folder.job.text_files.folder
     versions = storage.files_under(f"{folder.uri}/{subfolder}")
     # A version begins with the file's size.
     return {f"{subfolder}/{name}" for name, version in versions.items() if not version.startswith("0")}
@@ -25,14 +25,14 @@ class DerivedFiles:
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
-        self._kinds = (folder.job_type.text_files, *folder.job_type.other_files)
+        self._kinds = (folder.job.text_files, *folder.job.other_files)
         # Each file is listed under its own path, and under that of its folder.
         self._paths: defaultdict[str, list[str]] = defaultdict(list)
         for subfolder in {kind.folder for kind in self._kinds}:
             for name in storage.files_under(f"{folder.uri}/{subfolder}"):
                 path = f"{subfolder}/{name}"
                 self._paths[path].append(path)
-                if not path.endswith(folder.job_type.text_files.suffix):
+                if not path.endswith(folder.job.text_files.suffix):
                     self._paths[f"{posixpath.dirname(path)}/"].append(path)
 
     def delete(self, name: str) -> None:
@@ -43,8 +43,11 @@ class DerivedFiles:
 
 
 def export(folder: JobFolder, file_format: str) -> None:
-    """`file_format` is txt, jsonl or csv. Failed rows are left out."""
-    text_files = folder.job_type.text_files
+    """`file_format` is one of the job's own, or else txt, jsonl or csv, which leave out failed rows."""
+    if file_format in folder.job.export_formats:
+        folder.job.export(file_format, folder.rows(), folder.create)
+        return
+    text_files = folder.job.text_files
     column = text_files.column
     rows = (row for row in folder.rows(["source", "name", "status", column]) if row["status"] == "ok")
     if file_format == "txt":

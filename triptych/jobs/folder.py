@@ -6,40 +6,39 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from triptych.errors import JobError
 from triptych.jobs import storage
-from triptych.jobs.job import Job
+from triptych.jobs.job import Job, Row
 
 FORMAT_VERSION = 1
 _SCRATCH = ".triptych-drafts"
 _CONCURRENT_READS = 16
 
-Row = dict[str, Any]
-
 
 class JobFolder:
     """`renew_lock` is the function that `locked` gives. `counts` has the rows by status, once `prune` has run."""
 
-    def __init__(self, uri: str, job_type: type[Job], settings: dict[str, Any], renew_lock: Callable[[], None]) -> None:
+    def __init__(self, uri: str, job: Job, settings: dict[str, Any], renew_lock: Callable[[], None]) -> None:
         self.uri = uri
-        self.job_type = job_type
+        self.job = job
         self.renew_lock = renew_lock
         self.counts: Counter[str] = Counter()
-        self._schema = pa.unify_schemas([job_type.input_schema(), job_type.result_schema()])
+        self._schema = pa.unify_schemas([job.input_schema(), job.result_schema()])
         # The files that lack a column, because an earlier release wrote them. Readers of a dataset expect one schema.
         self._outdated: set[str] = set()
-        self._settings = json.loads(json.dumps({"task": job_type.name, **settings}))
+        self._settings = json.loads(json.dumps({"task": job.name, **settings}))
         self._check_settings()
         for name in storage.files_under(f"{uri}/{_SCRATCH}"):
             storage.delete(f"{uri}/{_SCRATCH}/{name}")
 
-    def rows(self, columns: list[str]) -> Iterator[Row]:
+    def rows(self, columns: list[str] | None = None) -> Iterator[Row]:
         for _, table in self._tables(columns):
             yield from table.to_pylist()
 
@@ -65,6 +64,13 @@ class JobFolder:
         self.renew_lock()
         storage.write(f"{self.uri}/{name}", data, f"{self.uri}/{_SCRATCH}", durable)
 
+    @contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        """For a file that is too large to hold in memory."""
+        with storage.create(f"{self.uri}/{name}", f"{self.uri}/{_SCRATCH}") as file:
+            yield file
+            self.renew_lock()
+
     def write_many(self, files: Iterable[tuple[str, bytes]], durable: bool = True) -> None:
         """Writes pairs of a name and its content concurrently, with a bounded number in memory."""
 
@@ -82,7 +88,7 @@ class JobFolder:
         self.renew_lock()
         storage.delete(f"{self.uri}/{name}")
 
-    def _tables(self, columns: list[str]) -> Iterator[tuple[str, pa.Table]]:
+    def _tables(self, columns: list[str] | None) -> Iterator[tuple[str, pa.Table]]:
         parts = _parts(self.uri)
         with ThreadPoolExecutor(_CONCURRENT_READS) as pool:
             for start in range(0, len(parts), _CONCURRENT_READS):
@@ -95,7 +101,7 @@ class JobFolder:
             with storage.open_file(f"{self.uri}/{name}") as file:
                 parquet = pq.ParquetFile(file, pre_buffer=False)
                 table = parquet.read(columns, use_threads=False)
-            for column in self.job_type.later_columns - set(parquet.schema_arrow.names):
+            for column in self.job.later_columns - set(parquet.schema_arrow.names):
                 self._outdated.add(name)
                 table = table.append_column(
                     self._schema.field(column), pa.nulls(len(table), self._schema.field(column).type)
@@ -116,7 +122,7 @@ class JobFolder:
 
     def _check_settings(self) -> None:
         """A folder that has no rows yet accepts any settings."""
-        stored = stored_settings(self.uri, self.job_type)
+        stored = stored_settings(self.uri, type(self.job))
         if stored is None:
             return
         changed = [key for key in self._settings if stored.get(key) != self._settings[key]]

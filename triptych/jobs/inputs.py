@@ -21,7 +21,7 @@ _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 class Inputs:
     """`skipped` has the reason for each file in a folder or a glob that the job leaves out."""
 
-    job_type: type[Job]
+    job: Job
     output: str
     max_bytes: int
     skipped: dict[str, str] = field(default_factory=dict)
@@ -32,13 +32,23 @@ class Inputs:
             try:
                 for item in self._list(path):
                     count += 1
-                    if item.prompt and self.job_type.takes_prompts:
-                        item.version += f"+{hashlib.sha256(item.prompt.encode(errors='replace')).hexdigest()[:16]}"
-                    yield _storable(item)
+                    if item.row is None:
+                        self._fill_first_file_column(item, path)
+                    yield _storable(with_digest(item))
             except (OSError, ValueError, re.error) as error:
                 raise JobError(f"cannot read {path}: {error}") from None
             if not count:
-                raise JobError(f"{path} has nothing to {self.job_type.name}")
+                raise JobError(f"{path} has nothing to {self.job.name}")
+
+    def _fill_first_file_column(self, item: Item, path: str) -> None:
+        columns = self.job.file_columns
+        if columns is None:
+            return
+        if not columns:
+            raise JobError(f"{path} is not a manifest, and this job takes no files")
+        if lacking := [name for name in self.job.required_columns if name != columns[0]]:
+            raise JobError(f"{path} gives only files, and this job also needs {lacking[0]}. List them in a manifest")
+        item.files = {columns[0]: item.source}
 
     def _list(self, path: str) -> Iterator[Item]:
         if is_url(path):
@@ -77,21 +87,33 @@ class Inputs:
                     self.skipped[file] = "it is the lock file of an open Office document"
                 elif asked or name.lower().endswith(shards.SUFFIXES):
                     yield from self._file_items(file, name, version)
-                elif suffix(name) in self.job_type.suffixes:
+                elif self.job.suffixes is None or suffix(name) in self.job.suffixes:
                     yield Item(file, version, name)
                 else:
                     kind = f"{suffix(name)} files" if suffix(name) else "files without a suffix"
-                    self.skipped[file] = f"{self.job_type.name} takes no {kind} from a folder"
+                    self.skipped[file] = f"{self.job.name} takes no {kind} from a folder"
 
     def _file_items(self, uri: str, name: str, version: str) -> Iterator[Item]:
+        may_be_document = suffix(uri) in (".csv", ".tsv") and suffix(uri) in (self.job.suffixes or ())
         if uri.lower().endswith(shards.SUFFIXES):
-            yield from shards.shard_items(uri, version, self.job_type.suffixes, self.max_bytes)
-        elif suffix(uri) in (".csv", ".tsv") and suffix(uri) in self.job_type.suffixes and not tables.names_files(uri):
+            yield from shards.shard_items(uri, version, self.job.suffixes, self.max_bytes)
+        elif may_be_document and not tables.names_files(uri):
             yield Item(uri, version, name)
         elif tables.is_manifest(uri):
-            yield from manifest_items(uri)
+            yield from manifest_items(uri, self.job)
         else:
             yield Item(uri, version, name)
+
+
+def with_digest(item: Item) -> Item:
+    """Ends the item's version with a digest of all that its work depends on, apart from its first file."""
+    version, _, other_versions = item.version.partition("+")
+    text = item.prompt or ""
+    if item.columns or item.files:
+        text += repr((sorted(item.columns.items()), sorted(item.files.items()), other_versions))
+    if text:
+        item.version = f"{version}+{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}"
+    return item
 
 
 def _storable(item: Item) -> Item:

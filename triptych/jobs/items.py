@@ -1,9 +1,11 @@
 """One input of a job, and how its bytes are read."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from typing import Any
 
+import pyarrow as pa
 from pyarrow.fs import FileType
 
 from triptych.errors import BadRequest
@@ -23,8 +25,11 @@ DOCUMENT_SUFFIXES = IMAGE_SUFFIXES | {".pdf"}
 
 @dataclass(slots=True)
 class Item:
+    """Items with the same `source` and `version` are equal work, which is done once."""
+
+    # The path or the URL of the item's file. It is empty for a manifest's row that has no file.
     source: str
-    # It changes with the item's bytes. After a "+" comes a digest of the item's own prompt, if it has one.
+    # It changes with the file's bytes. After a "+" comes a digest of the item's prompt, columns and files, if any.
     version: str = ""
     # The item's output files are named after this.
     name: str = ""
@@ -38,6 +43,18 @@ class Item:
     # For a document that an earlier run began: its page count, and the pages that have rows.
     pages: int | None = None
     done_pages: frozenset[int] = frozenset()
+    # The row's values in the job's `used_columns`, by the job's spelling of their names. A CSV's values are all text,
+    # and its empty cell is "". JSON and Parquet keep their types. A column that the manifest lacks is left out, and
+    # one that only this row lacks is None.
+    columns: dict[str, Any] = field(default_factory=dict)
+    # For each of the job's `file_columns` whose cell is not empty, an absolute path, an s3:// URI or a URL, or a list
+    # of them if the cell is a list. Bytes in a cell become a data URL. `read_file` reads any of these.
+    files: dict[str, str | list[str]] = field(default_factory=dict)
+    # The row's number in its manifest, from 0, and all its values by the header's names, with their types if the
+    # manifest declares any. These go to the output. Equal work may differ in them, so a job's steps do not get them.
+    row: int | None = None
+    cells: dict[str, Any] = field(default_factory=dict)
+    cell_types: pa.Schema | None = None
 
 
 def suffix(path: str) -> str:
@@ -54,13 +71,21 @@ def is_url(source: str) -> bool:
 
 
 async def read_item(item: Item, limits: Limits) -> bytes:
+    """Raises `BadRequest` for an item that has a `fault`. An item with no file has no bytes."""
     if item.fault:
         raise BadRequest(item.fault)
     if item.data is not None:
         return item.data
-    if is_url(item.source):
-        return await Fetcher(limits).fetch(item.source)
-    return await asyncio.to_thread(_read_file, item.source, limits.max_body_bytes)
+    return await read_file(item, item.source, limits) if item.source else b""
+
+
+async def read_file(item: Item, location: str, limits: Limits) -> bytes:
+    """Reads one of `item.files`, which may be a member of a shard. Raises `BadRequest` for a fault of that file."""
+    if item.data is not None:
+        return item.data
+    if is_url(location):
+        return await Fetcher(limits).fetch(location)
+    return await asyncio.to_thread(_read_file, location, limits.max_body_bytes)
 
 
 def _read_file(uri: str, max_bytes: int) -> bytes:

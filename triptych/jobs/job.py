@@ -2,9 +2,10 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Set
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 import pyarrow as pa
 
@@ -14,6 +15,9 @@ from triptych.jobs.work import Work
 from triptych.settings import Limits
 
 Step = Callable[[TaskContext, Work], Awaitable[Work]]
+Row = dict[str, Any]
+# Opens a new file in the output folder, by its path there. It replaces the old one, whole, when its block ends.
+CreateFile = Callable[[str], AbstractContextManager[BinaryIO]]
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,8 @@ class Job(ABC):
 
     # A verb. It is stored in job.json, and messages use it, as in "has nothing to caption".
     name: ClassVar[str]
-    # The files that the job takes from a folder or a shard.
-    suffixes: ClassVar[Set[str]]
+    # The files that the job takes from a folder or a shard. With None, it takes files of any suffix.
+    suffixes: ClassVar[Set[str] | None]
     # Those of `suffixes` that an earlier release did not take. Such a file gives way to another with the same name.
     later_suffixes: ClassVar[Set[str]] = frozenset()
     # The result's columns, after `status` and `error`, and the values that a failed row has in them.
@@ -57,10 +61,50 @@ class Job(ABC):
     has_pages: ClassVar[bool] = False
     # For each of `settings` that an earlier release did not store, the value that it ran with.
     former_settings: ClassVar[Mapping[str, Any]] = {}
+    # The formats that `export` writes, as the command's --export names them.
+    export_formats: ClassVar[Sequence[str]] = ()
 
     kind: ModelKind
     limits: Limits
     adapter: str | None
+
+    @property
+    def used_columns(self) -> Sequence[str]:
+        """The manifest's columns that the work depends on, other than `file_columns`. They become `Item.columns`.
+
+        Rows that agree in these and in their files are done once, and a row in which one has changed is redone. A
+        header matches a name whatever its letter case, and with spaces for underscores.
+        """
+        return ()
+
+    @property
+    def file_columns(self) -> Sequence[str] | None:
+        """The manifest's columns that name files, which become `Item.files`. A path is relative to the manifest.
+
+        With None, a row has one file, in a column with one of the usual names, such as `path` or `url`. A job that has
+        one file column also looks there, if the manifest lacks that column. An input that is itself a file, or is in a
+        folder or a shard, goes to the first column. A row's first file is its `source`. A row is redone if any of its
+        files has changed.
+        """
+        return None
+
+    @property
+    def required_columns(self) -> Sequence[str]:
+        """Those of `used_columns` and `file_columns` without which an input is refused before the job starts."""
+        return ()
+
+    def download(self) -> None:
+        """Fetches the weights once, in the command's process, before any actor starts."""
+        if self.kind.model.checkpoint.on_hub:
+            self.kind.download()
+
+    def export(self, file_format: str, rows: Iterator[Row], create: CreateFile) -> None:
+        """Writes one of `export_formats`, after the job's last row, as in `with create("results.csv") as file:`.
+
+        `rows` are all of the folder's rows, failed ones too, with every stored column. There may be millions, so write
+        each as it comes.
+        """
+        raise NotImplementedError
 
     async def check(self, context: TaskContext) -> None:  # noqa: B027 (a job need not have a check)
         """Raises `BadRequest` for options that would fail every row. Each CPU worker calls it as it starts."""
@@ -100,14 +144,13 @@ class Job(ABC):
             "max_pixels": model.settings.max_pixels,
         }
 
-    @classmethod
-    def input_schema(cls) -> pa.Schema:
+    def input_schema(self) -> pa.Schema:
         """The stored columns that are copied from the fields of a row's `Item`."""
         names = ["source", "version", "name", "origin"]
-        if cls.takes_prompts:
+        if self.takes_prompts:
             names.append("prompt")
         return pa.schema(dict.fromkeys(names, pa.string()))
 
-    @classmethod
-    def result_schema(cls) -> pa.Schema:
-        return pa.schema({"status": pa.string(), "error": pa.string(), **cls.columns})
+    def result_schema(self) -> pa.Schema:
+        """A job whose columns depend on its options overrides this, and keeps `status` and `error`."""
+        return pa.schema({"status": pa.string(), "error": pa.string(), **self.columns})

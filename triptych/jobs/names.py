@@ -25,7 +25,7 @@ class UniqueNames:
         # A folder must not take the name of another item's file.
         parts[:-1] = [re.sub(r"(?i)\.(md|txt)$", r"_\1", part) for part in parts[:-1]]
         name = "/".join(parts) or "item"
-        digest = f"{item.source}{item.prompt}"
+        digest = f"{item.source}{item.prompt}{item.version if item.columns or item.files else ''}"
         stem, ending = posixpath.splitext(name)
         while _folded(name) in self._taken:
             digest = hashlib.sha256(digest.encode(errors="replace")).hexdigest()

@@ -51,11 +51,11 @@ def remaining_items(folder: JobFolder, found: Iterable[Item], retry_failed: bool
         return True
 
     columns = ["source", "version", "name", "origin"]
-    if folder.job_type.has_pages:
+    if folder.job.has_pages:
         columns += ["page", "pages"]
     folder.prune(columns, keep)
     remaining = {key: item for key, item in items.items() if key not in finished}
-    later_suffixes = folder.job_type.later_suffixes
+    later_suffixes = folder.job.later_suffixes
     for key, item in sorted(remaining.items(), key=lambda entry: suffix(entry[1].name) in later_suffixes):
         if key not in begun:
             item.name = names.assign(item)

@@ -15,11 +15,11 @@ SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _DAMAGE = tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error
 
 
-def shard_items(uri: str, version: str, wanted: Collection[str], max_bytes: int) -> Iterator[Item]:
-    """The members that have one of the `wanted` suffixes. A damaged shard is one more item, which fails."""
+def shard_items(uri: str, version: str, wanted: Collection[str] | None, max_bytes: int) -> Iterator[Item]:
+    """The members that have one of the `wanted` suffixes, or all. A damaged shard is one more, failed item."""
     try:
         for source, member, _ in _members(uri):
-            if suffix(member.name) in wanted and not is_hidden(member.name):
+            if (wanted is None or suffix(member.name) in wanted) and not is_hidden(member.name):
                 fault = f"the file is over the limit of {max_bytes:,} bytes." if member.size > max_bytes else None
                 yield Item(source, version, member.name, origin=uri, is_embedded=not fault, fault=fault)
     except _DAMAGE as error:

@@ -8,9 +8,11 @@ import io
 import os
 import re
 import secrets
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from stat import S_ISDIR, S_ISREG
@@ -170,25 +172,41 @@ def read(uri: str) -> bytes:
 
 
 def write(uri: str, data: bytes, scratch: str, durable: bool = True) -> None:
-    """A reader sees the old file or the whole new one. `scratch` is a folder on the same disk."""
-
-    def upload(system: FileSystem, path: str) -> None:
-        with system.open_output_stream(path, compression=None) as stream:
-            stream.write(data)
-
     if uri.startswith(S3):
-        _call("write", uri, upload)
+        _upload(uri, io.BytesIO(data))
+        return
+    with create(uri, scratch, durable) as file:
+        file.write(data)
+
+
+@contextmanager
+def create(uri: str, scratch: str, durable: bool = True) -> Iterator[BinaryIO]:
+    """A reader sees the old file or the whole new one. `scratch` is a folder on the same disk."""
+    file: BinaryIO
+    if uri.startswith(S3):
+        with tempfile.TemporaryFile() as file:
+            yield file
+            _upload(uri, file)
         return
     temporary = Path(scratch, secrets.token_hex(8))
     target = Path(uri)
     for folder in (temporary.parent, target.parent):
         folder.mkdir(parents=True, exist_ok=True)
     with temporary.open("wb") as file:
-        file.write(data)
+        yield file
         if durable:
             file.flush()
             os.fsync(file.fileno())
     temporary.replace(target)
+
+
+def _upload(uri: str, file: BinaryIO) -> None:
+    def upload(system: FileSystem, path: str) -> None:
+        file.seek(0)
+        with system.open_output_stream(path, compression=None) as stream:
+            shutil.copyfileobj(file, stream)
+
+    _call("write", uri, upload)
 
 
 def delete(uri: str) -> None:

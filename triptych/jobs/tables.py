@@ -5,9 +5,10 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from functools import lru_cache
+from itertools import chain, islice, repeat
 from typing import Any, TextIO
 
 import pyarrow
@@ -36,7 +37,7 @@ _GZIP_DAMAGE = gzip.BadGzipFile, EOFError, zlib.error
 # How many lines are searched for a header below a title, or for a list's first entry.
 _HEAD_LINES = 20
 
-# A row's values by column, or why it has none.
+# A row's values by the header's own names, or why it has none.
 Row = dict[str, Any] | str
 
 
@@ -65,28 +66,47 @@ def names_files(uri: str) -> bool:
     headers = [_split_header(uri, line)[1] for line in lines[:_HEAD_LINES]]
     # A header comes after a title of one cell, and never after another header.
     for names in headers:
-        if _has_media(names) or sum(map(bool, names)) > 1:
-            return _has_media(names)
+        if _has_any(names) or sum(map(bool, names)) > 1:
+            return _has_any(names)
     return False
 
 
-def rows(uri: str) -> Iterator[Row]:
-    """Blank rows are left out."""
+def rows(uri: str, known: Collection[str] = MEDIA_COLUMNS) -> Iterator[Row]:
+    """The header must have one of the `known` columns. A text file's blank rows are left out."""
     try:
         if suffix(uri) == ".parquet":
-            yield from _parquet(uri)
+            yield from _parquet(uri, known)
             return
         with _open_text(uri) as text:
             if _format(uri) in (".csv", ".tsv"):
-                yield from _csv(uri, text)
+                yield from _csv(uri, text, known)
             elif _format(uri) in (".jsonl", ".ndjson"):
-                yield from _jsonl(uri, text)
+                yield from _jsonl(uri, text, known)
             else:
-                yield from ({"url": line} for line in _entries(text) if _column(line) not in MEDIA_COLUMNS)
+                yield from ({"url": line} for line in _entries(text) if column_key(line) not in MEDIA_COLUMNS)
     except UnicodeDecodeError:
         raise JobError(f"{uri} is not UTF-8. Save it as UTF-8, which Excel calls 'CSV UTF-8'") from None
     except (OSError, csv.Error, pyarrow.ArrowException, *_GZIP_DAMAGE) as error:
         raise JobError(f"cannot read {uri}: {error}") from None
+
+
+def column_types(uri: str) -> pyarrow.Schema | None:
+    """Only Parquet declares them."""
+    if suffix(uri) != ".parquet":
+        return None
+    with storage.open_file(uri) as file:
+        return pyarrow.parquet.read_schema(file)
+
+
+def has_header(uri: str) -> bool:
+    """Whether all rows have the same columns. In JSONL, a row may leave some out."""
+    return _format(uri) not in (".jsonl", ".ndjson")
+
+
+@lru_cache(4096)
+def column_key(name: str) -> str:
+    """The form in which a header's name is compared with a job's."""
+    return "_".join(name.lower().split())
 
 
 def _format(uri: str) -> str:
@@ -104,46 +124,51 @@ def _entries(text: TextIO) -> Iterator[str]:
     return (line for line in map(str.strip, text) if line and not line.startswith("#"))
 
 
-def _column(name: str) -> str:
-    return "_".join(name.lower().split())
+def _has_any(names: list[str], known: Collection[str] = MEDIA_COLUMNS) -> bool:
+    return any(column_key(name) in known for name in names)
 
 
-def _has_media(columns: list[str]) -> bool:
-    return any(name in MEDIA_COLUMNS for name in columns)
-
-
-def _check(where: str, columns: list[str]) -> None:
-    if not _has_media(columns):
+def _check(where: str, names: list[str], known: Collection[str]) -> None:
+    columns = [column_key(name) for name in names]
+    if not _has_any(columns, known):
         found = ", ".join(columns)[:200] or "none"
-        raise JobError(f"{where} needs a column named one of {', '.join(MEDIA_COLUMNS)}, and has: {found}")
-    for name in (*MEDIA_COLUMNS, PROMPT):
+        raise JobError(f"{where} needs a column named one of {', '.join(known)}, and has: {found}")
+    for name in (*known, PROMPT):
         if columns.count(name) > 1:
             raise JobError(f"{where} has two columns named {name}")
 
 
-def _split_header(uri: str, line: str) -> tuple[str, list[str]]:
+def _split_header(uri: str, line: str, known: Collection[str] = MEDIA_COLUMNS) -> tuple[str, list[str]]:
     """The delimiter and the columns. A header of one column has the delimiter that the file's suffix implies."""
     splits = []
     for delimiter in "\t,;" if _format(uri) == ".tsv" else ",;\t":
         names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        splits.append((delimiter, [_column(name) for name in names]))
-    return max(splits, key=lambda split: (_has_media(split[1]), len(split[1])))
+        splits.append((delimiter, [name.strip() for name in names]))
+    return max(splits, key=lambda split: (_has_any(split[1], known), len(split[1])))
 
 
-def _read_header(uri: str, text: TextIO) -> tuple[int, str, list[str]]:
+def _read_header(uri: str, text: TextIO, known: Collection[str]) -> tuple[int, str, list[str]]:
     """The header's line number, its delimiter and its columns. `text` is left at the line after it."""
     lines = ((n, line) for n, line in enumerate(text, start=1) if line.strip(",;\t \r\n") and line[:4] != "sep=")
     number, first = next(lines, (0, ""))
-    delimiter, columns = _split_header(uri, first)
-    if not _has_media(columns):
+    delimiter, columns = _split_header(uri, first, known)
+    if not _has_any(columns, known):
         for later, line in islice(lines, _HEAD_LINES):
-            names = _split_header(uri, line)[1]
+            names = _split_header(uri, line, known)[1]
             # A row of data may also have a cell such as "image", but then it has a path or a URL too.
-            if _has_media(names) and not any(is_url(name) or suffix(name) for name in names):
+            if _has_any(names, known) and not any(is_url(name) or suffix(name) for name in names):
                 title = first.strip(",;\t \r\n")[:60]
                 raise JobError(f"{uri} has a title above its header: {title!r}. Delete the lines before line {later}")
-    _check(f"the first row of {uri}", columns)
+    _check(f"the first row of {uri}", columns, known)
     return number, delimiter, columns
+
+
+def _distinct(header: list[str]) -> list[str]:
+    """A column that has no name, or an earlier column's name, is named by its position."""
+    return [
+        name if name and name not in header[:position] else f"{name or 'column'}_{position + 1}"
+        for position, name in enumerate(header)
+    ]
 
 
 def _is_quoted_tsv(uri: str, width: int) -> bool:
@@ -167,9 +192,10 @@ def _swallows_rows(cell: str) -> bool:
     return len(lines) > 1 and any(is_url(part) or suffix(part) for line in lines for part in line.split("\t"))
 
 
-def _csv(uri: str, text: TextIO) -> Iterator[Row]:
+def _csv(uri: str, text: TextIO, known: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)  # A cell may hold a data: URL.
-    skipped, delimiter, columns = _read_header(uri, text)
+    skipped, delimiter, header = _read_header(uri, text, known)
+    columns = _distinct(header)
     if delimiter == "\t" and not _is_quoted_tsv(uri, len(columns)):
         reader = csv.reader(text, delimiter=delimiter, quoting=csv.QUOTE_NONE)
     else:
@@ -179,36 +205,35 @@ def _csv(uri: str, text: TextIO) -> Iterator[Row]:
             if any(cell.strip() for cell in cells[len(columns) :]):
                 yield f"line {skipped + reader.line_num} has more cells than the header; quote any {delimiter!r}."
             elif any(cell.strip() for cell in cells):
-                yield dict(zip(columns, cells, strict=False))
+                padded = zip(columns, header, chain(cells, repeat("")), strict=False)
+                # A spreadsheet may save empty columns that have no name.
+                yield {column: cell.replace("\r\n", "\n") for column, name, cell in padded if name or cell}
     except csv.Error as error:
         raise JobError(f"{uri} has a stray or unclosed quote by line {skipped + reader.line_num}: {error}") from None
 
 
-def _jsonl(uri: str, text: TextIO) -> Iterator[Row]:
+def _jsonl(uri: str, text: TextIO, known: Collection[str]) -> Iterator[Row]:
     first = True
     for number, line in enumerate(text, start=1):
         if not line.strip():
             continue
         try:
-            row: Row = {_column(key): value for key, value in json.loads(line).items()}
+            row: Row = dict(json.loads(line).items())
         except (ValueError, AttributeError, RecursionError):
             row = f"line {number} is not a JSON object."
         # Later faults cost one row each. One in the first row means that the file is something else.
         if first and isinstance(row, str):
             raise JobError(f"{uri}: {row} JSONL has one object on each line")
         if first:
-            _check(f"the first row of {uri}", list(row))
+            _check(f"the first row of {uri}", list(row), known)
         first = False
         yield row
 
 
-def _parquet(uri: str) -> Iterator[Row]:
+def _parquet(uri: str, known: Collection[str]) -> Iterator[Row]:
     with storage.open_file(uri) as file:
-        table = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
-        names = table.schema_arrow.names
-        _check(uri, [_column(name) for name in names])
-        wanted = [name for name in names if _column(name) in (*MEDIA_COLUMNS, PROMPT)]
-        for batch in table.iter_batches(64, columns=wanted, use_threads=False):
-            for row in batch.to_pylist():
-                if any(row.values()):
-                    yield {_column(name): value for name, value in row.items()}
+        # Without a buffer size, a whole row group is read at once.
+        table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
+        _check(uri, table.schema_arrow.names, known)
+        for batch in table.iter_batches(64, use_threads=False):
+            yield from batch.to_pylist()
