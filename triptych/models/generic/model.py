@@ -74,18 +74,25 @@ def load_part(
     part_class: Any = type(
         whole_class.__name__, (whole_class,), {"__init__": init, "__module__": whole_class.__module__}
     )
+    return load_whole(part_class, model, config, device)
+
+
+def load_whole(
+    network_class: Any, model: Model, config: PreTrainedConfig, device: Device, optional: tuple[str, ...] = ()
+) -> Any:
+    """Loads a class of transformers. The checkpoint may lack the tensors whose names begin with one of `optional`."""
     if model.has_random_weights:
-        part = allocate(lambda: part_class._from_config(deepcopy(config), dtype=device.dtype), device)
-        part.tie_weights()
-        weights.seed({name: parameter.data for name, parameter in part.named_parameters()})
-        return part
+        network = allocate(lambda: network_class._from_config(deepcopy(config), dtype=device.dtype), device)
+        network.tie_weights()
+        weights.seed({name: parameter.data for name, parameter in network.named_parameters()})
+        return network
     if not device.is_gpu:
         with torch.device("meta"):
-            check_memory(part_class._from_config(deepcopy(config)).num_parameters() * device.dtype.itemsize)
+            check_memory(network_class._from_config(deepcopy(config)).num_parameters() * device.dtype.itemsize)
     folder = model.download()
     try:
         with _without_load_report():
-            part, report = part_class.from_pretrained(
+            network, report = network_class.from_pretrained(
                 folder,
                 config=deepcopy(config),
                 dtype=device.dtype,
@@ -96,11 +103,11 @@ def load_part(
             )
     except (OSError, SafetensorError) as error:
         raise LoadError(f"cannot read the weights in {folder}: {error}") from error
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(optional)):
         raise LoadError(f"the checkpoint lacks {len(missing)} tensors, such as {', '.join(missing[:5])}")
     for name, stored_shape, shape in report["mismatched_keys"]:
         raise LoadError(f"tensor {name} is {list(stored_shape)}, but config.json implies {list(shape)}")
-    return part.requires_grad_(False)
+    return network.requires_grad_(False)
 
 
 def _drop_parameters(layers: Iterable[nn.Module]) -> None:
