@@ -56,12 +56,15 @@ class Checkpoint:
     config_file: str = "config.json"
     # Whether its code is fetched too, which only `trust_remote_code` asks for.
     with_code: bool = False
+    # Further small files that its kind reads.
+    extra_files: tuple[str, ...] = ()
 
     def folder(self, *, weights: bool = False) -> Path:
         """The files on this machine, downloaded if they are missing."""
         if not self.on_hub:
             return Path(self.source)
         patterns = SMALL_FILES + (WEIGHT_FILES if weights else []) + (_CODE_FILES if self.with_code else [])
+        patterns += self.extra_files
         download = partial(
             snapshot_download, self.source, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
         )
