@@ -16,6 +16,8 @@ from triptych.transcription.kind import SpeechModel
 
 # A checkpoint is of the first kind that accepts it.
 KINDS: list[type[ModelKind]] = [ImageModel, SpeechModel, RerankModel, EmbeddingModel, DocumentParser, ChatModel]
+# What `kind` may say in place of "module:Class", for a checkpoint that looks like another kind's.
+NAMED_KINDS: dict[str, type[ModelKind]] = {"embedding": EmbeddingModel}
 
 
 def resolve_model(name: str, settings: ModelSettings) -> ModelKind:
@@ -39,6 +41,8 @@ def _kind_of(checkpoint: Checkpoint) -> type[ModelKind] | None:
 
 
 def _import_kind(path: str) -> type[ModelKind]:
+    if path in NAMED_KINDS:
+        return NAMED_KINDS[path]
     try:
         kind = resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
