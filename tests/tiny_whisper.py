@@ -5,6 +5,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import (
@@ -90,6 +91,10 @@ def _randomise(model, space, end, first_timestamp):
     embeddings[[space, end]] *= 1.3
 
 
+def processor(source, limits=None):
+    return resolve_model("speech", ModelSettings(source=str(source))).load_processor(limits or Limits(), None)
+
+
 def load(source, limits=None, middleware=(), **settings):
     """The model's task in this process, and its stages."""
     kind = resolve_model("speech", ModelSettings(source=str(source), **settings))
@@ -120,3 +125,12 @@ def reference(source, wav, prompt=None, **options):
 
     segments = [segment | {"text": decode(segment["tokens"])} for segment in output["segments"][0]]
     return decode(output["sequences"][0]), [segment for segment in segments if segment["text"]]
+
+
+def assert_equal(transcript, expected):
+    """Our times stop at the recording's end, and transformers' do not."""
+    text, segments = expected
+    assert transcript.text == text
+    assert [segment.text for segment in transcript.segments] == [segment["text"] for segment in segments]
+    times = [min(float(segment[key]), transcript.duration) for segment in segments for key in ("start", "end")]
+    assert [time for each in transcript.segments for time in (each.start, each.end)] == pytest.approx(times, abs=0.021)

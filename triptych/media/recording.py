@@ -108,6 +108,8 @@ class Recording:
                     if len(packets) % 1024 == 0:
                         self.check_length((pts + shift - packets[0].pts) * track.time_base - 1, self.kind)
             end = max((float(ticks * container.streams[i].time_base) for i, ticks in ends.items()), default=0.0)
+            if packets:
+                self.check_length((packets[-1].pts - packets[0].pts) * track.time_base - 1, self.kind)
         if self._stated_seconds - end > max(0.25, self._stated_seconds / 20):
             raise self.refusal(f"the file is cut off after {end:.1f} of its {self._stated_seconds:.1f} seconds.")
         return packets

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from triptych.engines.load_estimator import LoadEstimator
 from triptych.errors import TriptychError, Unavailable
 from triptych.models.model import Model
 from triptych.runtime.devices.device import Device
@@ -28,6 +29,7 @@ class SpeechDecoder:
         self._results: dict[Sequence, asyncio.Future[WindowOutput]] = {}
         self._worker: asyncio.Task[None] | None = None
         self._counts = {"windows": 0, "steps": 0, "generated": 0}
+        self._load = LoadEstimator()
 
     async def decode(self, embeddings: Embeddings, window: Window, params: DecodingParams) -> WindowOutput:
         """Cancelling frees the window's place in the batch after the current step."""
@@ -46,14 +48,29 @@ class SpeechDecoder:
         self._thread.health.check()
 
     def stats(self) -> dict[str, int]:
+        """One recording keeps the decoder busy, so the autoscaler is told how full its steps are."""
         queued = len(self._waiting)
-        counts = {"queued": queued, "running": len(self._runner.running), **self._counts}
-        return counts | self._thread.busy.stats(queued, self._counts["windows"])
+        windows = self._counts["windows"]
+        # To the estimator, a window is a request with a prompt of one token.
+        load = self._load.stats(
+            {
+                "queued": queued,
+                "waiting": queued,
+                "requests": windows + queued,
+                "cache_lookups": windows,
+                "cache_hits": 0,
+            }
+        )
+        times = {"busy_ms": self._thread.busy.milliseconds, "work_ms": load["work_ms"], "queued_ms": load["queued_ms"]}
+        return {"queued": queued, "running": len(self._runner.running), **self._counts, **times}
 
     async def _work(self) -> None:
         running = self._runner.running
         while self._waiting or running:
+            busy_ms = self._thread.busy.milliseconds
+            has_prompt = bool(self._waiting) and len(running) < self._runner.capacity
             await self._admit()
+            fullness = len(running) / self._runner.capacity
             try:
                 if running:
                     await self._run(self._runner.step)
@@ -65,6 +82,7 @@ class SpeechDecoder:
                 for sequence in running:
                     self._settle(sequence, error)
                 running.clear()
+            self._load.add((self._thread.busy.milliseconds - busy_ms) / 1000, fullness, has_prompt)
 
     async def _admit(self) -> None:
         while self._waiting and len(self._runner.running) < self._runner.capacity:
@@ -72,6 +90,7 @@ class SpeechDecoder:
             try:
                 if self._is_wanted(sequence):
                     await self._run(self._runner.prefill, sequence)
+                    self._counts["windows"] += 1
             except TriptychError as error:
                 self._settle(sequence, error)
 
@@ -83,7 +102,6 @@ class SpeechDecoder:
             try:
                 if self._is_wanted(sequence):
                     outcome = await self._run(self._runner.result, sequence)
-                    self._counts["windows"] += 1
             except TriptychError as error:
                 outcome = error
             await self._run(self._runner.remove, sequence)

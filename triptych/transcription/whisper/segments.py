@@ -76,9 +76,9 @@ def _split(output: list[int], first_timestamp: int, frames: int) -> tuple[list[_
     times = [token - first_timestamp for token in output]
     starts = [index for index in range(1, len(times)) if times[index - 1] >= 0 and times[index] >= 0]
     if not starts:
-        start = max(times[0], 0)
-        end = max(times) if max(times) > start else max(frames // FRAMES_PER_EMBEDDING, start)
-        return [_Span(range(len(times)), start, end)], frames
+        # Without a closing timestamp, the one segment lasts as long as the window.
+        end = max(times[1:], default=0)
+        return [_Span(range(len(times)), 0, end if end > 0 else frames // FRAMES_PER_EMBEDDING)], frames
     # A lone timestamp at the end says that nothing follows. Otherwise the window's edge has cut the last segment.
     is_complete = times[-2] < 0 <= times[-1]
     edges = [0, *starts, len(times)] if is_complete else [0, *starts]
