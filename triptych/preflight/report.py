@@ -17,11 +17,13 @@ from triptych.models.family_choice import FamilyPath
 from triptych.models.model import Model
 from triptych.preflight.memory import StageMemory, keeps_fp8, stage_memory, uses_gpu
 from triptych.preflight.networks import Skeleton, decoder_skeleton, encoder_parameters, pipeline_skeleton
+from triptych.preflight.speech import speech_gaps, speech_memory
 from triptych.runtime.checkpoints.config import is_quantized
 from triptych.runtime.checkpoints.fp8_format import fp8_format
 from triptych.runtime.devices.memory import memory_capacity
 from triptych.settings import ModelSettings
 from triptych.text.answers.markup import call_style
+from triptych.transcription.kind import SpeechModel
 
 
 @dataclass
@@ -60,6 +62,8 @@ def inspect_model(name: str, settings: ModelSettings) -> Report:
             _inspect_remote(report, settings)
         elif kind.model.checkpoint.config_file == "model_index.json":
             _inspect_pipeline(report, kind.model)
+        elif isinstance(kind, SpeechModel):
+            _inspect_speech(report, kind)
         elif isinstance(kind, ChatModel | ImageModel):
             _inspect_chat(report, kind)
         else:
@@ -82,6 +86,14 @@ def _inspect_remote(report: Report, settings: ModelSettings) -> None:
     report.engine = "remote"
     report.gaps.append("Whatever the server refuses, and a video's fps, max_frames and use_audio.")
     read_key(settings.api_key_env)
+
+
+def _inspect_speech(report: Report, kind: SpeechModel) -> None:
+    report.path = "Whisper, in stages"
+    report.engine = "native"
+    report.stages |= speech_memory(kind)
+    report.gaps += speech_gaps(kind)
+    _check_weight_files(report, kind.model)
 
 
 def _inspect_pipeline(report: Report, model: Model) -> None:
