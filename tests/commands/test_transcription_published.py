@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from transformers import WhisperTokenizer
 
 from tests import tiny_whisper
 from tests.speech import RATE, saved_as, speak, story, wav
@@ -21,10 +22,16 @@ async def test_two_windows_and_their_words_equal_transformers(task):
     tiny_whisper.assert_equal(transcript, expected)
     assert transcript.duration > 30 and transcript.language == "en" and transcript.text.startswith(story(2))
     assert " ".join(word.word for word in transcript.words) == transcript.text
-    # Each word of this text ends with a token, unless the segment's end comes first.
-    times = np.concatenate([[*segment["token_timestamps"], segment["end"]] for segment in expected[1]])
-    errors = [np.abs(times - word.end).min() for word in transcript.words]
-    assert np.mean(np.array(errors) < 0.01) > 0.9
+    tokenizer = WhisperTokenizer.from_pretrained(SOURCE)
+    ends = []
+    for segment in expected[1]:
+        for token, end in zip(segment["tokens"], segment["token_timestamps"].tolist(), strict=True):
+            piece = tokenizer.decode([token])
+            if piece.startswith(" "):
+                ends.append(end)
+            elif piece.isalnum():
+                ends[-1] = end
+    assert [word.end for word in transcript.words] == pytest.approx(ends, abs=0.021)
 
 
 async def test_a_video_in_german_is_detected_and_timed_by_its_picture(task):
@@ -34,6 +41,6 @@ async def test_a_video_in_german_is_detected_and_timed_by_its_picture(task):
     assert "Morgen" in transcript.text and transcript.segments[0].start >= 29.9
 
 
-async def test_faint_noise_has_no_text(task):
-    hiss = np.random.default_rng(0).normal(0, 0.003, 5 * RATE)
-    assert (await task.transcribe(wav(hiss))).text == ""
+async def test_mains_hum_has_no_text(task):
+    hum = 0.05 * np.sin(2 * np.pi * 50 * np.arange(9 * RATE) / RATE)
+    assert (await task.transcribe(wav(hum))).text == ""

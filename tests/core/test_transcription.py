@@ -188,8 +188,8 @@ def test_a_prompt_stays_text_and_keeps_its_end(processor):
 @pytest.mark.parametrize(
     ("language", "text", "words"),
     [
-        ("fr", " Un café, merci.", [("Un", 1, 3), ("café,", 4, 9), ("merci.", 11, 16)]),
-        ("zh", "你好。再见", [("你", 0, 3), ("好。", 3, 6), ("再", 9, 12), ("见", 12, 15)]),
+        ("fr", " Un café, merci.", [("Un", 2, 3), ("café,", 4, 9), ("merci.", 11, 16)]),
+        ("zh", "你好。再见", [("你", 2, 3), ("好。", 3, 6), ("再", 9, 12), ("见", 12, 15)]),
     ],
 )
 def test_words_are_whole_characters_and_end_before_their_punctuation(processor, language, text, words):
@@ -197,7 +197,7 @@ def test_words_are_whole_characters_and_end_before_their_punctuation(processor, 
     params = processor.params(TranscribeOptions(language))
     output = [vocabulary.first_timestamp, *vocabulary.encode(text), vocabulary.first_timestamp + 1000]
     sequence = Sequence(None, Window(0, 3000, 30), params, params.language, output=output, logprobs=[-2.0])
-    # Each byte takes a second.
+    # Each byte takes a second, and a segment's first word is cut to one.
     token_ends = [50 * index for index in range(len(output))]
     assert [(word.word, word.start, word.end) for word in read_window(sequence, vocabulary, token_ends).words] == words
     assert read_window(replace(sequence, no_speech_prob=0.9), vocabulary, token_ends).segments == []

@@ -1,7 +1,7 @@
 """The calls that a transcription makes to its stages."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import numpy as np
 
@@ -42,9 +42,13 @@ class EncodeWindow(StoredCall["SpeechEncoder", None, Embeddings]):
     gives_way = True
     spectrogram: Ref[np.ndarray]
     window: Window
+    background: bool = False
+
+    def in_background(self) -> Self:
+        return replace(self, background=True)
 
     async def run(self, encoder: "SpeechEncoder") -> tuple[None, Embeddings]:
-        return None, await encoder.encode(await self.spectrogram.get(), self.window.seek)
+        return None, await encoder.encode(await self.spectrogram.get(), self.window.seek, self.background)
 
 
 @dataclass(frozen=True)

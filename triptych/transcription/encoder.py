@@ -24,11 +24,12 @@ class SpeechEncoder:
         self._device = device
         self._network = load_network(lambda: WhisperEncoder(self._config), "encoder", model, device)
         self._health = Health("encoder")
-        self._batcher = Batcher(self._encode_batch, _GPU_BATCH_SIZE if device.is_gpu else _CPU_BATCH_SIZE)
+        batch_size = _GPU_BATCH_SIZE if device.is_gpu else _CPU_BATCH_SIZE
+        self._batcher = Batcher(self._encode_batch, batch_size, lock=device.compute_lock)
 
-    async def encode(self, spectrogram: np.ndarray, seek: int) -> Embeddings:
+    async def encode(self, spectrogram: np.ndarray, seek: int, background: bool = False) -> Embeddings:
         """Encodes the window from frame `seek`. Cancelling drops it, unless its batch has begun."""
-        return await self._batcher.submit(spectrogram[seek : seek + self._config.window_frames])
+        return await self._batcher.submit(spectrogram[seek : seek + self._config.window_frames], background)
 
     def check_health(self) -> None:
         self._health.check()
@@ -50,6 +51,6 @@ class SpeechEncoder:
         batch = np.zeros((len(windows), self._config.window_frames, self._config.mel_bins), np.float32)
         for padded, window in zip(batch, windows, strict=True):
             padded[: len(window)] = window
-        with torch.inference_mode(), self._device.compute_lock():
+        with torch.inference_mode():
             outputs = self._network(torch.from_numpy(batch).to(self._device.torch, self._device.dtype))
             return [to_embeddings(output) for output in outputs]

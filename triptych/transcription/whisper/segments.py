@@ -14,6 +14,8 @@ from triptych.transcription.whisper.vocabulary import Vocabulary
 # The thresholds of Whisper's paper. A window is left out if the model hears no speech, and is unsure of its text.
 _NO_SPEECH_PROB = 0.6
 _UNSURE_LOGPROB = -1.0
+# In embeddings. The alignment may give a segment's first word all of the pause before it.
+_LONGEST_FIRST_WORD = 50
 _LANGUAGES_WITHOUT_SPACES = {"zh", "yue", "ja", "th", "lo", "my", "km"}
 
 
@@ -65,8 +67,12 @@ def read_window(sequence: Sequence, vocabulary: Vocabulary, token_ends: list[int
         )
         segments.append(segment)
         if token_ends:
-            for word in _group_words(sequence, span.tokens, vocabulary):
-                start, end = (min(max(token_ends[i], span.start), span.end) for i in (word.first - 1, word.last))
+            for number, word in enumerate(_group_words(sequence, span.tokens, vocabulary)):
+                # A word must not reach into the next window.
+                end = min(token_ends[word.last], advance // FRAMES_PER_EMBEDDING)
+                start = min(token_ends[word.first - 1], end)
+                if number == 0:
+                    start = max(start, end - _LONGEST_FIRST_WORD)
                 words.append(Word(word=word.text.strip(), start=seconds(start), end=seconds(end)))
     return WindowOutput(text, sequence.language, segments, words, advance)
 
