@@ -43,7 +43,7 @@ class ServeBackend:
             response = handle.call.remote(self._model, call)
         try:
             if isinstance(call, StoredCall):
-                yield await _header_and_ref(response)
+                yield await header_and_ref(await object_refs(response))
             elif isinstance(call, StreamCall):
                 async for reply in response:
                     yield raise_if_error(reply)
@@ -54,15 +54,14 @@ class ServeBackend:
             kind = Unavailable if isinstance(error, DeploymentUnavailableError) else Interrupted
             raise kind(message, "stage_unavailable") from error
         except ObjectLostError as error:
-            raise _lost() from error
+            raise lost() from error
         except (asyncio.CancelledError, GeneratorExit):
             response.cancel()
             raise
 
 
-async def _header_and_ref(response: Any) -> Any:
+async def header_and_ref(items: Any) -> Any:
     """The payload is the stream's second item, and is never fetched. The caller owns it, so it outlives the replica."""
-    items = await object_refs(response)
     # Until the call has ended, its next item could be its failure, and waiting for an item would fetch it.
     await items.completed()
     header = raise_if_error(await (await anext(items)))
@@ -77,8 +76,8 @@ class _StoredObject:
         try:
             return (yield from self._object_ref.__await__())
         except ObjectLostError as error:
-            raise _lost() from error
+            raise lost() from error
 
 
-def _lost() -> MediaLost:
+def lost() -> MediaLost:
     return MediaLost("An image, a clip or its embeddings were lost with the node that held them.", "media_lost")

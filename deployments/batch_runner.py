@@ -46,10 +46,10 @@ class _Outages:
 
 
 class BatchRunner:
-    """`concurrency` gives the number of requests that a batch keeps in flight, from its first request's model."""
+    """`concurrency` gives the number of requests that a batch keeps in flight, from its endpoint and first model."""
 
     def __init__(
-        self, batches: Batches, answer: Answer, concurrency: Callable[[Any], int], max_line_bytes: int
+        self, batches: Batches, answer: Answer, concurrency: Callable[[str, Any], int], max_line_bytes: int
     ) -> None:
         self._batches = batches
         self._answer = answer
@@ -174,7 +174,7 @@ class BatchRunner:
                     await self._db(self._batches.set_errors, batch, outages.batch_errors())
 
         async with asyncio.TaskGroup() as workers:
-            for _ in range(self._concurrency(first["body"].get("model"))):
+            for _ in range(self._concurrency(batch["endpoint"], first["body"].get("model"))):
                 workers.create_task(worker())
 
     async def _run_request(self, batch: Json, span: Span, request: Json) -> Unavailable | None:

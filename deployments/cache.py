@@ -7,21 +7,19 @@ from deployments.backend import ServeBackend
 from deployments.request_id import detached
 from deployments.server import StageServer
 from triptych.chat.cache import MediaCache
-from triptych.chat.calls import Encode, Preprocess
-from triptych.chat.lru import CacheEntry
+from triptych.chat.staged_cache import cache_over
 from triptych.graph.client import StageClient
 from triptych.graph.media_stage import MEDIA
-from triptych.types import MediaSource
 
 
 class CacheReplica(StageServer):
     def __init__(self, max_bytes: int, media: DeploymentHandle, encoders: dict[str, DeploymentHandle]) -> None:
         super().__init__()
-        self._clients = {
+        clients = {
             model: StageClient(ServeBackend(model, {MEDIA: media, "encoder": encoder}))
             for model, encoder in encoders.items()
         }
-        self._cache = MediaCache(max_bytes, self._preprocess, self._encode, context=detached)
+        self._cache = cache_over(max_bytes, lambda model: clients[model], detached)
         self._published = {model: self._cache.stats(model) for model in encoders}
 
     def find_stage(self, model: str, name: str) -> MediaCache:
@@ -37,11 +35,3 @@ class CacheReplica(StageServer):
     async def stats(self) -> tuple[int, dict[str, dict[str, int]]]:
         """The bytes held, and each model's hits and lookups."""
         return self._cache.size, {model: self._cache.stats(model) for model in self._published}
-
-    async def _preprocess(self, model: str, source: MediaSource) -> CacheEntry:
-        (media_info, size), pieces = await self._clients[model].store(Preprocess(source))
-        return CacheEntry(media_info, pieces, size)
-
-    async def _encode(self, model: str, pixels: CacheEntry) -> CacheEntry:
-        size, embeddings = await self._clients[model].store(Encode(pixels.payload, pixels.media_info.adapter))
-        return CacheEntry(pixels.media_info, embeddings, size + pixels.media_info.nbytes)

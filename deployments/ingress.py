@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import sys
-import time
 from functools import partial
 
 from fastapi import FastAPI
@@ -14,17 +13,20 @@ from cluster.autoscaling import PENDING_CALLS_PREFIX
 from deployments.api.app import create_app
 from deployments.api.batch_answers import answer
 from deployments.api.catalog import Catalog
+from deployments.api.pipelines import PREFIX
 from deployments.api.stored import stored_routes
 from deployments.batch_runner import BatchRunner
+from deployments.cpu_load import CpuLoad
 from deployments.monitor import Monitor
 from deployments.proxy.admission import ProxyLimits
 from deployments.proxy.graphs import LIMITS_PATH
-from deployments.topology import Topology
-from deployments.wiring import connect
+from deployments.topology import Topology, pipeline_deployment
+from deployments.wiring import connect, connect_pipeline
 from triptych.batches.batches import Batches
 from triptych.batches.database import Database
 from triptych.batches.files import Files
 from triptych.graph.kind import BatchLimits
+from triptych.pipelines.spec import PipelineSpec
 from triptych.settings import Limits
 
 
@@ -38,26 +40,33 @@ class Ingress:
         key_digest: bytes | None,
         home: str,
         max_replicas: int,
+        pipelines: list[PipelineSpec],
     ) -> None:
         self._specs = topology.deployments
         self._models = {name: connect(name, topology, handles, limits) for name in topology.models}
         self._catalog = Catalog(topology, {name: m.live for name, m in self._models.items()}, limits.max_requests)
         batch_catalog = Catalog(topology, {name: m.batch for name, m in self._models.items()}, sys.maxsize)
+        self._pipelines = {
+            spec.name: connect_pipeline(spec, topology, handles[pipeline_deployment(spec.name)], self._models, limits)
+            for spec in pipelines
+        }
 
-        def max_batch_requests(name: object) -> int:
+        def max_batch_requests(endpoint: str, name: object) -> int:
+            if pipeline := self._pipelines.get(endpoint.removeprefix(PREFIX)):
+                used = pipeline.spec.reachable & self._models.keys()
+                return max((self._models[each].max_batch_requests for each in used), default=BatchLimits.max_requests)
             model = self._models.get(topology.model_of(str(name)))
             return model.max_batch_requests if model else BatchLimits.max_requests
 
         database = Database(home)
         batches = Batches(database, Files(database, limits.max_stored_bytes))
-        runner = BatchRunner(batches, partial(answer, batch_catalog), max_batch_requests, limits.max_body_bytes)
+        answer_request = partial(answer, batch_catalog, pipelines=self._pipelines)
+        runner = BatchRunner(batches, answer_request, max_batch_requests, limits.max_body_bytes)
         self._runner_task = asyncio.create_task(runner.run(), context=contextvars.Context())
         monitor = Monitor(serve.get_replica_context().app_name, topology, handles)
-        self._sampled_at = time.monotonic()
-        self._cpu_seconds = time.process_time()
-        self._api = create_app(
-            self._catalog, monitor, limits, key_digest, [stored_routes(batches, limits, topology.build_id)]
-        )
+        self._cpu_load = CpuLoad()
+        stored = stored_routes(batches, limits, topology.build_id, self._pipelines)
+        self._api = create_app(self._catalog, monitor, limits, key_digest, [stored], self._pipelines)
         proxy_limits = ProxyLimits(
             limits.max_requests * max_replicas, limits.max_body_bytes, limits.max_file_bytes, limits.max_buffered_bytes
         )
@@ -68,12 +77,8 @@ class Ingress:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """An ingress is full at its limit of requests, or when it takes a whole core."""
-        now = time.monotonic()
-        cpu_seconds = time.process_time()
-        cpu_load = (cpu_seconds - self._cpu_seconds) / max(now - self._sampled_at, 1e-3)
-        self._sampled_at = now
-        self._cpu_seconds = cpu_seconds
-        stats = {"load": min(max(cpu_load, self._catalog.utilization), 1), "calls": self._catalog.requests}
+        requests = self._catalog.requests + sum(pipeline.requests for pipeline in self._pipelines.values())
+        stats = {"load": min(max(self._cpu_load.sample(), self._catalog.utilization), 1), "calls": requests}
         for spec in self._specs:
             if spec.model:
                 # A replica that holds several stages may get one call for all of them, so their counts are not added.

@@ -14,7 +14,7 @@ from deployments.server import StageServer
 from deployments.stages import load_stages
 from triptych.errors import Interrupted, MediaLost
 from triptych.graph.calls import StageCall
-from triptych.graph.client import Replies, Send
+from triptych.graph.client import Middleware, Replies, Send
 from triptych.graph.kind import LoadedStages, ModelKind, Stage, StageGroup
 
 if TYPE_CHECKING:
@@ -23,16 +23,45 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ray.serve")
 
 
-class ModelReplica(StageServer):
-    def __init__(self, kind: ModelKind, group: StageGroup, gpu_memory: float) -> None:
-        self._model = kind.model.name
-        self._meter = Meter(self._model, self._stats)
-        super().__init__(self._exit_if_broken, self._meter)
+class StageHost(StageServer):
+    """Holds one group of a model's stages, in a Serve replica or in a job's actor."""
+
+    def __init__(self, kind: ModelKind, group: StageGroup, gpu_memory: float, *middleware: Middleware) -> None:
+        super().__init__(self._exit_if_broken, *middleware)
         self._ranks: RankGroup | None = None
-        self._loaded = Loaded(self._model, lambda: self._load(kind, group, gpu_memory))
+        self._loaded = Loaded(kind.model.name, lambda: self._load(kind, group, gpu_memory))
 
     def find_stage(self, model: str, name: str) -> Stage:
         return self._loaded.get().stages[name]
+
+    def __del__(self) -> None:
+        if self._loaded.value:
+            self._loaded.value.close()
+
+    def _load(self, kind: ModelKind, group: StageGroup, gpu_memory: float) -> LoadedStages:
+        loaded, self._ranks = load_stages(kind, group, gpu_memory)
+        return loaded
+
+    async def _exit_if_broken(self, send: Send, call: StageCall[Any, Any]) -> Replies:
+        """Health checks would take ten seconds to notice a broken stage, and retried calls would keep coming here."""
+        try:
+            async with aclosing(send(call)) as replies:
+                async for reply in replies:
+                    yield reply
+        except MediaLost:
+            raise
+        except Interrupted as error:
+            logger.error("Ending this replica: %s", error.message)
+            if self._loaded.get().has_child_processes:
+                self._loaded.get().close()
+            os._exit(1)
+
+
+class ModelReplica(StageHost):
+    def __init__(self, kind: ModelKind, group: StageGroup, gpu_memory: float) -> None:
+        self._model = kind.model.name
+        self._meter = Meter(self._model, self._stats)
+        super().__init__(kind, group, gpu_memory, self._meter)
 
     async def report(self) -> Report:
         if not self._loaded.value:
@@ -53,14 +82,6 @@ class ModelReplica(StageServer):
         if self._ranks:
             await asyncio.to_thread(self._ranks.check_health)
 
-    def __del__(self) -> None:
-        if self._loaded.value:
-            self._loaded.value.close()
-
-    def _load(self, kind: ModelKind, group: StageGroup, gpu_memory: float) -> LoadedStages:
-        loaded, self._ranks = load_stages(kind, group, gpu_memory)
-        return loaded
-
     @property
     def _stages(self) -> Mapping[str, Stage]:
         """Empty after a failed load."""
@@ -68,17 +89,3 @@ class ModelReplica(StageServer):
 
     def _stats(self) -> dict[str, dict[str, int]]:
         return {name: stage.stats() for name, stage in self._stages.items()}
-
-    async def _exit_if_broken(self, send: Send, call: StageCall[Any, Any]) -> Replies:
-        """Health checks would take ten seconds to notice a broken stage, and retried calls would keep coming here."""
-        try:
-            async with aclosing(send(call)) as replies:
-                async for reply in replies:
-                    yield reply
-        except MediaLost:
-            raise
-        except Interrupted as error:
-            logger.error("Ending this replica: %s", error.message)
-            if self._loaded.get().has_child_processes:
-                self._loaded.get().close()
-            os._exit(1)

@@ -34,18 +34,23 @@ class Monitor:
         failures = dict(self._topology.failures)
         states = {}
         for model in self._topology.models:
-            specs = [spec for spec in self._topology.deployments if spec.model in (None, model)]
+            specs = [spec for spec in self._topology.deployments if spec.model in (None, model) and not spec.pipeline]
             if failure := self._failure(model, specs, start_failures):
                 failures[model] = failure
             states[model] = self._state(specs, running)
         states |= dict.fromkeys(failures, "failed")
-        if "loading" in states.values():
+        pipelines = {}
+        for spec in self._topology.deployments:
+            if spec.pipeline:
+                pipelines[spec.pipeline] = "failed" if spec.name in start_failures else self._state([spec], running)
+        if "loading" in (*states.values(), *pipelines.values()):
             status = "loading"
         elif len(failures) == len(states):
             status = "failed"
         else:
-            status = "degraded" if failures else "ok"
-        return status in ("ok", "degraded"), {"status": status, "models": states, "failures": failures}
+            status = "degraded" if failures or "failed" in pipelines.values() else "ok"
+        body = {"status": status, "models": states, "failures": failures}
+        return status in ("ok", "degraded"), body | ({"pipelines": pipelines} if pipelines else {})
 
     async def graph(self) -> dict[str, Any]:
         running, _ = await self._refresh(ask_all=True)
@@ -66,6 +71,7 @@ class Monitor:
                     counts.update(model_counts)
             stages[spec.name] = {
                 "model": spec.model,
+                **({"pipeline": spec.pipeline} if spec.pipeline else {}),
                 "pool": spec.pool,
                 "gpus": spec.gpus,
                 "replicas": running[spec.name],
@@ -129,4 +135,5 @@ class Monitor:
 
 
 def _sends_reports(spec: DeploymentSpec) -> bool:
-    return spec.name not in (INGRESS, CACHE)
+    """A pipeline is not asked, since a blocking call in its function would delay the answer."""
+    return spec.name not in (INGRESS, CACHE) and not spec.pipeline

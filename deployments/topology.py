@@ -1,13 +1,15 @@
 """The deployments of a graph, as the builder describes them to the ingress."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from deployments.loading import WAITS_FOR_HUB
 from triptych.chat.calls import CACHE
 from triptych.graph.kind import ModelKind, StageGroup
 from triptych.graph.media_stage import MEDIA
 
-__all__ = ["CACHE", "INGRESS", "MEDIA", "DeploymentSpec", "Topology", "deployment_prefix"]
+__all__ = ["CACHE", "INGRESS", "MEDIA", "DeploymentSpec", "Topology", "deployment_prefix", "pipeline_deployment"]
 
 INGRESS = "ingress"
 
@@ -17,9 +19,13 @@ def deployment_prefix(model: str) -> str:
     return f"{model.replace('/', '--')}-"
 
 
+def pipeline_deployment(pipeline: str) -> str:
+    return f"{pipeline}-pipeline"
+
+
 @dataclass(frozen=True)
 class DeploymentSpec:
-    """A deployment that all models share has no `model`. `gpus` are for each replica."""
+    """A deployment that all models share has no `model`, and nor has a pipeline's. `gpus` are for each replica."""
 
     name: str
     min_replicas: int
@@ -28,6 +34,7 @@ class DeploymentSpec:
     stages: tuple[str, ...] = ()
     pool: str | None = None
     gpus: float = 0.0
+    pipeline: str | None = None
 
     @property
     def scales(self) -> bool:
@@ -46,6 +53,17 @@ class Topology:
     build_id: str | None = None
     # Each alias's model.
     aliases: dict[str, str] = field(default_factory=dict)
+
+    def only(self, models: Collection[str]) -> Self:
+        """The part of the graph that serves these models."""
+        return replace(
+            self,
+            models={name: kind for name, kind in self.models.items() if name in models},
+            failures={name: cause for name, cause in self.failures.items() if name in models},
+            deployments=[spec for spec in self.deployments if spec.model in models],
+            parents={name: model for name, model in self.parents.items() if model in models},
+            aliases={name: model for name, model in self.aliases.items() if model in models},
+        )
 
     def model_of(self, name: str) -> str:
         """The model that serves a request's `model`, which may be an adapter or an alias."""

@@ -7,6 +7,7 @@ from functools import partial
 from ray.serve.handle import DeploymentHandle
 
 from deployments import metrics
+from deployments.api.pipelines import ServedPipeline
 from deployments.backend import ServeBackend
 from deployments.request_id import log
 from deployments.topology import CACHE, MEDIA, Topology
@@ -16,6 +17,8 @@ from triptych.graph.kind import Task, TaskContext
 from triptych.graph.pending import PendingCalls
 from triptych.graph.priority import BatchThrottle, InteractiveGate
 from triptych.graph.retry import Retry
+from triptych.pipelines.calls import PIPELINE
+from triptych.pipelines.spec import PipelineSpec
 from triptych.settings import Limits
 
 
@@ -25,6 +28,7 @@ class ModelTasks:
     batch: list[Task]
     max_batch_requests: int
     pending: PendingCalls
+    gate: InteractiveGate
 
 
 def connect(name: str, topology: Topology, handles: dict[str, DeploymentHandle], limits: Limits) -> ModelTasks:
@@ -44,7 +48,20 @@ def connect(name: str, topology: Topology, handles: dict[str, DeploymentHandle],
         is_batch=True,
         input_slot=asyncio.Semaphore(batch_limits.max_inputs),
     )
-    return ModelTasks(kind.tasks(live), kind.tasks(batch), batch_limits.max_requests, live.pending)
+    return ModelTasks(kind.tasks(live), kind.tasks(batch), batch_limits.max_requests, live.pending, gate)
+
+
+def connect_pipeline(
+    spec: PipelineSpec, topology: Topology, handle: DeploymentHandle, models: dict[str, ModelTasks], limits: Limits
+) -> ServedPipeline:
+    retry = Retry(limits.max_retries, partial(_note_retry, spec.name))
+    client = StageClient(ServeBackend(spec.name, {PIPELINE: handle}), retry)
+    used = spec.models & models.keys()
+    stages = {
+        models[name].pending: [stage for group in topology.models[name].groups for stage in group.stages]
+        for name in used
+    }
+    return ServedPipeline(spec, client, stages, [models[name].gate for name in used], limits.max_requests)
 
 
 def _note_retry(model: str, stage: str, error: Interrupted) -> None:

@@ -19,11 +19,13 @@ from deployments.cache import CacheReplica
 from deployments.ingress import Ingress
 from deployments.media import MediaReplica
 from deployments.model import ModelReplica
+from deployments.pipeline import PipelineReplica
 from deployments.ray_private import serve_details, serve_http_host, serve_is_running
-from deployments.topology import CACHE, INGRESS, MEDIA, DeploymentSpec, Topology
+from deployments.topology import CACHE, INGRESS, MEDIA, DeploymentSpec, Topology, pipeline_deployment
 from graphs.config import GraphConfig
 from graphs.hub_watcher import HUB_WATCHER, HubWatcher
 from graphs.layout import plan
+from graphs.pipelines import pipeline_specs
 from triptych.chat.calls import Encode
 from triptych.graph.kind import ModelKind, StageGroup
 from triptych.settings import ParallelSettings
@@ -62,6 +64,13 @@ def build(args: dict[str, Any]) -> Application:
     }
     cache = factory.deployment(CacheReplica, specs[CACHE], **on_head())
     apps[CACHE] = cache.bind(config.cache.max_bytes, apps[MEDIA], encoders)
+    pipelines = list(pipeline_specs(config).values())
+    for pipeline in pipelines:
+        part = topology.only(pipeline.reachable)
+        handles = {name: apps[name] for name in (MEDIA, CACHE, *(spec.name for spec in part.deployments))}
+        name = pipeline_deployment(pipeline.name)
+        deployment = factory.deployment(PipelineReplica, specs[name], target_requests=64)
+        apps[name] = deployment.bind(pipeline, config.code_folder, part, handles, config.limits)
     if topology.waiting_for_hub:
         watcher = factory.deployment(HubWatcher, DeploymentSpec(HUB_WATCHER, 1, 1), **on_head())
         apps[HUB_WATCHER] = watcher.bind(config, topology.waiting_for_hub)
@@ -72,7 +81,7 @@ def build(args: dict[str, Any]) -> Application:
     ingress = factory.deployment(Ingress, specs[INGRESS], target_requests=64, **ingress_placement)
     home = os.environ.get("TRIPTYCH_HOME") or "~/.triptych"
     max_ingresses = _max_replicas(specs[INGRESS], overrides.get(INGRESS, {}))
-    return ingress.bind(topology, apps, config.limits, key_digest, home, max_ingresses)
+    return ingress.bind(topology, apps, config.limits, key_digest, home, max_ingresses, pipelines)
 
 
 def _max_replicas(spec: DeploymentSpec, override: dict[str, Any]) -> int:

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -170,9 +169,10 @@ def run_pipeline(
 ) -> None:
     """Run a pipeline on each file, or on each row of a manifest."""
     from graphs.jobs.command import run
+    from graphs.jobs.pipeline_job import pipeline_job
 
     with _exit_on(JobError, OSError):
-        configured = import_module("graphs.jobs.pipeline_job").pipeline_job(config, name, url)
+        configured = pipeline_job(config, name, url)
         formats = configured.job.export_formats
         if unknown := [each for each in export or () if each not in formats]:
             raise JobError(f"--export takes {', '.join(formats) or 'no format'} here, and not {unknown[0]!r}")

@@ -1,6 +1,8 @@
 """The `args` of a Triptych application."""
 
+from collections.abc import Collection
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
@@ -8,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from cluster.pools import Pool
 from cluster.scaling import Autoscaling
 from deployments.topology import deployment_prefix
+from triptych.pipelines.settings import OwnStageEntry, PipelineEntry, PipelineName
 from triptych.settings import MIB, Limits, ModelName, ModelSettings, Replicas, Settings
 
 
@@ -21,6 +24,10 @@ class CacheSettings(Settings):
 
 class GraphConfig(Settings):
     models: Annotated[dict[ModelName, ModelSettings], Field(min_length=1)]
+    stages: dict[PipelineName, OwnStageEntry] = Field(default_factory=dict)
+    pipelines: dict[PipelineName, PipelineEntry] = Field(default_factory=dict)
+    # The modules of `stages` and `pipelines` are looked for here first. The commands set it to the config's folder.
+    code_folder: Path | None = None
     pools: dict[str, Pool] = Field(default_factory=dict)
     autoscaling: Autoscaling = Autoscaling()
     ingress: IngressSettings = IngressSettings()
@@ -32,6 +39,7 @@ class GraphConfig(Settings):
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
         names = [*self.models, *(name for model in self.models.values() for name in (*model.adapters, *model.aliases))]
+        names += self.stages
         repeated = sorted({name for name in names if names.count(name) > 1})
         if repeated:
             raise ValueError(f"requests choose a model or an adapter by name, but {', '.join(repeated)} names several")
@@ -51,6 +59,12 @@ class GraphConfig(Settings):
     def aliases(self) -> dict[str, str]:
         """Each alias's model."""
         return {alias: name for name, model in self.models.items() for alias in model.aliases}
+
+    def only(self, names: Collection[str]) -> Self:
+        """The config with these of its models and stages, and no pipelines."""
+        models = {name: model for name, model in self.models.items() if name in names}
+        stages = {name: stage for name, stage in self.stages.items() if name in names}
+        return self.model_copy(update={"models": models, "stages": stages, "pipelines": {}})
 
     def check_exposure(self, host: str | None, has_key: bool) -> None:
         if not (has_key or self.allow_unauthenticated or _is_loopback(host)):

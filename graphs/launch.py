@@ -21,6 +21,7 @@ from deployments.topology import Topology
 from graphs.config import GraphConfig
 from graphs.greeting import example_request, poll_health
 from graphs.layout import plan
+from graphs.pipelines import pipeline_specs
 from graphs.ray_start import start_ray
 
 console = Console(highlight=False, markup=False, soft_wrap=True)
@@ -32,6 +33,8 @@ def launch(schema: ServeDeploySchema, config: GraphConfig, metrics_port: int | N
     port = schema.http_options.port
     has_key = key_digest_from_environment() is not None
     config.check_exposure(host, has_key)
+    # A fault in a pipeline's module is shown before Ray takes its time to start.
+    pipeline_specs(config)
     _check_port(host, port, "--port or --host")
     if metrics_port:
         _check_port("127.0.0.1", metrics_port, "--metrics-port")

@@ -39,7 +39,7 @@ def load_task(
 ) -> T:
     """A remote model's connections are closed when `held` ends, which must be in the loop that ran the task."""
     loaded = _load_stages(kind, purpose)
-    held.push_async_callback(_disconnect, kind, loaded)
+    held.push_async_callback(disconnect, kind, loaded)
     return _task_of(kind, task_type, local_context(kind, limits, pages, loaded.stages))
 
 
@@ -56,7 +56,7 @@ async def loaded_task(
         yield _task_of(kind, task_type, context)
     finally:
         loaded.close()
-        await _disconnect(kind, loaded)
+        await disconnect(kind, loaded)
         # The caller may still hold the task.
         assert isinstance(context.client.backend, LocalBackend)
         context.client.backend.stages = {}
@@ -65,7 +65,7 @@ async def loaded_task(
         torch.cuda.empty_cache()
 
 
-async def _disconnect(kind: ModelKind, loaded: LoadedStages) -> None:
+async def disconnect(kind: ModelKind, loaded: LoadedStages) -> None:
     if kind.model.settings.is_remote:
         from triptych.chat.remote.decoder import RemoteDecoder
 

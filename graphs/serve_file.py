@@ -31,7 +31,12 @@ def read_serve_file(path: Path | None, host: str | None, port: int | None) -> tu
         schema.http_options = schema.http_options.model_validate(http)
         application = schema.applications[0]
         application.autoscaling_policy = application.autoscaling_policy or {"policy_function": POLICY}
-        return schema, GraphConfig.model_validate(application.args)
+        config = GraphConfig.model_validate(application.args)
+        if path and (config.pipelines or config.stages):
+            folder = (path.parent / (config.code_folder or Path()).expanduser()).resolve()
+            application.args["code_folder"] = str(folder)
+            config = config.model_copy(update={"code_folder": folder})
+        return schema, config
 
 
 def _check_keys(given: Any, schema: type[BaseModel], path: Path | None) -> None:

@@ -95,9 +95,9 @@ class ImageUrl:
 
 @dataclass(frozen=True)
 class FileUrl:
-    """A PDF or another file with pages, as a part of a request."""
+    """A PDF or another file with pages, as a URL or as its bytes."""
 
-    url: str
+    url: str | bytes
     param: str
 
 

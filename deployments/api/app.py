@@ -1,7 +1,7 @@
 """The FastAPI app, with all its routes."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
@@ -20,6 +20,7 @@ from deployments.api.errors import error_response
 from deployments.api.image_schema import EditRequest, ImageRequest, read_edit
 from deployments.api.ocr import recognise
 from deployments.api.ocr_schema import OcrRequest
+from deployments.api.pipelines import ServedPipeline, pipeline_routes
 from deployments.api.spec import FILE, REFUSALS, add_schemas, request_body
 from deployments.api.stored import BatchRequest
 from deployments.console.routes import add_console
@@ -30,7 +31,12 @@ from triptych.settings import Limits
 
 
 def create_app(
-    catalog: Catalog, monitor: Monitor, limits: Limits, key_digest: bytes | None, routers: Sequence[APIRouter]
+    catalog: Catalog,
+    monitor: Monitor,
+    limits: Limits,
+    key_digest: bytes | None,
+    routers: Sequence[APIRouter],
+    pipelines: Mapping[str, ServedPipeline],
 ) -> FastAPI:
     started = int(time.time())
 
@@ -87,11 +93,14 @@ def create_app(
         v1.add_api_route(route.path, endpoint, methods=["POST"], openapi_extra=request_body(route.request))
     for router in (embeddings.routes(catalog, limits), transcriptions.routes(catalog, limits), *routers):
         v1.include_router(router)
+    v1.include_router(pipeline_routes(pipelines, limits))
     add_console(app, v1)
     app.include_router(v1)
     kind_requests = [route.request for route in catalog.routes]
     bodies = (ChatRequest, OcrRequest, ImageRequest, EditRequest, BatchRequest)
     add_schemas(app, *bodies, *embeddings.BODIES, *transcriptions.BODIES, *kind_requests)
+    for pipeline in pipelines.values():
+        app.openapi()["components"]["schemas"] |= pipeline.spec.signature.definitions
     return app
 
 

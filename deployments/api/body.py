@@ -43,7 +43,11 @@ B = TypeVar("B", bound=BaseModel)
 
 
 async def read_body(schema: type[B], request: Request, limit: int) -> B:
-    return validated(schema, b"".join([chunk async for chunk in _limited_stream(request, limit)]))
+    return validated(schema, await read_bytes(request, limit))
+
+
+async def read_bytes(request: Request, limit: int) -> bytes:
+    return b"".join([chunk async for chunk in _limited_stream(request, limit)])
 
 
 def validated(schema: type[B], text: str | bytes) -> B:

@@ -14,7 +14,7 @@ from deployments.api.chat_schema import ChatRequest, conversation
 from deployments.api.responses import DONE, EventStream, failure_event, timed
 from triptych.chat.task import ChatTask
 from triptych.timing import Timing
-from triptych.types import TextChunk, Usage
+from triptych.types import Message, TextChunk, Usage
 
 
 async def complete(catalog: Catalog, request: ChatRequest) -> Response:
@@ -22,7 +22,7 @@ async def complete(catalog: Catalog, request: ChatRequest) -> Response:
     if not request.stream:
         return timed(await completion(catalog, request, timing), timing)
     common = _common_fields(request)
-    chunks = _chunks(catalog, request, timing)
+    chunks = answer_chunks(catalog, request, conversation(request.messages), timing)
     # The headers wait for the first token, so that a refusal has its own status.
     first = await anext(chunks)
     return EventStream(_events(request, common, first, chunks), chunks)
@@ -31,7 +31,7 @@ async def complete(catalog: Catalog, request: ChatRequest) -> Response:
 async def completion(catalog: Catalog, request: ChatRequest, timing: Timing) -> dict[str, Any]:
     """The body of a reply that is not streamed."""
     common = _common_fields(request)
-    chunks = [chunk async for chunk in _chunks(catalog, request, timing)]
+    chunks = [chunk async for chunk in answer_chunks(catalog, request, conversation(request.messages), timing)]
     answers = [choices.whole([c for c in chunks if c.choice == i], request.logprobs) for i in range(request.n)]
     return {**common, "object": "chat.completion", "choices": answers, "usage": _usage(chunks[-1].usage)}
 
@@ -40,10 +40,12 @@ def _common_fields(request: ChatRequest) -> dict[str, Any]:
     return {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model}
 
 
-async def _chunks(catalog: Catalog, request: ChatRequest, timing: Timing) -> AsyncGenerator[TextChunk, None]:
+async def answer_chunks(
+    catalog: Catalog, request: ChatRequest, messages: list[Message], timing: Timing
+) -> AsyncGenerator[TextChunk, None]:
     options = request.options(catalog.adapter(request.model))
     with catalog.admit(request.model, ChatTask) as task:
-        async with aclosing(task.run(conversation(request.messages), options, timing)) as chunks:
+        async with aclosing(task.run(messages, options, timing)) as chunks:
             async for chunk in chunks:
                 yield chunk
 

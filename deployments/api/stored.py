@@ -1,6 +1,7 @@
 """/v1/files and /v1/batches. FastAPI runs the routes that are not coroutines in threads."""
 
 import asyncio
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request
@@ -9,6 +10,7 @@ from pydantic import Field
 from starlette.datastructures import UploadFile
 
 from deployments.api.body import Body, read_body, read_form
+from deployments.api.pipelines import PREFIX
 from deployments.api.spec import FILE, request_body
 from deployments.shared_home import SharedHome
 from triptych.batches.batches import Batches
@@ -17,22 +19,26 @@ from triptych.batches.files import Files
 from triptych.errors import invalid, unsupported
 from triptych.settings import MIB, Limits
 
+_ENDPOINTS = (
+    "/v1/chat/completions", "/v1/ocr", "/v1/images/generations", "/v1/images/edits", "/v1/embeddings", "/v1/rerank",
+)  # fmt: skip
+
 
 class BatchRequest(Body):
     input_file_id: Annotated[str, Field(max_length=256)]
-    endpoint: Literal["/v1/chat/completions", "/v1/ocr", "/v1/images/generations", "/v1/images/edits"]
+    endpoint: Annotated[str, Field(max_length=256, examples=[*_ENDPOINTS, f"{PREFIX}NAME"])]
     completion_window: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,3}h$")] = "24h"
     metadata: Annotated[
         dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None, Field(max_length=16)
     ] = None
 
 
-def stored_routes(batches: Batches, limits: Limits, build_id: str | None) -> APIRouter:
+def stored_routes(batches: Batches, limits: Limits, build_id: str | None, pipelines: Iterable[str] = ()) -> APIRouter:
     """With a `build_id`, the routes refuse every request unless all of that build's ingress replicas share a home."""
     checks = [Depends(SharedHome(batches.database.home, build_id).check)] if build_id else []
     router = APIRouter(dependencies=checks)
     router.include_router(file_routes(batches.files, limits))
-    router.include_router(batch_routes(batches))
+    router.include_router(batch_routes(batches, [*_ENDPOINTS, *(PREFIX + name for name in pipelines)]))
     return router
 
 
@@ -92,12 +98,14 @@ def _with_mistral_keys(file: Json) -> Json:
     return file | {"sample_type": "batch_result", "source": "repository", "deleted": False}
 
 
-def batch_routes(batches: Batches) -> APIRouter:
+def batch_routes(batches: Batches, endpoints: Sequence[str] = _ENDPOINTS) -> APIRouter:
     router = APIRouter(prefix="/batches")
 
     @router.post("", openapi_extra=request_body(BatchRequest))
     async def create(request: Request) -> Json:
         body = await read_body(BatchRequest, request, MIB)
+        if body.endpoint not in endpoints:
+            raise invalid("endpoint", f"it must be one of {', '.join(endpoints)}")
         hours = int(body.completion_window[:-1])
         return await asyncio.to_thread(batches.create, body.input_file_id, body.endpoint, hours, body.metadata)
 

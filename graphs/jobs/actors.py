@@ -42,7 +42,7 @@ def with_work(table: pa.Table, rows: Iterable[Work]) -> pa.Table:
     return table.append_column(WORK, pa.array([pickle.dumps(work, 5) for work in rows], pa.large_binary()))
 
 
-def _crash_log(holds_model: bool = False) -> CrashLog:
+def crash_log(holds_model: bool = False) -> CrashLog:
     """A restarted actor keeps its id, and so finds its log. One that moves to another node blames no row."""
     context = ray.get_runtime_context()
     session = Path(context.get_temp_dir(), context.get_session_name())
@@ -55,7 +55,7 @@ class SplitPages:
     def __init__(self, job: Job) -> None:
         self._limits = job.limits
         self._pages = PageSource(job.limits, processes=1)
-        self._crashes = _crash_log()
+        self._crashes = crash_log()
         self._loop = asyncio.new_event_loop()
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
@@ -93,7 +93,7 @@ class _StepActor(ABC):
 
     def __init__(self, job: Job, holds_model: bool) -> None:
         self._job = job
-        self._crashes = _crash_log(holds_model)
+        self._crashes = crash_log(holds_model)
         self._backend = RayDataBackend(job.kind, job.limits)
         self._context = self._backend.context()
         self._load_failure = ""

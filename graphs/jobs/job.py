@@ -46,12 +46,14 @@ class ConfiguredJob:
     operators: "Callable[[Dataset, int], Dataset] | None" = None
 
 
-def read_config(config_file: str | Path | None) -> GraphConfig:
-    """Limits that the file does not set are a job's, and not a server's."""
+def read_config(config_file: str | Path | None, with_pipelines: bool = False) -> GraphConfig:
+    """Limits that the file does not set are a job's, and not a server's. Only a pipeline has a use for `stages`."""
     try:
         _, config = read_serve_file(Path(config_file) if config_file else None, None, None)
     except ValueError as error:
         raise JobError(str(error)) from None
+    if not with_pipelines:
+        config = config.only(config.models)
     limits = Limits.model_validate(JOB_LIMITS | config.limits.model_dump(exclude_unset=True))
     return config.model_copy(update={"limits": limits})
 

@@ -20,7 +20,7 @@ from triptych.settings import ParallelSettings
 _ARROW_BLOCKS: dict[str, Any] = {"batch_format": "pyarrow", "batch_size": None, "zero_copy_batch": True}
 # Options for `map_batches`. Actors reserve no CPU, so that the tasks which feed them find one even on a single core.
 TASK_OPTIONS: dict[str, Any] = _ARROW_BLOCKS | {"num_cpus": 0.1}
-_ACTOR_OPTIONS: dict[str, Any] = _ARROW_BLOCKS | {"num_cpus": 0}
+ACTOR_OPTIONS: dict[str, Any] = _ARROW_BLOCKS | {"num_cpus": 0}
 
 _MEDIA_ACTOR_ROWS = 16
 _MEDIA_ACTORS_PER_SPLITTER = 4
@@ -64,10 +64,10 @@ def _stage_operators(rows: Dataset, configured: ConfiguredJob, block_rows: int) 
     if job.has_pages:
         splitters = ActorPoolStrategy(size=math.ceil(workers / _MEDIA_ACTORS_PER_SPLITTER))
         rows = rows.repartition(target_num_rows_per_block=block_rows)
-        rows = rows.map_batches(SplitPages, fn_constructor_args=[job], compute=splitters, **_ACTOR_OPTIONS)
-    pool = _actor_pool(workers, workers, _MEDIA_ACTOR_ROWS // block_rows)
+        rows = rows.map_batches(SplitPages, fn_constructor_args=[job], compute=splitters, **ACTOR_OPTIONS)
+    pool = actor_pool(workers, workers, _MEDIA_ACTOR_ROWS // block_rows)
     rows = rows.repartition(target_num_rows_per_block=block_rows)
-    rows = rows.map_batches(MediaActor, fn_constructor_args=[job], compute=pool, **_ACTOR_OPTIONS)
+    rows = rows.map_batches(MediaActor, fn_constructor_args=[job], compute=pool, **ACTOR_OPTIONS)
 
     # A parser that captions has no use for its `layout` stage.
     specs = [spec for spec in topology.deployments if spec.model and spec.stages[-1] in job.steps]
@@ -79,13 +79,13 @@ def _stage_operators(rows: Dataset, configured: ConfiguredJob, block_rows: int) 
         max_rows = group.max_calls if on_gpu or spec is specs[-1] else _EARLY_CPU_STAGE_ROWS
         share = shares[spec.name]
         # Ray Data requires a batch size of an operator that has GPUs.
-        options = placement(share)["ray_actor_options"] | _ACTOR_OPTIONS | {"batch_size": block_rows}
-        pool = _actor_pool(max(spec.min_replicas, 1), max_actors[spec.name], max_rows // block_rows)
+        options = placement(share)["ray_actor_options"] | ACTOR_OPTIONS | {"batch_size": block_rows}
+        pool = actor_pool(max(spec.min_replicas, 1), max_actors[spec.name], max_rows // block_rows)
         rows = rows.map_batches(ModelActor, fn_constructor_args=[job, group, share.memory], compute=pool, **options)
     return rows
 
 
-def _actor_pool(min_actors: int, max_actors: int, blocks: int) -> ActorPoolStrategy:
+def actor_pool(min_actors: int, max_actors: int, blocks: int) -> ActorPoolStrategy:
     """Each actor works on `blocks` blocks at once, and on at least two, so that it is not idle between them."""
     blocks = max(blocks, 2)
     return ActorPoolStrategy(

@@ -55,6 +55,8 @@ def run(traffic_file: Path, profile_files: list[Path], config_file: Path | None,
     console.print(f"\nThe first plan is in {output / 'serve_config.yaml'}, and its day in {output / 'plan.png'}")
 
     left_out = [f"the model {name}" for name in config.models if name != traffic.model]
+    left_out += [f"the stage {name}" for name in config.stages]
+    left_out += [f"the pipeline {name}" for name in config.pipelines]
     left_out += [f"Serve's options for {override['name']}" for override in overrides if override not in kept]
     if config.models[traffic.model].rewrite:
         left_out.append("rewrite")
@@ -72,7 +74,7 @@ def _planned_args(plan: Plan, traffic: Traffic, profile: Profile, config: GraphC
     media_cores = float((traffic.rates(np.array(list(traffic.hours)) * 3600) @ media_work).max())
     ingress_replicas = max(math.ceil(plan.day.peak_requests / _REQUESTS_PER_INGRESS), 1)
     max_requests = max(math.ceil(2 * plan.day.peak_requests / ingress_replicas), config.limits.max_requests)
-    args = config.model_dump(mode="json", exclude_unset=True)
+    args = config.model_dump(mode="json", exclude_unset=True, exclude={"stages", "pipelines", "code_folder"})
     return args | {
         "pools": {pool: {"accelerator": pool, "gpus": size} for pool, size in report.pool_sizes(plan).items()},
         "autoscaling": plan.day.deployments[0].stage.rules.model_dump(),

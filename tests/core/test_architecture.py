@@ -42,14 +42,14 @@ def test_each_layer_imports_only_those_below_it_and_the_core_no_ray():
 
 
 def test_no_stage_is_called_by_a_methods_name():
-    """Handles take any attribute as a method. So only the Serve back end and the monitor may call through them."""
+    """Handles take any attribute as a method. So only the back ends and the monitor may call through them."""
     by_name = re.compile(r"method_name|def __getattr__|getattr\([^()]*(\([^()]*\))?[^()]*\)\(")
     # These hold no stage and no task, and some of them reach into other libraries' objects.
     below_stages = ("triptych/runtime/", "triptych/engines/")
     found = [str(path) for path, text in SOURCES.items() if by_name.search(text)]
     assert [path for path in found if not path.startswith(below_stages)] == []
     callers = {str(path) for path, text in SOURCES.items() if re.search(r"\.(remote|broadcast)\(", text)}
-    assert callers <= {"deployments/backend.py", "deployments/monitor.py", "deployments/ranks.py"}
+    assert callers <= {f"deployments/{name}.py" for name in ("actor_pool", "backend", "monitor", "ranks")}
 
 
 def test_the_ingress_imports_no_torch():

@@ -45,7 +45,7 @@ class Home:
         return {"n": body["n"], "pages": [page["index"] for page in pages]}
 
     async def run(self, until):
-        task = asyncio.create_task(batch_runner.BatchRunner(self.batches, self.answer, lambda _: 2, 1000).run())
+        task = asyncio.create_task(batch_runner.BatchRunner(self.batches, self.answer, lambda *_: 2, 1000).run())
         async with asyncio.timeout(30):
             while not until():  # noqa: ASYNC110
                 await asyncio.sleep(0.002)

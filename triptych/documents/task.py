@@ -72,7 +72,7 @@ class ParseTask:
             async with self._context.input_slot:
                 await self.check()
                 document = await share_document(self._context, data, password)
-                document = replace(document, name=office.name_of(file.url, name))
+                document = replace(document, name=office.name_of(file.url, name) if isinstance(file.url, str) else name)
                 count, is_office = await self._client.call(OpenDocument(document))
             if as_pdf and is_office:
                 raise BadRequest("only a PDF or an image can be made a searchable PDF.", "unsupported_document")

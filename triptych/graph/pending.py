@@ -3,6 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# This fraction of a pending call only wakes a stage. With a whole call, the autoscaler would count every running
+# request as queued there.
+WAKE_ONLY = 0.01
+
 
 class PendingCalls:
     """With it, the autoscaler starts a request's later stages while the request still waits for its first."""

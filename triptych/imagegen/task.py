@@ -8,16 +8,13 @@ from typing import ClassVar
 from triptych.chat.task import ChatTask
 from triptych.errors import TriptychError
 from triptych.graph.kind import TaskContext
+from triptych.graph.pending import WAKE_ONLY
 from triptych.imagegen.backend import ImageBackend
 from triptych.imagegen.checks import validate_params
 from triptych.imagegen.flow import ImageStream
 from triptych.imagegen.types import ImageInputs, ImageParams
 from triptych.timing import Timing
 from triptych.types import ChatOptions, Message
-
-# This fraction of a pending call wakes a small stage. With a whole call, the autoscaler would count every running
-# image as queued there.
-_WAKE_ONLY = 0.01
 
 
 class ImageTask:
@@ -35,7 +32,7 @@ class ImageTask:
         context = self._context
         params = validate_params(params, context.model, context.limits)
         calls = params.n if context.model.settings.placement == "split" else 1
-        with context.pending.expect(diffusion=calls, vae=_WAKE_ONLY, **{self._backend.conditioning_stage: _WAKE_ONLY}):
+        with context.pending.expect(diffusion=calls, vae=WAKE_ONLY, **{self._backend.conditioning_stage: WAKE_ONLY}):
             rewrite = partial(self._rewrite, rewriter, timing)
             async with aclosing(await self._backend.start(context, params, inputs, rewrite, timing)) as images:
                 before = dict(timing.seconds)

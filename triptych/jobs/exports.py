@@ -62,7 +62,7 @@ def export(folder: JobFolder, file_format: str) -> None:
     else:
         writer = csv.writer(table)
         writer.writerow(("file_name", "text"))
-        writer.writerows(map(_escape_formula, pair) for pair in pairs)
+        writer.writerows(map(escape_formula, pair) for pair in pairs)
     folder.write(f"metadata.{file_format}", table.getvalue().encode())
 
 
@@ -80,6 +80,6 @@ def _input_path(row: Row) -> str:
     return row["name"] if row["source"].endswith(row["name"]) else row["source"]
 
 
-def _escape_formula(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     """A spreadsheet would run a cell that begins with one of these characters."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -130,19 +130,7 @@ class Job(ABC):
     @property
     def settings(self) -> dict[str, Any]:
         """Everything that the results depend on. An output folder that holds rows refuses other settings."""
-        model = self.kind.model
-        template = model.settings.chat_template
-        return {
-            "model": model.checkpoint.source,
-            "revision": model.checkpoint.revision,
-            "adapter": model.adapters[self.adapter].checkpoint.revision if self.adapter else None,
-            "weights": model.settings.weights,
-            "dtype": [model.settings.dtype_of(stage) for group in self.kind.groups for stage in group.stages],
-            "quantization": model.settings.decoder.quantization,
-            "chat_template": template and f"sha256:{hashlib.sha256(template.encode()).hexdigest()[:16]}",
-            "min_pixels": model.settings.min_pixels,
-            "max_pixels": model.settings.max_pixels,
-        }
+        return model_settings(self.kind, self.adapter)
 
     def input_schema(self) -> pa.Schema:
         """The stored columns that are copied from the fields of a row's `Item`."""
@@ -154,3 +142,20 @@ class Job(ABC):
     def result_schema(self) -> pa.Schema:
         """A job whose columns depend on its options overrides this, and keeps `status` and `error`."""
         return pa.schema({"status": pa.string(), "error": pa.string(), **self.columns})
+
+
+def model_settings(kind: ModelKind, adapter: str | None) -> dict[str, Any]:
+    """What a model's answers depend on."""
+    model = kind.model
+    template = model.settings.chat_template
+    return {
+        "model": model.checkpoint.source,
+        "revision": model.checkpoint.revision,
+        "adapter": model.adapters[adapter].checkpoint.revision if adapter else None,
+        "weights": model.settings.weights,
+        "dtype": [model.settings.dtype_of(stage) for group in kind.groups for stage in group.stages],
+        "quantization": model.settings.decoder.quantization,
+        "chat_template": template and f"sha256:{hashlib.sha256(template.encode()).hexdigest()[:16]}",
+        "min_pixels": model.settings.min_pixels,
+        "max_pixels": model.settings.max_pixels,
+    }

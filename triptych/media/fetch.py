@@ -40,7 +40,10 @@ class Fetcher:
         self._bytes_left = limits.max_body_bytes
         self._deadline = asyncio.get_running_loop().time() + limits.fetch_seconds
 
-    async def fetch(self, url: str) -> bytes:
+    async def fetch(self, url: str | bytes) -> bytes:
+        """Bytes are a file that the caller has already."""
+        if isinstance(url, bytes):
+            return url
         url = url.strip()
         scheme = url[:8].partition(":")[0].lower()
         if scheme in ("http", "https"):

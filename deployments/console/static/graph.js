@@ -20,11 +20,13 @@ function card([name, stage]) {
 }
 
 function groups(stages, health) {
-  return [null, ...Object.keys(health.models)].flatMap((model) => [
+  const cards = (belongs) => el("div", { className: "cards" }, ...Object.entries(stages).filter(([, stage]) => belongs(stage)).map(card));
+  const models = [null, ...Object.keys(health.models)].flatMap((model) => [
     el("h2", {}, model ? `${model}: ${health.models[model]}` : "Shared by all models"),
     el("p", { className: "status failed" }, model && health.failures[model]),
-    el("div", { className: "cards" }, ...Object.entries(stages).filter(([, stage]) => stage.model === model).map(card)),
+    cards((stage) => stage.model === model && !stage.pipeline),
   ]);
+  return health.pipelines ? [...models, el("h2", {}, "Pipelines"), cards((stage) => stage.pipeline)] : models;
 }
 
 function table(batches) {
