@@ -55,6 +55,8 @@ KEY_SECTIONS = {
     "VaeSettings": ["images#diffusers pipelines"],
     "Lora": ["images#diffusers pipelines"],
     "Rewrite": ["images#Rewriting prompts"],
+    "PipelineSettings": ["pipelines#Settings"],
+    "OwnStageSettings": ["pipelines#Your own stage"],
     "Pool": ["configuration#Pools"],
     "IngressSettings": ["configuration#`media`"],
     "CacheSettings": ["configuration#`media`"],
