@@ -5,6 +5,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from triptych.chat.kind import ChatModel
+from triptych.embeddings.calls import ENCODER
+from triptych.embeddings.kind import PoolingModel
 from triptych.engines.choice import why_native
 from triptych.engines.remote.server import read_key
 from triptych.errors import BadRequest, LoadError
@@ -17,6 +19,7 @@ from triptych.models.family_choice import FamilyPath
 from triptych.models.model import Model
 from triptych.preflight.memory import StageMemory, keeps_fp8, stage_memory, uses_gpu
 from triptych.preflight.networks import Skeleton, decoder_skeleton, encoder_parameters, pipeline_skeleton
+from triptych.preflight.pooling import summarize
 from triptych.preflight.speech import speech_gaps, speech_memory
 from triptych.runtime.checkpoints.config import is_quantized
 from triptych.runtime.checkpoints.fp8_format import fp8_format
@@ -66,6 +69,8 @@ def inspect_model(name: str, settings: ModelSettings) -> Report:
             _inspect_speech(report, kind)
         elif isinstance(kind, ChatModel | ImageModel):
             _inspect_chat(report, kind)
+        elif isinstance(kind, PoolingModel):
+            _inspect_pooling(report, kind)
         else:
             report.path = f"a kind of your own, {settings.kind}"
             report.file_bytes = _weight_file_bytes(kind.model)
@@ -104,6 +109,15 @@ def _inspect_pipeline(report: Report, model: Model) -> None:
     if not in_stages:
         report.gaps.append("Stages that scale apart, and batching: it makes one image at a time.")
     _add_memory(report, model, pipeline_skeleton(model, in_stages), on_vllm=False)
+
+
+def _inspect_pooling(report: Report, kind: PoolingModel) -> None:
+    summary = summarize(kind)
+    report.path = summary.path
+    report.engine = "transformers"
+    report.stages[ENCODER] = summary.memory
+    report.gaps.append(f"Text beyond {summary.max_tokens:,} tokens: it is cut off, and the reply says so.")
+    _check_weight_files(report, kind.model)
 
 
 def _inspect_chat(report: Report, kind: ModelKind) -> None:
