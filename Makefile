@@ -28,13 +28,14 @@ test-product: .venv/clients
 # Each of these starts `triptych caption`, `parse` or `serve`, and so a Ray of its own.
 test-commands: install
 	$(BIN)/pytest tests/commands tests/released tests/test_default_graph.py tests/test_published.py \
-		tests/test_caption_job.py -k "not killed_and_crashed"
+		tests/test_embeddings_published.py::test_minilm_embeds_and_reranks tests/test_caption_job.py -k "not killed_and_crashed"
 
 test-gpu-targets: install
 	$(BIN)/pytest tests/test_gpu_targets.py
 
 test-slow: install
 	$(BIN)/pytest -m slow tests/test_mrope_served.py tests/test_decoders_served.py tests/test_generic_served.py \
+		tests/test_embeddings_published.py tests/test_embeddings_served.py \
 		tests/test_generic_sweep.py tests/test_parsers_served.py tests/core/test_tiny_parsers.py \
 		tests/test_caption_job.py tests/images/test_shapes.py tests/test_package.py tests/graph/test_serving.py
 
@@ -64,7 +65,13 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-install: .venv/installed .venv/kernels
+install: .venv/installed .venv/kernels .venv/reference/installed
+
+# sentence-transformers needs SciPy. If transformers could find SciPy, each replica would take half a second to import it.
+.venv/reference/installed: .venv/installed
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --target $(@D) --no-deps \
+		sentence-transformers scikit-learn scipy cloudpickle joblib narwhals threadpoolctl
+	touch $@
 
 # Numba's cache misses a change in a file that a kernel only imports.
 .venv/kernels: $(wildcard triptych/runtime/kernels/cpu/*.py) .venv/installed

@@ -5,8 +5,9 @@ import pytest
 import torch
 from transformers import AutoModel, AutoProcessor
 
+from benchmarks.embeddings_peer import reference
 from tests.pictures import saved, shape
-from tests.tiny_embeddings import load, reference
+from tests.tiny_embeddings import load
 from triptych.types import ImageUrl
 
 QUERY = "How do bees make honey?"
@@ -18,23 +19,10 @@ TEXTS = [
     "A title [SEP] and </s> its abstract",
     "Wasps hunt other insects, and keep no store for the winter. " * 400,
 ]
+pytestmark = pytest.mark.slow
 
 
-def slow(source):
-    return pytest.param(source, marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "sentence-transformers/all-MiniLM-L6-v2",
-        slow("sentence-transformers/all-mpnet-base-v2"),
-        slow("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"),
-        slow("sentence-transformers/distiluse-base-multilingual-cased-v2"),
-        slow("intfloat/e5-small-v2"),
-    ],
-)
-async def test_published_embeddings(source):
+async def compare_embeddings(source):
     task, _ = load(source)
     result = await task.embed(TEXTS)
     difference = np.abs(result.vectors - reference(source).encode(TEXTS)).max()
@@ -43,7 +31,21 @@ async def test_published_embeddings(source):
     assert result.truncated == [False] * 5 + [True]
 
 
-async def test_published_reranker():
+@pytest.mark.parametrize(
+    "source",
+    [
+        "sentence-transformers/all-mpnet-base-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "sentence-transformers/distiluse-base-multilingual-cased-v2",
+        "intfloat/e5-small-v2",
+    ],
+)
+async def test_published_embeddings(source):
+    await compare_embeddings(source)
+
+
+async def test_minilm_embeds_and_reranks():
+    await compare_embeddings("sentence-transformers/all-MiniLM-L6-v2")
     source = "cross-encoder/ms-marco-MiniLM-L6-v2"
     task, _ = load(source)
     scores = (await task.rerank(QUERY, TEXTS)).scores
@@ -53,7 +55,6 @@ async def test_published_reranker():
     assert np.argmax(scores) == 1
 
 
-@pytest.mark.slow
 async def test_published_siglip():
     source = "google/siglip-base-patch16-224"
     texts = ["a red circle", "a blue square", TEXTS[-1]]

@@ -1,6 +1,6 @@
 """Tiny embedding models and rerankers with random weights, in the layouts of published ones.
 
-`write("embed", folder)` and `write("rerank", folder)` are the plain ones. `reference` is sentence-transformers' model.
+`write("embed", folder)` and `write("rerank", folder)` are the plain ones.
 """
 
 import json
@@ -159,9 +159,3 @@ def load(source, limits=None, **settings):
     media = MediaStage(kind.load_processor(limits, None), MediaThreads(1))
     (task,) = kind.tasks(TaskContext(kind.model, StageClient(LocalBackend({MEDIA: media, **stages})), limits))
     return task, stages["encoder"]
-
-
-def reference(source, reranks=False):
-    from sentence_transformers import CrossEncoder, SentenceTransformer
-
-    return (CrossEncoder if reranks else SentenceTransformer)(str(source), device="cpu")

@@ -11,10 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
+from benchmarks.embeddings_peer import reference
 from tests import tiny_embeddings
 from tests.pictures import data_url, noise, saved
 from tests.tiny import edit_json
-from tests.tiny_embeddings import MAX_TOKENS, MEAN, NORMALIZE, WIDTH, load, reference, write, write_modules
+from tests.tiny_embeddings import MAX_TOKENS, MEAN, NORMALIZE, WIDTH, load, write, write_modules
 from triptych.chat.kind import ChatModel
 from triptych.embeddings.kind import EmbeddingModel, RerankModel
 from triptych.embeddings.layout import POOLING_MODES

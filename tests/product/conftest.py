@@ -4,18 +4,19 @@ import shutil
 import pytest
 
 from benchmarks.server import serving
-from tests import tiny_pipelines
+from tests import tiny_embeddings, tiny_pipelines
 from tests.client import Client
 
 # LiteLLM would fetch a price list on import.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 
 KEY = "a-key"
+MODELS = {"vision", "parse", "image", "embed", "rerank"}
 
 
 @pytest.fixture(scope="package")
 def graph(checkpoints, nemotron, tmp_path_factory):
-    """Tiny models under the default graph's names."""
+    """Tiny models under the default graph's names, an embedding model and a reranker."""
     # With random weights, a model that may reason first can spend all its tokens on that.
     vision = shutil.copytree(checkpoints["smolvlm"], tmp_path_factory.mktemp("vision"), dirs_exist_ok=True)
     template = vision / "chat_template.jinja"
@@ -28,6 +29,8 @@ def graph(checkpoints, nemotron, tmp_path_factory):
     models["image"]["diffusion"] = {"num_inference_steps": 4}
     # Seeded weights may never end a page, and not every client can set a limit.
     models["parse"]["decoder"] = {"kv_cache_tokens": 160}
+    for name in ("embed", "rerank"):
+        models[name] = {"source": str(tiny_embeddings.write(name, tmp_path_factory.mktemp(name)))}
     limits = {"max_output_pixels": 128 * 128, "max_steps": 200}
     with serving(
         {"models": models, "limits": limits}, env={"TRIPTYCH_API_KEY": KEY, "TRITON_INTERPRET": "0"}

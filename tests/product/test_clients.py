@@ -9,7 +9,7 @@ from tests.client import eventually, messages
 from tests.documents import numbered
 from tests.image_pipeline import distance, opened
 from tests.pictures import data_url, noise, saved
-from tests.product.conftest import KEY
+from tests.product.conftest import KEY, MODELS
 from tests.tools import ORDER
 
 litellm = pytest.importorskip("litellm", reason="`make test-product` installs the clients")
@@ -44,7 +44,7 @@ def answer_in(output):
 
 def test_openai(graph, answer):
     client = graph.openai
-    assert {model.id for model in client.models.list()} == {"vision", "parse", "image"}
+    assert {model.id for model in client.models.list()} == MODELS
     assert client.models.retrieve("parse").id == "parse"
     assert client.chat.completions.create(model="vision", **CHAT).choices[0].message.content == answer
     with client.chat.completions.stream(model="vision", **CHAT | {"max_tokens": 11}) as stream:
@@ -63,7 +63,7 @@ def test_openai(graph, answer):
 def test_mistral(graph, answer, page):
     client = Mistral(api_key=KEY, server_url=graph.server.url, timeout_ms=300_000)
     assert client.ocr.process(model="parse", document=DOCUMENT, pages=[1]).pages[0].markdown == page
-    assert {model.id for model in client.models.list().data} == {"vision", "parse", "image"}
+    assert {model.id for model in client.models.list().data} == MODELS
     assert client.models.retrieve(model_id="parse").id == "parse"
     assert client.chat.complete(model="vision", **CHAT).choices[0].message.content == answer
     events = client.chat.stream(model="vision", **CHAT)
@@ -95,7 +95,7 @@ def test_litellm(graph, answer, page):
     assert distance(drawn, picture(graph.openai.images.generate(**DRAWING, extra_body={"seed": 3}))) < 0.1
     assert picture(litellm.image_edit(model="openai/image", image=PICTURE[1], **DRAWING, **server)).size == (64, 48)
     server["custom_llm_provider"] = "openai"
-    assert len(litellm.get_valid_models(check_provider_endpoint=True, **server)) == 3
+    assert len(litellm.get_valid_models(check_provider_endpoint=True, **server)) == len(MODELS)
     file = litellm.create_file(("a.jsonl", LINE), "batch", **server)
     assert file.id in [each.id for each in litellm.file_list(**server).data]
     assert litellm.file_retrieve(file.id, **server).bytes == len(LINE)

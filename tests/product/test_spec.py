@@ -33,6 +33,10 @@ def test_no_request_gets_a_5xx(graph, tmp_path):
             properties["messages"] = {
                 "anyOf": [{"const": messages([("user", [noise(0), "hi"])])}, properties["messages"]]
             }
+        if name in ("EmbeddingRequest", "RerankRequest"):
+            properties["model"] = {"enum": ["embed", "rerank", "none"]}
+        if name == "EmbeddingInput":
+            properties["image"] = FILES
         if name == "Source":
             schema["required"] = ["document_url"]
         # Answers are kept short. A chunk's `max_tokens` costs no time.
