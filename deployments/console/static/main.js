@@ -24,8 +24,9 @@ async function listModels() {
     const [{ data }, { stages }] = await Promise.all([call("v1/models"), call("v1/graph")]);
     const makesImages = (model) => `${(data.find(({ id }) => id === model).root ?? model).replaceAll("/", "--")}-diffusion` in stages;
     const names = data.map(({ id }) => id);
+    const generating = data.filter(({ capabilities: can }) => !(can.embeddings || can.rerank || can.audio_transcription)).map(({ id }) => id);
     for (const [name, usual] of Object.entries(USUAL)) {
-      const likely = names.filter((model) => makesImages(model) === (name === "images"));
+      const likely = generating.filter((model) => makesImages(model) === (name === "images"));
       const select = panel(name).querySelector("[name=model]");
       const chosen = [select.value, usual, likely[0], names[0]].find((model) => names.includes(model));
       select.replaceChildren(...names.map((model) => el("option", { selected: model === chosen }, model)));
