@@ -22,14 +22,17 @@ DECODER = {
 }
 
 
+def write_tiny_config(scratch: Path) -> Path:
+    source = scratch / "model"
+    source.mkdir()
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    keye_model.write_config(source, "Keye", 1, tower=tower, **DECODER)
+    return write_config(scratch / "config.yaml", tiny={"source": str(source), "weights": "random"})
+
+
 def main(counts: str = "10000,100000") -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch, "model")
-        source.mkdir()
-        keye_model.write_config(
-            source, "Keye", 1, tower={"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}, **DECODER
-        )
-        config = write_config(Path(scratch, "config.yaml"), tiny={"source": str(source), "weights": "random"})
+        config = write_tiny_config(Path(scratch))
         for count in map(int, counts.split(",")):
             inputs = Path(scratch, f"in-{count}")
             inputs.mkdir()

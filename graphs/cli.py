@@ -18,7 +18,7 @@ from triptych.types import Detail
 cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 # Typer takes a list of choices only as an enumeration.
-Export = StrEnum("Export", ["txt", "jsonl", "csv"])
+Export = StrEnum("Export", ["txt", "jsonl", "csv", "imagefolder", "webdataset"])
 Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs, manifests or shards.")]
 Output = Annotated[str, typer.Option(metavar="DIR", help="A folder, or s3://. A job that is already there goes on.")]
 ModelName = Annotated[str | None, typer.Option(help="A name in the config, a hub id or a folder.")]
@@ -86,22 +86,27 @@ def caption(
     inputs: Inputs,
     output: Output,
     model: ModelName = None,
-    prompt: Annotated[str | None, typer.Option(help="For each row that has none of its own.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="For each row that has none of its own. {NAME} is a column's value.")
+    ] = None,
     detail: Annotated[Detail, typer.Option(help="As in a chat request.")] = "auto",
     schema: Annotated[Path | None, typer.Option(help="A file with a JSON schema for the captions.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="For each caption.")] = 256,
     export: Annotated[list[Export] | None, typer.Option(help="Also write the captions in this form.")] = None,
+    drop_truncated: Annotated[
+        bool, typer.Option("--drop-truncated", help="Leave captions that were cut off out of the exports.")
+    ] = False,
     config: ConfigFile = None,
     retry_failed: RetryFailed = False,
     skip_unreachable: SkipUnreachable = False,
 ) -> None:
     """Caption images and videos."""
-    from graphs.jobs.command import run
+    from graphs.jobs.command import RunOptions, run
     from graphs.jobs.job import caption_job
 
     with _exit_on(JobError, OSError):
-        job = caption_job(config, model, prompt, detail, _read_schema(schema) if schema else None, max_tokens)
-        run(job, inputs, output, retry_failed, export or (), skip_unreachable)
+        job = caption_job(config, model, prompt, detail, _read_schema(schema) if schema else None, max_tokens, output)
+        run(job, inputs, output, RunOptions(retry_failed, skip_unreachable, export or (), drop_truncated))
 
 
 @cli.command()
@@ -142,7 +147,7 @@ def parse(
             succeeded = print_documents(inputs, config, model, PageOptions(max_tokens, mode=mode or "auto"), exports)
         raise typer.Exit(0 if succeeded else 1)
 
-    from graphs.jobs.command import run
+    from graphs.jobs.command import RunOptions, run
     from graphs.jobs.job import parse_job
     from triptych.documents.job import ParseJob
     from triptych.jobs.folder import stored_settings
@@ -151,7 +156,12 @@ def parse(
     with _exit_on(JobError, OSError):
         stored = stored_settings(to_uri(output), ParseJob) or {}
         job = parse_job(config, model, max_tokens, mode or stored.get("mode", "auto"))
-        run(job, inputs, output, retry_failed, (), skip_unreachable, exports, config)
+        run(
+            job,
+            inputs,
+            output,
+            RunOptions(retry_failed, skip_unreachable, document_exports=exports, config_file=config),
+        )
 
 
 @cli.command("run")
@@ -168,7 +178,7 @@ def run_pipeline(
     skip_unreachable: SkipUnreachable = False,
 ) -> None:
     """Run a pipeline on each file, or on each row of a manifest."""
-    from graphs.jobs.command import run
+    from graphs.jobs.command import RunOptions, run
     from graphs.jobs.pipeline_job import pipeline_job
 
     with _exit_on(JobError, OSError):
@@ -176,7 +186,7 @@ def run_pipeline(
         formats = configured.job.export_formats
         if unknown := [each for each in export or () if each not in formats]:
             raise JobError(f"--export takes {', '.join(formats) or 'no format'} here, and not {unknown[0]!r}")
-        run(configured, inputs, output, retry_failed, export or (), skip_unreachable)
+        run(configured, inputs, output, RunOptions(retry_failed, skip_unreachable, export or ()))
 
 
 @cli.command()

@@ -8,9 +8,6 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from triptych.embeddings.task import EmbedTask, RerankTask
-from triptych.transcription.task import TranscribeTask
-from triptych.transcription.types import Transcript
 
 from deployments.api import ocr
 from deployments.api.catalog import Catalog
@@ -20,6 +17,7 @@ from deployments.api.errors import refusal
 from deployments.api.image_schema import EditOptions, ImageRequest
 from deployments.api.images import whole as image_reply
 from deployments.api.ocr_schema import OcrRequest, Source
+from triptych.embeddings.task import EmbedTask, RerankTask
 from triptych.errors import BadRequest, invalid, unsupported
 from triptych.graph.kind import Task
 from triptych.media.fetch import Fetcher
@@ -28,6 +26,8 @@ from triptych.pipelines.models import Chunk, Content, Detail, ModelHandle, Model
 from triptych.pipelines.own_stage import OwnStageTask
 from triptych.settings import Limits
 from triptych.timing import Timing
+from triptych.transcription.task import TranscribeTask
+from triptych.transcription.types import Transcript
 from triptych.types import ClipOptions, ClipUrl, FileUrl, ImageUrl, Message, TextChunk
 
 B = TypeVar("B", bound=BaseModel)

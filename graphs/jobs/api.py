@@ -1,24 +1,24 @@
-"""The jobs' Python API, which takes a Ray dataset and returns a lazy one."""
+"""The jobs' Python API, from a Ray dataset to a Ray dataset."""
 
 import asyncio
 import hashlib
-import io
 import secrets
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import ray
-from PIL import Image
 from ray.data import ActorPoolStrategy, Dataset
-from ray.data.block import BlockAccessor
+from ray.data.expressions import col
 
 from graphs.jobs.actors import with_work
+from graphs.jobs.command import RunOptions, run_items
+from graphs.jobs.dataset_items import ORIGIN, is_text, stored_items, table_items
 from graphs.jobs.documents import DOCUMENT_COLUMNS, DOCUMENT_ID, GatherPages, ParseKeepingFile
 from graphs.jobs.job import ConfiguredJob, caption_job, parse_job
 from graphs.jobs.pipeline import TASK_OPTIONS, run_stages
@@ -26,9 +26,10 @@ from graphs.local_models import LocalAnnotator
 from triptych.documents.types import Mode
 from triptych.documents.whole.builder import Exports
 from triptych.errors import JobError
-from triptych.jobs.items import Item, is_url
-from triptych.jobs.storage import S3
-from triptych.jobs.tables import MEDIA_COLUMNS, PROMPT
+from triptych.jobs.items import Item
+from triptych.jobs.job import Job
+from triptych.jobs.storage import to_uri
+from triptych.jobs.tables import MEDIA_COLUMNS, PROMPT, column_key
 from triptych.jobs.work import Work
 from triptych.types import Detail
 
@@ -45,12 +46,19 @@ def caption(
     detail: Detail = "auto",
     schema: dict[str, Any] | None = None,
     max_tokens: int = 256,
+    output: str | Path | None = None,
+    retry_failed: bool = False,
+    skip_unreachable: bool = False,
 ) -> Dataset:
     """Adds `status`, `error`, `caption` and `finish_reason` to each row. A row's own `prompt` overrides this one.
 
     `column` has paths, URLs, bytes or pixel arrays. `model` is a name in the `config` file, a hub id or a folder.
+    Without `output`, the result is lazy. With it, the job runs now, and resumes in that folder as the command does.
     """
-    return _run(dataset, caption_job(config, model, prompt, detail, schema, max_tokens), column)
+    configured = caption_job(config, model, prompt, detail, schema, max_tokens, str(output) if output else None)
+    if output:
+        return _run_in_folder(dataset, configured, column, output, RunOptions(retry_failed, skip_unreachable))
+    return _run(dataset, configured, column)
 
 
 def parse(
@@ -68,14 +76,22 @@ def parse(
     figure_schema: dict[str, Any] | None = None,
     annotation_model: str | None = None,
     searchable_pdf: bool = False,
+    output: str | Path | None = None,
+    retry_failed: bool = False,
+    skip_unreachable: bool = False,
 ) -> Dataset:
     """Gives a row for each page, in any order, with `status`, `error`, `page`, `markdown` and more.
 
     `mode` is as for /v1/ocr, and the other arguments as for `caption`. A `column` of bytes or pixels is not copied to
-    the pages. With `include_document` or any argument after it, there is a row for each document instead.
+    the pages. With any argument from `include_document` to `searchable_pdf`, there is a row for each document instead,
+    or with `output`, each document's files are in that folder.
     """
     configured = parse_job(config, model, max_tokens, mode)
     exports = Exports(chunk_tokens, schema, describe_figures, figure_schema, annotation_model, searchable_pdf)
+    if output:
+        config_file = Path(config) if config else None
+        options = RunOptions(retry_failed, skip_unreachable, document_exports=exports, config_file=config_file)
+        return _run_in_folder(dataset, configured, column, output, options)
     if not include_document and exports == Exports():
         return _run(dataset, configured, column)
     names = dataset.columns()
@@ -115,55 +131,53 @@ def _check_free(ours: Iterable[str], names: list[str]) -> None:
         raise JobError(f"the dataset already has the column {taken[0]}; rename it first")
 
 
+def _media_column(job: Job, column: str | None, names: list[str]) -> str | None:
+    """It is None for a dataset of text, which a caption job answers without media."""
+    candidates = [column] if column else MEDIA_COLUMNS
+    found = next((name for name in candidates if name in names), None)
+    has_template = not set(map(column_key, job.used_columns)).isdisjoint(map(column_key, names))
+    has_text = job.takes_prompts and (PROMPT in names or has_template)
+    if not found and (column or not has_text):
+        raise JobError(f"set column to the one with the media; the dataset has {', '.join(names)}")
+    if found:
+        job.check_item(Item(f"the column {found}"))
+    return found
+
+
 def _run(dataset: Dataset, configured: ConfiguredJob, column: str | None, names: list[str] | None = None) -> Dataset:
     if not ray.is_initialized():
         ray.init()
     names = names or dataset.columns()
     if not names:
         return dataset
-    candidates = [column] if column else MEDIA_COLUMNS
-    media_column = next((name for name in candidates if name in names), None)
-    if not media_column:
-        raise JobError(f"set column to the one with the media; the dataset has {', '.join(names)}")
+    job = configured.job
+    column = _media_column(job, column, names)
     # A dataset may have its own column with the name of one that a later release added. It keeps its own.
-    _check_free(set(configured.job.result_schema().names) - configured.job.later_columns, names)
-    add_work = partial(_add_work, column=media_column, has_pages=configured.job.has_pages, folder=str(Path.cwd()))
+    _check_free(set(job.result_schema().names) - job.later_columns, names)
+    add_work = partial(_add_work, job=job, column=column, folder=str(Path.cwd()))
     return run_stages(dataset.map_batches(add_work, **TASK_OPTIONS), configured, _BLOCK_ROWS)
 
 
-def _add_work(table: pa.Table, column: str, has_pages: bool, folder: str) -> pa.Table:
-    inputs = table.select([name for name in dict.fromkeys((column, PROMPT, "path")) if name in table.column_names])
-    work: list[Work] = []
-    row: Any
-    for row in BlockAccessor.for_block(inputs).iter_rows(public_row_format=True):
-        item = _as_item(row[column], folder)
-        # Bytes do not say whether they are Markdown or CSV. `read_binary_files` puts their file's name in `path`.
-        item.name = row["path"] if isinstance(row.get("path"), str) else item.name
-        item.prompt = row[PROMPT] if isinstance(row.get(PROMPT), str) else None
-        work.append(Work(item.source or hashlib.sha256(item.data or b"").hexdigest(), item))
+def _run_in_folder(
+    dataset: Dataset, configured: ConfiguredJob, column: str | None, output: str | Path, options: RunOptions
+) -> Dataset:
+    """Does the rows that the folder lacks, and returns the folder's rows for this dataset."""
+    if not ray.is_initialized():
+        ray.init()
+    names = dataset.columns()
+    if not names:
+        return dataset
+    uri = to_uri(str(output))
+    items = stored_items(dataset, configured.job, _media_column(configured.job, column, names))
+    run_items(configured, items, {}, uri, options, nullcontext)
+    return ray.data.read_parquet(f"{uri}/data").filter(expr=(col("origin") == ORIGIN) & col("row").is_not_null())
+
+
+def _add_work(table: pa.Table, job: Job, column: str | None, folder: str) -> pa.Table:
+    work = []
+    for item in table_items(table, job, column, folder):
+        content = item.data or repr((item.prompt, item.columns)).encode(errors="replace")
+        work.append(Work(item.source or hashlib.sha256(content).hexdigest(), item))
     table = with_work(table, work)
     # A document's bytes would otherwise be copied to the result of each of its pages.
-    is_text = table[column].type in (pa.string(), pa.large_string(), pa.null())
-    return table.drop_columns([column]) if has_pages and not is_text else table
-
-
-def _as_item(value: Any, folder: str) -> Item:
-    """A relative path is taken from `folder`, which is the driver's working directory."""
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path")
-    if _is_pixels(value):
-        file = io.BytesIO()
-        Image.fromarray(value).save(file, "PNG", compress_level=0)
-        value = file.getvalue()
-    if isinstance(value, bytes):
-        return Item("", data=value)
-    if isinstance(value, str) and value:
-        return Item(value if is_url(value) or value.startswith(S3) else str(Path(folder, Path(value).expanduser())))
-    return Item("", fault="the row has no path, URL, bytes or uint8 pixels.")
-
-
-def _is_pixels(value: Any) -> bool:
-    """Whether it is a grey, RGB or RGBA image, as [height, width] or [height, width, channels]."""
-    if not isinstance(value, np.ndarray) or value.dtype != np.uint8:
-        return False
-    return value.ndim == 2 or value.shape[2:] in ((3,), (4,))
+    return table.drop_columns([column]) if job.has_pages and not is_text(table[column].type) else table

@@ -1,6 +1,6 @@
 """Chooses a job's model, from a config file and a command's options."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from triptych.errors import JobError, LoadError
 from triptych.graph.kind import ModelKind
 from triptych.imagegen.kind import ImageModel
 from triptych.jobs import storage
+from triptych.jobs.folder import stored_settings
 from triptych.jobs.items import Item, is_url, suffix
 from triptych.jobs.job import Job
 from triptych.kinds import resolve_model
@@ -86,12 +87,20 @@ def caption_job(
     detail: Detail,
     schema: dict[str, Any] | None,
     max_tokens: int,
+    output: str | None = None,
 ) -> ConfiguredJob:
+    """If the folder `output` holds this job, the prompt keeps the meaning that it has there."""
+    stored = stored_settings(storage.to_uri(output), CaptionJob) if output else None
+    has_templates = stored["templates"] if stored and stored.get("prompt") == prompt else True
     if detail not in ("auto", "low", "high"):
         raise JobError(f"detail is auto, low or high, not {detail!r}")
-    make_job = partial(CaptionJob, prompt=prompt, detail=detail, schema=schema, max_tokens=max_tokens)
+    make_job = partial(
+        CaptionJob, prompt=prompt, detail=detail, schema=schema, max_tokens=max_tokens, has_templates=has_templates
+    )
     configured = configure(make_job, config, name, "vision")
-    _check_reads_images(configured.job.kind, name)
+    # A chat model that reads only text can answer rows that have no file.
+    if not configured.job.kind.capabilities["completion_chat"]:
+        _check_reads_images(configured.job.kind, name)
     return configured
 
 
@@ -112,7 +121,7 @@ def parse_job(config: str | Path | None, name: str | None, max_tokens: int | Non
     return ConfiguredJob(job, configured.config.model_copy(update={"models": {kind.model.name: settings}}))
 
 
-def without_model_for(items: Collection[Item], configured: ConfiguredJob) -> ConfiguredJob:
+def without_model_for(items: Iterable[Item], configured: ConfiguredJob) -> ConfiguredJob:
     """A parse job starts no model if its inputs are all office and web files."""
     job = configured.job
     if not isinstance(job, ParseJob) or not all(map(_is_office_file, items)):

@@ -1,6 +1,7 @@
 """What a job shows while it runs, and at its end."""
 
 import time
+from collections.abc import Collection, Mapping
 from itertools import islice
 from typing import Self
 
@@ -8,7 +9,9 @@ from rich import progress
 from rich.console import Console
 
 from triptych.jobs.exports import SKIPPED_FILE
-from triptych.jobs.folder import JobFolder, Row
+from triptych.jobs.folder import JobFolder
+from triptych.jobs.job import Job, Row
+from triptych.jobs.tables import column_key
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
@@ -64,10 +67,22 @@ class Progress:
             console.print(f"{task.percentage:.0f}%: {text}, about {task.time_remaining or 0:,.0f} s left")
 
 
-def summarise(folder: JobFolder, new: int, skipped: dict[str, str], problems: list[tuple[str, str]]) -> None:
+def note_unknown_placeholders(job: Job, columns: Collection[str]) -> None:
+    """A mistyped name is no error, because a prompt may have braces for other reasons."""
+    known = set(map(column_key, columns))
+    for name in job.used_columns if job.takes_prompts else ():
+        if column_key(name) not in known:
+            console.print(f"No input has a column named {name!r}, so {{{name}}} stays in the prompt as it is.")
+
+
+def summarise(folder: JobFolder, new: int, skipped: Mapping[str, str], problems: list[tuple[str, str]]) -> None:
     counts = folder.counts
     out = Console(highlight=False, markup=False, soft_wrap=True)
     out.print(f"{counts['ok']:,} ok and {counts['failed']:,} failed in {folder.uri}, of which {new:,} are new.")
+    if folder.job.takes_prompts and counts["text_only"]:
+        out.print(f"{counts['text_only']:,} rows have no file, and were answered from their text alone.")
+    if folder.job.takes_prompts and counts["truncated"]:
+        out.print(f"{counts['truncated']:,} captions were cut off. --drop-truncated leaves those out of the exports.")
     if skipped:
         out.print(
             f"Skipped {len(skipped):,} files, which {SKIPPED_FILE} lists. Name such a file itself to have it read."
@@ -75,11 +90,13 @@ def summarise(folder: JobFolder, new: int, skipped: dict[str, str], problems: li
         for source, reason in islice(skipped.items(), _SHOWN_FAILURES):
             out.print(f"  {source[:300]!r}: {reason}")
     if problems:
-        out.print(f"{len(problems):,} exports were not made. Delete a document's Markdown to have them tried again.")
+        advice = " Delete a document's Markdown to have them tried again." if folder.job.has_pages else ""
+        out.print(f"{len(problems):,} exports were not made.{advice}")
         for source, reason in problems[:_SHOWN_FAILURES]:
             out.print(f"  {source[:300]!r}: {reason}")
     if counts["failed"]:
-        failed = (row for row in folder.rows(["source", "status", "error"]) if row["status"] == "failed")
-        for row in islice(failed, _SHOWN_FAILURES):
-            out.print(f"  {row['source'][:300]!r}: {row['error']}")
+        rows = folder.rows(["source", "origin", "row", "status", "error"])
+        for row in islice((row for row in rows if row["status"] == "failed"), _SHOWN_FAILURES):
+            source = row["source"] or f"{row['origin']}#{row['row']}"
+            out.print(f"  {source[:300]!r}: {row['error']}")
         out.print("Every reason is in the column 'error'. Add --retry-failed to try those rows again.")

@@ -25,7 +25,7 @@ from graphs.jobs.job import configure
 from toy_kind import CountJob
 
 config, inputs, output = sys.argv[1:]
-run(configure(CountJob, config), [inputs], output, retry_failed=False)
+run(configure(CountJob, config), [inputs], output)
 """
 
 

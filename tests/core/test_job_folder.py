@@ -9,23 +9,21 @@ from dataclasses import replace
 import pyarrow.parquet as pq
 import pytest
 
-from tests.jobs import CAPTION, PARSE
+from tests.jobs import CAPTION, PARSE, resumed
 from triptych.documents.job_files import DocumentWriter
 from triptych.errors import BadRequest, JobError, Unavailable
 from triptych.jobs.crashes import CrashLog
 from triptych.jobs.exports import export
-from triptych.jobs.folder import JobFolder
 from triptych.jobs.items import Item
 from triptych.jobs.lock import locked
-from triptych.jobs.resume import remaining_items
 from triptych.jobs.work import ProbedStep, Work, run_step
 
 A, B = Item("/in/a.jpg", "1", "a.jpg"), Item("/in/b.jpg", "1", "b.jpg")
 
 
 def start(path, *items, task=CAPTION, retry=False, **settings):
-    folder = JobFolder(str(path), task, {"prompt": "p"} | settings, lambda: None)
-    return folder, list(remaining_items(folder, map(replace, items), retry).values())
+    folder, listing = resumed(path, map(replace, items), task, retry, **{"prompt": "p"} | settings)
+    return folder, list(listing.remaining())
 
 
 def row(item, status="ok", **more):
@@ -87,8 +85,8 @@ def test_other_settings_and_a_second_job_are_refused(tmp_path):
         start(tmp_path, A, task=PARSE, prompt=None)
     with locked(str(tmp_path)), pytest.raises(JobError, match="another job"), locked(str(tmp_path)):
         pass
-    (tmp_path / "job.json").write_text('{"format_version": 2}')
-    with pytest.raises(JobError, match="format version 2"):
+    (tmp_path / "job.json").write_text('{"format_version": 3}')
+    with pytest.raises(JobError, match="format version 3"):
         start(tmp_path, A)
 
 
@@ -130,8 +128,10 @@ def test_names_stay_apart_and_inside_and_formulas_stay_text(tmp_path):
     assert texts == sorted(f"={item.source}\n" for item in items)
     assert (out / "txt/x.txt").read_text() == "=/in/1/x.png\n"
     assert [file for file in tmp_path.rglob("*") if file.is_file() and out not in file.parents] == []
-    assert {"file_name": "=cmd.jpg", "text": "=/in/5/=cmd.jpg"} in map(json.loads, (out / "metadata.jsonl").open())
-    assert ["'=cmd.jpg", "'=/in/5/=cmd.jpg"] in csv.reader((out / "metadata.csv").open())
+    assert {"file_name": "=cmd.jpg", "text": "=/in/5/=cmd.jpg", "truncated": False} in map(
+        json.loads, (out / "metadata.jsonl").open()
+    )
+    assert ["'=cmd.jpg", "'=/in/5/=cmd.jpg", "false"] in csv.reader((out / "metadata.csv").open())
 
 
 async def test_of_the_rows_in_a_crashing_worker_only_the_guilty_one_fails(tmp_path):

@@ -6,11 +6,10 @@ import json
 
 import pytest
 
-from tests.jobs import CAPTION
+from tests.jobs import CAPTION, resumed
 from triptych.errors import JobError
 from triptych.jobs.folder import JobFolder
 from triptych.jobs.inputs import Inputs
-from triptych.jobs.resume import remaining_items
 
 URLS = [f"https://example.org/w_100,h_50/{n}.jpg" for n in range(5)]
 
@@ -103,6 +102,6 @@ def test_a_retry_drops_the_failed_row_of_a_column_that_was_misread(tmp_path):
     row = {"source": str(tmp_path / "flickr"), "version": "missing", "name": "flickr", "origin": items[0].origin}
     JobFolder(str(tmp_path / "out"), CAPTION, {}, lambda: None).commit([row | {"status": "failed"}])
     for retry, failed in ((False, 1), (True, 0)):
-        folder = JobFolder(str(tmp_path / "out"), CAPTION, {}, lambda: None)
-        assert list(remaining_items(folder, items, retry)) == [(URLS[0], "")]
+        folder, listing = resumed(tmp_path / "out", items, retry=retry)
+        assert [item.source for item in listing.remaining()] == URLS[:1]
         assert folder.counts["failed"] == failed

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pypdfium2
 import torch
@@ -114,7 +115,12 @@ def write_job(root, task, arguments, is_kept, lost_files):
     rows = pq.read_table(output / "data").to_pylist()
     settings = json.loads((output / "job.json").read_text())["settings"]
     job = {job.name: job for job in (CAPTION, PARSE)}[task]
-    JobFolder(str(output), job, settings, lambda: None).prune(list(rows[0].keys() - {"status"}), is_kept)
+    folder = JobFolder(str(output), job, settings, lambda: None)
+    parts = list(folder.scan(folder.job_columns.names))
+    folder.set_own_columns(pa.schema(folder.stored_own_columns))
+    for part, table in parts:
+        folder.edit(part, {position for position, row in enumerate(table.to_pylist()) if not is_kept(row)})
+    folder.save_summary()
     for name in lost_files:
         (output / name).unlink()
     return rows

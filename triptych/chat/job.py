@@ -1,6 +1,6 @@
-"""The caption job: the chat task's steps, for one image or video in each row."""
+"""The caption job: the chat task's steps, for one image or video in each row, or for its text alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from triptych.chat.calls import ChatMedia
 from triptych.chat.task import ChatTask, MediaPart
-from triptych.errors import BadRequest
+from triptych.errors import BadRequest, JobError
 from triptych.graph.calls import Call
 from triptych.graph.kind import TaskContext
 from triptych.graph.media_stage import MEDIA
+from triptych.jobs import templates
 from triptych.jobs.items import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Item, suffix
 from triptych.jobs.job import Job, Step, TextFiles
 from triptych.jobs.work import Work
@@ -41,11 +42,18 @@ class CaptionJob(Job):
     columns: ClassVar = {"caption": pa.string(), "finish_reason": pa.string()}
     text_files = TextFiles("caption", "txt", ".txt")
     takes_prompts = True
+    former_settings: ClassVar = {"templates": False}
 
     prompt: str | None
     detail: Detail
     schema: dict[str, Any] | None
     max_tokens: int
+    # A folder that was begun before prompts were templates goes on with its prompt as it is.
+    has_templates: bool = True
+
+    @property
+    def used_columns(self) -> Sequence[str]:
+        return templates.placeholders(self.prompt or "") if self.has_templates else ()
 
     @property
     def steps(self) -> Mapping[str, Step]:
@@ -53,7 +61,7 @@ class CaptionJob(Job):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return super().settings | {
+        settings = super().settings | {
             "prompt": self.prompt,
             "detail": self.detail,
             "schema": self.schema,
@@ -61,16 +69,21 @@ class CaptionJob(Job):
             "max_video_frames": self.limits.max_video_frames,
             "video_positions": self.kind.model.settings.video_positions,
         }
+        return settings | {"templates": True} if self.used_columns else settings
+
+    def check_item(self, item: Item) -> None:
+        if item.source and not item.fault and not self.kind.capabilities["vision"]:
+            raise JobError(f"model '{self.kind.model.name}' reads only text, and the inputs have {item.source[:200]}")
 
     async def check(self, context: TaskContext) -> None:
         await ChatTask(context).preprocess([Message("user", (self.prompt or "Describe it.",))], self._options)
 
     async def preprocess(self, context: TaskContext, work: Work, data: bytes) -> Work:
         item: Item = work.payload
-        part = await self._image_or_video(context, item, data)
-        modality = "video" if isinstance(part, ClipUrl) else "image"
-        text = item.prompt or self.prompt or f"Describe this {modality}."
-        prompt, media = await ChatTask(context).preprocess([Message("user", (part, text))], self._options)
+        parts = [await self._image_or_video(context, item, data)] if item.source or item.data is not None else []
+        modality = "video" if any(isinstance(part, ClipUrl) for part in parts) else "image"
+        text = item.prompt or templates.fill(self.prompt or f"Describe this {modality}.", item.columns)
+        prompt, media = await ChatTask(context).preprocess([Message("user", (*parts, text))], self._options)
         work = replace(work, payload=(prompt, media))
         # Without an encoder stage, `encode` only hands on the files, and no other actor would run it.
         return work if context.model.has_encoder else await self.encode(context, work)

@@ -203,7 +203,7 @@ def file_name(item: Item) -> str:
     """What tells a text format, such as CSV, from the others."""
     if is_url(item.source):
         return office.name_of(item.source)
-    return item.source if item.source and not item.is_embedded else item.name
+    return item.source if item.source and item.data is None and not item.is_embedded else item.name
 
 
 def page_columns(page: Page) -> dict[str, Any]:

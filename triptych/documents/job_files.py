@@ -19,7 +19,8 @@ from triptych.jobs import storage
 from triptych.jobs.exports import DerivedFiles, written_text_files
 from triptych.jobs.folder import JobFolder, Row
 from triptych.jobs.inputs import with_contents
-from triptych.jobs.items import Item, read_item
+from triptych.jobs.items import Item, is_embedded_in, read_item
+from triptych.jobs.scratch import ScratchMap
 from triptych.jobs.work import Work
 from triptych.media.pages.source import PageSource
 from triptych.settings import JOB_LIMITS, Limits
@@ -89,7 +90,7 @@ class DocumentWriter:
 
         # The rows' text and images are read only if some document needs them.
         if any(map(is_missing, folder.rows(["name", "page"]))):
-            self.add(filter(is_missing, folder.rows(_COLUMNS)))
+            self.add(_each_page_once(filter(is_missing, folder.rows(_COLUMNS))))
 
     def add(self, rows: Iterable[Row]) -> None:
         """The rows must be committed already. A document that could not be opened has no pages, and gets no file."""
@@ -161,12 +162,22 @@ class DocumentWriter:
     async def _write_pdf(self, builder: DocumentBuilder, row: Row) -> None:
         """Office files are passed over. A PDF may be large, so only one is in memory at a time."""
         origin = row["origin"] or ""
-        is_embedded = bool(origin) and row["source"].startswith(f"{origin}#")
+        is_embedded = is_embedded_in(row["source"], origin)
         async with self._one_pdf:
             (item,) = with_contents([Item(row["source"], name=row["name"], origin=origin, is_embedded=is_embedded)])
             original = Work(item.source, None).document(await read_item(item, self._limits), file_name(item))
             if not office.is_office(original):
                 self._folder.write(SEARCHABLE_PDF.path(item.name), builder.searchable_pdf(self._pages, original))
+
+
+def _each_page_once(rows: Iterable[Row]) -> Iterator[Row]:
+    """A document that several input rows name has a copy of its pages for each."""
+    seen = ScratchMap[None]()
+    for row in rows:
+        key = f"{row['page']} {row['name']}"
+        if key not in seen:
+            seen[key] = None
+            yield row
 
 
 def _json_lines(values: Iterable[object]) -> bytes:

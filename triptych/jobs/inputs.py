@@ -13,6 +13,7 @@ from triptych.jobs import shards, storage, tables
 from triptych.jobs.items import Item, is_hidden, is_url, suffix
 from triptych.jobs.job import Job
 from triptych.jobs.manifests import manifest_contents, manifest_items
+from triptych.jobs.scratch import ScratchMap
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
@@ -24,7 +25,7 @@ class Inputs:
     job: Job
     output: str
     max_bytes: int
-    skipped: dict[str, str] = field(default_factory=dict)
+    skipped: ScratchMap[str] = field(default_factory=ScratchMap)
 
     def items(self, paths: Sequence[str]) -> Iterator[Item]:
         for path in paths:
@@ -139,6 +140,8 @@ def with_contents(items: Sequence[Item]) -> Iterator[Item]:
     for source, data in contents:
         if item := waiting.pop(source, None):
             yield replace(item, data=data)
+        if not waiting:
+            return
     for item in waiting.values():
         yield replace(item, fault=f"{container} is cut off before the end of this item.")
 

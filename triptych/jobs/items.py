@@ -56,6 +56,11 @@ class Item:
     cells: dict[str, Any] = field(default_factory=dict)
     cell_types: pa.Schema | None = None
 
+    @property
+    def has_text(self) -> bool:
+        """Whether the row gives a chat model something to answer, even without a file."""
+        return bool(self.prompt) or any(value not in (None, "") for value in self.columns.values())
+
 
 def suffix(path: str) -> str:
     return PurePosixPath(path).suffix.lower()
@@ -64,6 +69,11 @@ def suffix(path: str) -> str:
 def is_hidden(path: str) -> bool:
     """Hidden files include the `._` companion that macOS adds for each file in an archive."""
     return any(part.startswith(".") and part not in (".", "..") for part in path.split("/"))
+
+
+def is_embedded_in(source: str, origin: str | None) -> bool:
+    """Whether a stored row's bytes are inside its manifest or its shard."""
+    return bool(origin) and source.startswith(f"{origin}#")
 
 
 def is_url(source: str) -> bool:

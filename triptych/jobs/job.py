@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, ClassVar
 import pyarrow as pa
 
 from triptych.graph.kind import ModelKind, StageGroup, TaskContext
+from triptych.jobs.items import Item
 from triptych.jobs.names import with_suffix
 from triptych.jobs.work import Work
 from triptych.settings import Limits
@@ -93,6 +94,9 @@ class Job(ABC):
         """Those of `used_columns` and `file_columns` without which an input is refused before the job starts."""
         return ()
 
+    def check_item(self, item: Item) -> None:  # noqa: B027 (a job need not have a check)
+        """Raises `JobError` for an input that shows the whole command to be a mistake, before the job starts."""
+
     def download(self) -> None:
         """Fetches the weights once, in the command's process, before any actor starts."""
         if self.kind.model.checkpoint.on_hub:
@@ -101,8 +105,8 @@ class Job(ABC):
     def export(self, file_format: str, rows: Iterator[Row], create: CreateFile) -> None:
         """Writes one of `export_formats`, after the job's last row, as in `with create("results.csv") as file:`.
 
-        `rows` are all of the folder's rows, failed ones too, with every stored column. There may be millions, so write
-        each as it comes.
+        `rows` are all of the folder's rows, failed ones too, with every stored column, in their manifests' order. There
+        may be millions, so write each as it comes.
         """
         raise NotImplementedError
 

@@ -24,7 +24,10 @@ Cells = dict[str, Any]
 
 def manifest_items(uri: str, job: Job) -> Iterator[Item]:
     """Embedded items come without their bytes, which `manifest_contents` reads later."""
-    items = _Manifest(uri, job).items()
+    return with_versions(_Manifest(uri, job).items())
+
+
+def with_versions(items: Iterator[Item]) -> Iterator[Item]:
     # On S3, looking up each file's version takes a request.
     with ThreadPoolExecutor(32) as pool:
         while chunk := list(islice(items, 64)):
@@ -111,7 +114,7 @@ class _Manifest:
             item.version = hashlib.sha256(value).hexdigest()[:16]
         elif value:
             self._set_source(item, self._locate(value))
-        elif item.prompt or any(each not in (None, "") for each in item.columns.values()):
+        elif item.has_text:
             if item.row == 0 and not self._has_usual_column:
                 self._check_has_no_files(cells)
             item.source = ""
@@ -197,7 +200,7 @@ def _joined(folder: str, path: str) -> str:
 
 def _with_version(item: Item) -> Item:
     """Looks up the item's files. The versions of those after the first follow a "+", for `with_digest`."""
-    if item.is_embedded or item.fault or not item.source:
+    if item.is_embedded or item.fault or item.data is not None or not item.source:
         return item
     found = {location: _look_up(location) for location in dict.fromkeys((item.source, *_locations(item)))}
     item.version = "+".join(version for _, version in found.values())

@@ -6,6 +6,7 @@ import re
 import unicodedata
 
 from triptych.jobs.items import Item
+from triptych.jobs.scratch import ScratchMap
 
 # File systems take 255 bytes for a name.
 _MAX_BYTES = 200
@@ -14,10 +15,10 @@ _MAX_DEPTH = 12
 
 class UniqueNames:
     def __init__(self) -> None:
-        self._taken: set[str] = set()
+        self._taken = ScratchMap[None]()
 
     def reserve(self, name: str) -> None:
-        self._taken.add(_folded(name))
+        self._taken[_folded(name)] = None
 
     def assign(self, item: Item) -> str:
         """Returns the item's name, made safe. If that is taken, a digest is added before the suffix."""

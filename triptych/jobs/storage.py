@@ -22,6 +22,7 @@ import pyarrow
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSystem
 
 from triptych.errors import JobError
+from triptych.jobs.scratch import ScratchMap
 
 T = TypeVar("T")
 
@@ -94,21 +95,26 @@ def version(info: FileInfo) -> str:
     return f"{info.size}-{info.mtime_ns}" if info.type == FileType.File else MISSING
 
 
-def files_under(uri: str, recursive: bool = True) -> dict[str, str]:
+def files_under(uri: str, recursive: bool = True) -> ScratchMap[str]:
     """Each file's version, by its path below `uri`, in order. A folder that is missing has none."""
+    return ScratchMap(walk(uri, recursive))
+
+
+def walk(uri: str, recursive: bool = True) -> Iterator[tuple[str, str]]:
+    """As `files_under`, in no order. pyarrow holds the whole listing of an S3 prefix in memory."""
     if not uri.startswith(S3):
-        return dict(sorted(_walk(uri, "", recursive, set())))
+        return _walk(uri, "", recursive, set())
     path = uri.removeprefix(S3)
     selector = FileSelector(path, allow_not_found=True, recursive=recursive)
     found = _call("list", uri, lambda system, _: system.get_file_info(selector))
-    return dict(sorted((i.path[len(path) :].lstrip("/"), version(i)) for i in found if i.type == FileType.File))
+    return ((info.path[len(path) :].lstrip("/"), version(info)) for info in found if info.type == FileType.File)
 
 
 def _walk(folder: str, prefix: str, recursive: bool, ancestors: set[tuple[int, int]]) -> Iterator[tuple[str, str]]:
     """pyarrow's own listing follows symbolic links in circles, and gives up at a single odd name."""
     try:
         folder_stat = Path(folder).stat()
-        entries = list(os.scandir(folder))
+        entries = os.scandir(folder)
     except FileNotFoundError:
         return
     except PermissionError:
@@ -118,6 +124,7 @@ def _walk(folder: str, prefix: str, recursive: bool, ancestors: set[tuple[int, i
         return
     inode = (folder_stat.st_dev, folder_stat.st_ino)
     if inode in ancestors:
+        entries.close()
         return
     for entry in entries:
         try:

@@ -18,7 +18,7 @@ from triptych.jobs.job import CreateFile, Row
 from triptych.pipelines.signature import Json, Signature
 
 _BATCH_ROWS = 1024
-_LEFT_OUT = ("version", "traceback")
+_LEFT_OUT = ("version", "row_version", "traceback")
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 # A pydantic model may refer to itself, and an Arrow type cannot.
