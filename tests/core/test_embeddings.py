@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import sys
 from functools import cache
 
 import numpy as np
@@ -30,6 +31,18 @@ from triptych.types import ImageUrl
 TEXTS = ["A cat.", "", "The Dog barks at 7 geese", "é [SEP] b", "Far too long. " * 200, "A bat."]
 PROMPTS = {"query": "Find: ", "passage": "Text: ", "code": "Code: "}
 DENSE = {"in_features": WIDTH, "out_features": 12, "bias": True}
+OWN_CODE = """
+from transformers import BertConfig, BertModel
+
+class OwnConfig(BertConfig):
+    model_type = "own"
+
+class OwnModel(BertModel):
+    config_class = OwnConfig
+
+    def forward(self, **inputs):
+        return (-super().forward(**inputs)[0],)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -157,6 +170,24 @@ async def test_a_large_request_keeps_its_order_and_pads_little(folder):
     assert_close((await task.embed(texts)).vectors, reference(folder("embed")).encode(texts))
     stats = encoder.stats()
     assert stats["items"] == 300 and stats["padding_tokens"] < stats["tokens"] / 5
+
+
+async def test_a_text_of_mostly_spaces_is_read_only_so_far(folder):
+    task, _ = load(folder("embed"))
+    result = await task.embed(["a" + " " * 2000 + "b", "a" + " " * 10**7 + "b"])
+    assert_close(result.vectors, reference(folder("embed")).encode(["a b", "a"]))
+    assert result.truncated == [False, True]
+
+
+async def test_a_checkpoints_own_code_runs_once_it_is_trusted(copy, monkeypatch, tmp_path):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    source = copy("embed")
+    expected = reference(source).encode(TEXTS)
+    (source / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}
+    edit_json(source / "config.json", model_type="own", architectures=["OwnModel"], auto_map=classes)
+    assert_close((await load(source, trust_remote_code=True)[0].embed(TEXTS)).vectors, -expected)
 
 
 async def test_the_inputs_of_several_calls_share_a_batch(folder):

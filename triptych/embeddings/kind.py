@@ -131,8 +131,6 @@ class RerankModel(PoolingModel):
 def _is_bare_encoder(checkpoint: Checkpoint) -> bool:
     """A checkpoint that can generate is a chat model, even if it has a modules.json, unless its `kind` says not."""
     name = architecture(checkpoint)
-    return (
-        name.endswith(_ENCODER_ENDINGS)
-        and not name.endswith(_GENERATIVE_ENDINGS)
-        and not find_family(checkpoint.config)
-    )
+    if find_family(checkpoint.config) or "AutoModelForCausalLM" in (checkpoint.config.get("auto_map") or ()):
+        return False
+    return name.endswith(_ENCODER_ENDINGS) and not name.endswith(_GENERATIVE_ENDINGS)

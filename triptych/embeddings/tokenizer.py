@@ -15,8 +15,9 @@ _FIXED_LENGTH_TYPES = ("siglip", "siglip2")
 _DEFAULT_MAX_TOKENS = 512
 # transformers gives a tokenizer without a limit a huge one.
 _NO_LIMIT = 10**9
-# Several times more than any real text has.
-_CHARACTERS_PER_TOKEN = 16
+# Prose has about 4. Only text that is nearly all spaces exceeds the larger figure, and it is cut there.
+_USUAL_CHARACTERS_PER_TOKEN = 16
+_MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class TextTokenizer:
@@ -35,15 +36,19 @@ class TextTokenizer:
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
         limits: list[int] = [layout.max_tokens or self._tokenizer.model_max_length, positions]
         self.max_tokens = min((each for each in limits if 0 < each < _NO_LIMIT), default=_DEFAULT_MAX_TOKENS)
+        self._max_characters = _MAX_CHARACTERS_PER_TOKEN * self.max_tokens
         self.pad_token_id: int = self._tokenizer.pad_token_id or 0
         if layout.lower_case:
             self._add_lower_casing()
 
     def encode(self, texts: list[str], prompt: str = "", query: str | None = None) -> list[EncoderInput]:
         """The prompt goes before the query if there is one, and otherwise before each text."""
+        query_is_cut = False
         if query is None:
-            rows: list[str] | list[tuple[str, str]] = [self._shortened(prompt + text) for text in texts]
+            texts = [prompt + text for text in texts]
+            rows: list[str] | list[tuple[str, str]] = [self._shortened(text) for text in texts]
         else:
+            query_is_cut = len(prompt + query) > self._max_characters
             query = self._shortened(prompt + query)
             rows = [(query, self._shortened(text)) for text in texts]
         prompt_tokens = self._count_prompt_tokens(prompt) if prompt and not self._layout.pools_prompt else 0
@@ -52,6 +57,7 @@ class TextTokenizer:
         for index, row in enumerate(rows):
             features = {name: values[index] for name, values in whole.items()}
             truncated = len(features["input_ids"]) > self.max_tokens
+            truncated |= query_is_cut or len(texts[index]) > self._max_characters
             if truncated:
                 cut = self._tokenizer([row], truncation="longest_first", max_length=self.max_tokens)
                 features = {name: values[0] for name, values in cut.items()}
@@ -73,14 +79,14 @@ class TextTokenizer:
 
     def _shortened(self, text: str) -> str:
         """Drops what truncation is sure to drop, because tokenizing a megabyte takes about a second."""
-        size = _CHARACTERS_PER_TOKEN * self.max_tokens
-        while size < len(text):
-            part = text[:size] if self._tokenizer.truncation_side == "right" else text[-size:]
-            # The cut may change the tokens next to it, so many more are kept than are needed.
-            if len(self._tokenizer.encode(part, verbose=False)) > 2 * self.max_tokens:
-                return part
-            size *= 4
-        return text
+        part = self._kept_end(text, _USUAL_CHARACTERS_PER_TOKEN * self.max_tokens)
+        # The cut may change the tokens next to it, so many more are kept than are needed.
+        if len(part) == len(text) or len(self._tokenizer.encode(part, verbose=False)) > 2 * self.max_tokens:
+            return part
+        return self._kept_end(text, self._max_characters)
+
+    def _kept_end(self, text: str, size: int) -> str:
+        return text[:size] if self._tokenizer.truncation_side == "right" else text[-size:]
 
     def _count_prompt_tokens(self, prompt: str) -> int:
         """A special token that opens the text counts as the prompt's. One that ends it does not."""
