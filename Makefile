@@ -37,7 +37,8 @@ test-slow: install
 	$(BIN)/pytest -m slow tests/test_mrope_served.py tests/test_decoders_served.py tests/test_generic_served.py \
 		tests/test_embeddings_published.py tests/test_embeddings_served.py \
 		tests/test_generic_sweep.py tests/test_parsers_served.py tests/core/test_tiny_parsers.py \
-		tests/test_caption_job.py tests/images/test_shapes.py tests/test_package.py tests/graph/test_serving.py
+		tests/test_caption_job.py tests/images/test_shapes.py tests/test_transcription_served.py \
+		tests/test_package.py tests/graph/test_serving.py
 
 test-vllm: test-vllm-engine test-vllm-graph
 

@@ -4,25 +4,26 @@ import shutil
 import pytest
 
 from benchmarks.server import serving
-from tests import tiny_embeddings, tiny_pipelines
+from tests import tiny_embeddings, tiny_pipelines, tiny_whisper
 from tests.client import Client
 
 # LiteLLM would fetch a price list on import.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 
 KEY = "a-key"
-MODELS = {"vision", "parse", "image", "embed", "rerank"}
+MODELS = {"vision", "parse", "image", "embed", "rerank", "speech"}
 
 
 @pytest.fixture(scope="package")
 def graph(checkpoints, nemotron, tmp_path_factory):
-    """Tiny models under the default graph's names, an embedding model and a reranker."""
+    """Tiny models under the default graph's names, an embedding model, a reranker and Whisper."""
     # With random weights, a model that may reason first can spend all its tokens on that.
     vision = shutil.copytree(checkpoints["smolvlm"], tmp_path_factory.mktemp("vision"), dirs_exist_ok=True)
     template = vision / "chat_template.jinja"
     template.write_text(template.read_text().replace("enable_thinking is false", "enable_thinking is not true"))
     sources = {"vision": vision, "parse": nemotron}
     sources["image"] = tiny_pipelines.write("sd", tmp_path_factory.mktemp("sd"))
+    sources["speech"] = tiny_whisper.write(tmp_path_factory.mktemp("whisper"))
     models = {
         name: {"source": str(path), "dtype": "float32", "placement": "together"} for name, path in sources.items()
     }
