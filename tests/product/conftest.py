@@ -31,7 +31,7 @@ def graph(checkpoints, nemotron, tmp_path_factory):
     # Seeded weights may never end a page, and not every client can set a limit.
     models["parse"]["decoder"] = {"kv_cache_tokens": 160}
     for name in ("embed", "rerank"):
-        models[name] = {"source": str(tiny_embeddings.write(name, tmp_path_factory.mktemp(name)))}
+        models[name] = {"source": str(tiny_embeddings.write(name, tmp_path_factory.mktemp(name))), "dtype": "float32"}
     limits = {"max_output_pixels": 128 * 128, "max_steps": 200}
     with serving(
         {"models": models, "limits": limits}, env={"TRIPTYCH_API_KEY": KEY, "TRITON_INTERPRET": "0"}
