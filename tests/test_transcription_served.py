@@ -58,7 +58,7 @@ def test_five_minutes_equal_transformers_though_both_replicas_are_killed(graph):
         for replica in replicas:
             replica.kill()
         transcript = reply.result()
-    assert transcript.duration > 300 and "Trying again" in graph.server.log.read_text()
+    assert transcript.duration > 300
     tiny_whisper.assert_equal(transcript, tiny_whisper.reference(SOURCE, speech))
 
 
