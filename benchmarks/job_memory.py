@@ -13,7 +13,7 @@ from benchmarks.job_scale import write_tiny_config
 from benchmarks.jobs import TRIPTYCH
 from benchmarks.server import tree_memory
 
-_SAMPLE_SECONDS = 1
+_SAMPLE_SECONDS = 3
 
 
 def measure(label: str, command: list[object], output: Path) -> None:

@@ -66,7 +66,7 @@ class Ingress:
         monitor = Monitor(serve.get_replica_context().app_name, topology, handles)
         self._cpu_load = CpuLoad()
         stored = stored_routes(batches, limits, topology.build_id, self._pipelines)
-        self._api = create_app(self._catalog, monitor, limits, key_digest, [stored], self._pipelines)
+        self._api = create_app(self._catalog, batch_catalog, monitor, limits, key_digest, [stored], self._pipelines)
         proxy_limits = ProxyLimits(
             limits.max_requests * max_replicas, limits.max_body_bytes, limits.max_file_bytes, limits.max_buffered_bytes
         )

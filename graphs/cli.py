@@ -97,6 +97,7 @@ def caption(
         bool, typer.Option("--drop-truncated", help="Leave captions that were cut off out of the exports.")
     ] = False,
     config: ConfigFile = None,
+    url: ServerUrl = None,
     retry_failed: RetryFailed = False,
     skip_unreachable: SkipUnreachable = False,
 ) -> None:
@@ -105,7 +106,8 @@ def caption(
     from graphs.jobs.job import caption_job
 
     with _exit_on(JobError, OSError):
-        job = caption_job(config, model, prompt, detail, _read_schema(schema) if schema else None, max_tokens, output)
+        json_schema = _read_schema(schema) if schema else None
+        job = caption_job(config, model, prompt, detail, json_schema, max_tokens, output, url)
         run(job, inputs, output, RunOptions(retry_failed, skip_unreachable, export or (), drop_truncated))
 
 

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from deployments.api import embeddings, images, transcriptions
 from deployments.api.auth import check_key
 from deployments.api.body import read_body
-from deployments.api.catalog import Catalog
+from deployments.api.catalog import Catalog, Priority
 from deployments.api.chat import complete
 from deployments.api.chat_schema import ChatRequest
 from deployments.api.errors import error_response
@@ -32,6 +32,7 @@ from triptych.settings import Limits
 
 def create_app(
     catalog: Catalog,
+    batch_catalog: Catalog,
     monitor: Monitor,
     limits: Limits,
     key_digest: bytes | None,
@@ -50,8 +51,9 @@ def create_app(
         app.add_exception_handler(error_type, error_response)
 
     @v1.post("/chat/completions", openapi_extra=request_body(ChatRequest))
-    async def chat_completions(request: Request) -> Response:
-        return await complete(catalog, await read_body(ChatRequest, request, limits.max_body_bytes))
+    async def chat_completions(request: Request, priority: Priority = "live") -> Response:
+        body = await read_body(ChatRequest, request, limits.max_body_bytes)
+        return await complete(batch_catalog if priority == "batch" else catalog, body)
 
     @v1.post("/ocr", openapi_extra=request_body(OcrRequest))
     async def ocr(request: Request) -> Response:

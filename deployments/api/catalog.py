@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from deployments.topology import Topology
 from triptych.errors import BadRequest, NotFound, Unavailable, model_overloaded
 from triptych.graph.kind import Route, Task
 
 T = TypeVar("T", bound=Task)
+# A query parameter. A job that uses this server asks for "batch", and so gives way to live requests.
+Priority = Literal["live", "batch"]
 
 
 class Catalog:

@@ -46,6 +46,7 @@ def caption(
     detail: Detail = "auto",
     schema: dict[str, Any] | None = None,
     max_tokens: int = 256,
+    url: str | None = None,
     output: str | Path | None = None,
     retry_failed: bool = False,
     skip_unreachable: bool = False,
@@ -53,9 +54,10 @@ def caption(
     """Adds `status`, `error`, `caption` and `finish_reason` to each row. A row's own `prompt` overrides this one.
 
     `column` has paths, URLs, bytes or pixel arrays. `model` is a name in the `config` file, a hub id or a folder.
+    With `url`, it is a model of that running server.
     Without `output`, the result is lazy. With it, the job runs now, and resumes in that folder as the command does.
     """
-    configured = caption_job(config, model, prompt, detail, schema, max_tokens, str(output) if output else None)
+    configured = caption_job(config, model, prompt, detail, schema, max_tokens, str(output) if output else None, url)
     if output:
         return _run_in_folder(dataset, configured, column, output, RunOptions(retry_failed, skip_unreachable))
     return _run(dataset, configured, column)

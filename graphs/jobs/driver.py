@@ -10,7 +10,7 @@ import ray
 
 from graphs.jobs.feed import Feed
 from graphs.jobs.job import ConfiguredJob
-from graphs.jobs.pipeline import run_stages
+from graphs.jobs.pipeline import finish_work, result_columns
 from graphs.jobs.progress import Progress
 from graphs.jobs.unreachable import UnreachableUrls
 from triptych.documents.job_files import DocumentWriter
@@ -42,7 +42,7 @@ def write_results(
             documents.add(result for _, result in results)
 
     total = listing.count_remaining()
-    finished = 0.0
+    finished = 0
     with (
         closing(Feed(listing.remaining())) as feed,
         closing(_PipelineThread(configured, feed, total)) as pipeline,
@@ -54,7 +54,7 @@ def write_results(
                     work = listing.find_work(row["source"], row["version"])
                     if work and listing.add_result(work, row):
                         fraction = 1 / row["pages"] if configured.job.has_pages and row["page"] is not None else 1
-                        finished += fraction
+                        finished += listing.is_finished(work)
                         if not unreachable.holds_back(row):
                             uncommitted.append((work, row))
                             progress.add(row, fraction)
@@ -100,9 +100,11 @@ class _PipelineThread:
             block_rows = 4 if ray.cluster_resources().get("GPU") else 1
             if not job.has_pages:
                 block_rows = min(max(total // 256, block_rows), 16)
-            finished: Any = run_stages(feed.dataset(job.input_schema()), configured, block_rows)
+            finished: Any = finish_work(feed.dataset(job.input_schema()), configured, block_rows)
             for table in finished.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                if not self._send(table.to_pylist()):
+                # As a Ray task for each small block, this would cost more than it does here.
+                results = result_columns(table, job.result_schema(), job.failed_values)
+                if not self._send(results.to_pylist()):
                     return
             self._send(None)
         except BaseException as error:

@@ -27,7 +27,9 @@ _PARTITION_BYTES = 2**25
 _TABLE_ITEMS = 16
 # Each partition of embedded items reads their file from its start, so those partitions are large.
 _EMBEDDED_PARTITION_ITEMS = 65_536
-_ITEMS_AHEAD_PER_GPU = 4096
+# For each GPU, or for as many CPUs as would keep up with one.
+_ITEMS_AHEAD = 4096
+_CPUS_PER_GPU = 32
 _POLL_SECONDS = 0.05
 
 
@@ -48,10 +50,11 @@ class Feed:
             self._waiting.append((path, len(partition)))
         self._paths = [str(path.with_suffix("")) for path, _ in self._waiting]
         self._released = 0
-        self._max_ahead = _ITEMS_AHEAD_PER_GPU * max(ray.cluster_resources().get("GPU", 0), 1)
+        resources = ray.cluster_resources()
+        self._max_ahead = _ITEMS_AHEAD * max(resources.get("GPU", 0), resources.get("CPU", 0) / _CPUS_PER_GPU, 1)
         self.release(finished=0)
 
-    def release(self, finished: float) -> None:
+    def release(self, finished: int) -> None:
         """`finished` is how many of the items have their results."""
         while self._waiting and self._released - finished < self._max_ahead:
             path, count = self._waiting.popleft()

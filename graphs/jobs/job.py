@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from graphs.config import GraphConfig
+from graphs.jobs.server import served_model
 from graphs.serve_file import read_serve_file
 from triptych.chat.job import CaptionJob
 from triptych.documents import office
@@ -88,8 +89,12 @@ def caption_job(
     schema: dict[str, Any] | None,
     max_tokens: int,
     output: str | None = None,
+    url: str | None = None,
 ) -> ConfiguredJob:
-    """If the folder `output` holds this job, the prompt keeps the meaning that it has there."""
+    """If the folder `output` holds this job, the prompt keeps the meaning that it has there.
+
+    With `url`, `name` is a model of that running server.
+    """
     stored = stored_settings(storage.to_uri(output), CaptionJob) if output else None
     has_templates = stored["templates"] if stored and stored.get("prompt") == prompt else True
     if detail not in ("auto", "low", "high"):
@@ -97,6 +102,12 @@ def caption_job(
     make_job = partial(
         CaptionJob, prompt=prompt, detail=detail, schema=schema, max_tokens=max_tokens, has_templates=has_templates
     )
+    if url:
+        settings = served_model(url, name, "vision")
+        graph = read_config(config).model_copy(update={"models": {settings.source: settings}})
+        return ConfiguredJob(
+            make_job(resolve_model(settings.source, settings), graph.limits, None, is_served=True), graph
+        )
     configured = configure(make_job, config, name, "vision")
     # A chat model that reads only text can answer rows that have no file.
     if not configured.job.kind.capabilities["completion_chat"]:

@@ -30,13 +30,16 @@ _EARLY_CPU_STAGE_ROWS = 4
 
 def run_stages(rows: Dataset, configured: ConfiguredJob, block_rows: int) -> Dataset:
     """Replaces the `WORK` column with the job's result columns. Rows move between actors in blocks of `block_rows`."""
-    if configured.operators:
-        rows = configured.operators(rows, block_rows)
-    else:
-        rows = _stage_operators(rows, configured, block_rows)
     job = configured.job
-    results = partial(_result_columns, schema=job.result_schema(), failed_values=job.failed_values)
-    return rows.map_batches(results, **TASK_OPTIONS)
+    results = partial(result_columns, schema=job.result_schema(), failed_values=job.failed_values)
+    return finish_work(rows, configured, block_rows).map_batches(results, **TASK_OPTIONS)
+
+
+def finish_work(rows: Dataset, configured: ConfiguredJob, block_rows: int) -> Dataset:
+    """As `run_stages`, but the results stay in the `WORK` column, for `result_columns`."""
+    if configured.operators:
+        return configured.operators(rows, block_rows)
+    return _stage_operators(rows, configured, block_rows)
 
 
 def _stage_operators(rows: Dataset, configured: ConfiguredJob, block_rows: int) -> Dataset:
@@ -96,7 +99,7 @@ def actor_pool(min_actors: int, max_actors: int, blocks: int) -> ActorPoolStrate
     )
 
 
-def _result_columns(table: pa.Table, schema: pa.Schema, failed_values: Mapping[str, Any]) -> pa.Table:
+def result_columns(table: pa.Table, schema: pa.Schema, failed_values: Mapping[str, Any]) -> pa.Table:
     rows = [work.fields for work in read_work(table)]
     rows = [{**failed_values, **row} if row["status"] == "failed" else row for row in rows]
     results = pa.Table.from_pylist(rows, schema)

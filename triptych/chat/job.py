@@ -50,6 +50,8 @@ class CaptionJob(Job):
     max_tokens: int
     # A folder that was begun before prompts were templates goes on with its prompt as it is.
     has_templates: bool = True
+    # The model is that of a running Triptych server.
+    is_served: bool = False
 
     @property
     def used_columns(self) -> Sequence[str]:
@@ -104,7 +106,7 @@ class CaptionJob(Job):
     def _options(self) -> ChatOptions:
         if self.kind.model.settings.is_remote:
             # Not every server takes a seed. In the background, a request waits longer for a server that is busy.
-            return ChatOptions(self.max_tokens, schema=self.schema, background=True)
+            return ChatOptions(self.max_tokens, seed=0 if self.is_served else None, schema=self.schema, background=True)
         return ChatOptions(self.max_tokens, seed=0, schema=self.schema, adapter=self.adapter)
 
     async def _image_or_video(self, context: TaskContext, item: Item, data: bytes) -> MediaPart:

@@ -58,6 +58,9 @@ class Listing:
         found = self.database.execute("SELECT id FROM work WHERE source = ? AND version = ?", [source, version])
         return (found.fetchone() or [None])[0]
 
+    def is_finished(self, work: int) -> bool:
+        return bool(self.database.execute("SELECT is_finished FROM work WHERE id = ?", [work]).fetchone()[0])
+
     def count_remaining(self) -> int:
         return self.database.execute("SELECT count(*) FROM work WHERE NOT is_finished").fetchone()[0]
 
