@@ -14,9 +14,10 @@ PROGRAM = """
 import json, sys
 import ray
 from graphs.jobs import caption, parse
+from graphs.ray_start import start_ray
 
 config, output = sys.argv[1:]
-ray.init("local", include_dashboard=False)
+start_ray()
 rows = [{"id": n, "topic": topic} for n, topic in enumerate(["cats", "dogs", "cats"])]
 options = {"config": config, "prompt": "Tell of {topic}.", "max_tokens": 8}
 for some in (rows, rows[:0:-1]):
