@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
 from deployments.api.body import read_bytes
+from deployments.api.catalog import Priority
 from deployments.api.responses import DONE, EventStream, failure_event
 from triptych.errors import NotFound, Overloaded
 from triptych.graph.client import StageClient
@@ -41,12 +42,12 @@ class ServedPipeline:
         self._gates = gates
         self._max_requests = max_requests
 
-    async def replies(self, body: bytes, is_batch: bool) -> AsyncGenerator[str, None]:
-        """The result as JSON, or each event. A batch's requests are bounded by its runner, and are not counted."""
-        if not is_batch and self.requests >= self._max_requests:
+    async def replies(self, body: bytes, is_batch: bool, is_counted: bool = True) -> AsyncGenerator[str, None]:
+        """The result as JSON, or each event. The Batch API's runner bounds its own requests, which are not counted."""
+        if is_counted and self.requests >= self._max_requests:
             message = f"Pipeline '{self.spec.name}' is at its limit of {self._max_requests} requests. Retry shortly."
             raise Overloaded(message, "overloaded")
-        self.requests += not is_batch
+        self.requests += is_counted
         try:
             with ExitStack() as waking:
                 for pending, stages in self._stages.items():
@@ -59,10 +60,10 @@ class ServedPipeline:
                     async for reply in replies:
                         yield reply
         finally:
-            self.requests -= not is_batch
+            self.requests -= is_counted
 
     async def answer_in_batch(self, body: dict[str, Any]) -> Any:
-        replies = [reply async for reply in self.replies(json.dumps(body).encode(), is_batch=True)]
+        replies = [reply async for reply in self.replies(json.dumps(body).encode(), is_batch=True, is_counted=False)]
         return whole_result(replies, self.spec.signature.streams)
 
 
@@ -106,10 +107,10 @@ def _entry(spec: PipelineSpec) -> dict[str, Any]:
     return {"id": spec.name, "object": "pipeline", **facts}
 
 
-def _endpoint(pipeline: ServedPipeline, limits: Limits) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(request: Request) -> Response:
+def _endpoint(pipeline: ServedPipeline, limits: Limits) -> Callable[..., Awaitable[Response]]:
+    async def endpoint(request: Request, priority: Priority = "live") -> Response:
         body = await read_bytes(request, limits.max_body_bytes)
-        replies = pipeline.replies(body or b"{}", is_batch=False)
+        replies = pipeline.replies(body or b"{}", is_batch=priority == "batch")
         if not pipeline.spec.signature.streams:
             (result,) = [reply async for reply in replies]
             return Response(result, media_type="application/json")

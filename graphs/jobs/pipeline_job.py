@@ -16,6 +16,7 @@ from graphs.jobs.budget import actors_within_budget
 from graphs.jobs.job import ConfiguredJob, read_config
 from graphs.jobs.pipeline import ACTOR_OPTIONS, actor_pool
 from graphs.jobs.pipeline_actors import PipelineActor
+from graphs.jobs.served_pipeline import served_pipeline_job
 from graphs.layout import plan, resolve_models
 from graphs.pipelines import load_pipeline
 from triptych.documents.no_model import NoModel
@@ -34,6 +35,8 @@ _CLUSTER = "the cluster"
 
 def pipeline_job(config_file: str | Path | None, name: str, url: str | None = None) -> ConfiguredJob:
     config = read_config(config_file, with_pipelines=True)
+    if url:
+        return served_pipeline_job(config, name, url)
     try:
         _, spec = load_pipeline(config, name)
     except ValueError as error:

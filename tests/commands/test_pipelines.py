@@ -18,6 +18,8 @@ from tests.client import Client, eventually
 from tests.jobs import triptych
 from tests.pictures import data_url, noise, saved
 
+pytestmark = pytest.mark.slow
+
 PICTURES = [noise(seed, (40, 30)) for seed in range(3)]
 URLS = [data_url(saved(picture)) for picture in PICTURES]
 
@@ -144,6 +146,15 @@ def test_the_batch_api_runs_a_pipeline(graph, said):
     batch = graph.openai.batches.retrieve(batch.id)
     assert json.loads(graph.openai.files.content(batch.output_file_id).text)["response"]["body"]["said"] == said[0]
     assert "ValueError: a bug" in graph.openai.files.content(batch.error_file_id).text
+
+
+def test_a_job_can_use_the_servers_pipeline_with_neither_its_config_nor_its_code(graph, said, tmp_path):
+    PICTURES[0].save(tmp_path / "0.png")
+    (tmp_path / "rows.csv").write_text("file,category,copies\n0.png,cats,2\n0.png,raise,\n")
+    triptych("run", "label", tmp_path / "rows.csv", "--output", tmp_path / "out", "--url", graph.server.url)
+    good, bad = pq.read_table(tmp_path / "out/data").sort_by("row").to_pylist()
+    assert json.loads(good["result"]) == {"said": said[0], "category": "cats", "letters": 4, "copies": 2}
+    assert "ValueError: a bug" in bad["error"]
 
 
 def test_a_job_gives_each_row_the_routes_result_or_its_own_failure(args, folder, said):

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from deployments.api.body import validated
 from graphs.config import GraphConfig
 from graphs.layout import plan
-from graphs.pipelines import load_pipeline
+from graphs.pipelines import load_pipeline, pipeline_specs
 from graphs.serve_file import read_serve_file
 from tests.manual import ROOT
 from tests.pictures import data_url, noise, saved
@@ -224,3 +224,14 @@ def test_modules_are_found_beside_the_config_and_a_stage_takes_a_gpu_only_if_ask
 def test_a_wrong_entry_is_refused(args, message):
     with pytest.raises(ValidationError, match=message):
         GraphConfig.model_validate({"models": MODELS, **args})
+
+
+def test_the_examples_config_loads_and_each_pipeline_has_its_own_models(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    _, config = read_serve_file(ROOT / "examples/pipelines/config.yaml", None, None)
+    assert {name: spec.reachable for name, spec in pipeline_specs(config).items()} == {
+        "index": {"parse", "embed"},
+        "ask": {"embed", "search", "rerank", "chat"},
+        "invoice": {"parse", "chat"},
+        "scenes": {"cuts", "whisper", "vision"},
+    }
