@@ -19,7 +19,7 @@ from tests.client import eventually
 from tests.nodes.rack import environment
 from tests.pictures import noise, saved
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 ROWS = 24
 # Every process runs this. Each image after the first few waits for the node's death, so the job cannot end before it.
@@ -27,8 +27,11 @@ HOLD = """
 import os, time
 from PIL import Image
 
+seen = set()
+
 def open_when_allowed(file, *args, right=Image.open, **options):
-    while file.getvalue().endswith(b"held") and not os.path.exists(os.environ["RELEASED"]):
+    seen.add(file.getvalue())
+    while len(seen) > 8 and not os.path.exists(os.environ["RELEASED"]):
         time.sleep(0.1)
     return right(file, *args, **options)
 
@@ -53,7 +56,7 @@ def test_each_row_is_there_once(checkpoints, tmp_path, monkeypatch):
     output = tmp_path / "out"
     lines = ["id,path"]
     for n in range(ROWS):
-        (tmp_path / f"{n}.png").write_bytes(saved(noise(n)) + (b"held" if n >= ROWS - 4 else b""))
+        (tmp_path / f"{n}.png").write_bytes(saved(noise(n)))
         lines.append(f"{n:03},{n}.png")
     (tmp_path / "m.csv").write_text("\n".join([*lines, "again,0.png"]))
     (tmp_path / "sitecustomize.py").write_text(HOLD)
