@@ -35,13 +35,15 @@ async def local_models(config: str | Path | dict[str, Any] | None = None) -> Asy
         def load(kind: ModelKind) -> dict[str, Any]:
             from triptych.runtime.devices.device import finds_gpu
 
-            wants_gpu = any(group.settings.gpus != 0 for group in kind.groups)
-            gpu_memory = _GPU_MEMORY / len(topology.models) if wants_gpu and finds_gpu() else 0
-            names = tuple(stage for group in kind.groups for stage in group.stages)
-            loaded = kind.load_stages(names, Hardware(gpu_memory, Path(tempfile.gettempdir())))
-            held.callback(loaded.close)
-            held.push_async_callback(disconnect, kind, loaded)
-            return dict(loaded.stages)
+            stages: dict[str, Any] = {}
+            for group in kind.groups:
+                gpu_memory = _GPU_MEMORY / len(topology.models) if group.settings.gpus != 0 and finds_gpu() else 0
+                loaded = kind.load_stages(group.stages, Hardware(gpu_memory, Path(tempfile.gettempdir())))
+                held.callback(loaded.close)
+                if "decoder" in group.stages:
+                    held.push_async_callback(disconnect, kind, loaded)
+                stages |= loaded.stages
+            return stages
 
         def sender(kind: ModelKind) -> Send:
             return LazyStages(kind.model.name, lambda: load(kind)).send

@@ -158,6 +158,8 @@ class _Handle:
 
     async def generate_image(self, prompt: str, *, images: Sequence[File] = (), **options: Any) -> File:
         mask: File | None = options.pop("mask", None)
+        if mask and not images:
+            raise invalid("mask", "it needs images")
         _refuse(options, ("n", "response_format"), "generate_image gives one file")
         request = self._request(EditOptions if images else ImageRequest, options, prompt=prompt)
         inputs = replace(
@@ -228,11 +230,16 @@ def _part(value: str | File, detail: Detail, param: str) -> str | ImageUrl | Cli
     media_type = value.media_type
     if media_type.startswith("image/") and media_type != "image/tiff":
         return ImageUrl(value.data, detail, param)
-    if media_type.startswith("video/"):
+    if media_type.startswith("video/") or _is_transport_stream(value):
         return ClipUrl(value.data, detail, ClipOptions("video"), param)
     if media_type.startswith("audio/"):
         return ClipUrl(value.data, detail, ClipOptions("audio"), param)
     return FileUrl(value.data, param)
+
+
+def _is_transport_stream(file: File) -> bool:
+    """MPEG-TS has no signature, so its name decides."""
+    return file.name.lower().endswith((".ts", ".mts", ".m2ts"))
 
 
 def _json_format(schema: type[BaseModel]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from triptych.graph.client import Middleware, Replies, Send
 from triptych.graph.kind import ModelKind
 from triptych.graph.retry import Retry
 from triptych.jobs.items import Item
-from triptych.jobs.work import Work, run_step
+from triptych.jobs.work import ProbedStep, Work, run_step
 from triptych.pipelines.calls import PIPELINE
 from triptych.pipelines.function import USER_CODE_FAILED, PipelineFunction, whole_result
 from triptych.pipelines.job import PipelineJob
@@ -32,6 +32,7 @@ class RowRunner(ABC):
     def __init__(self, job: PipelineJob) -> None:
         self._job = job
         self._crashes = crash_log()
+        self._step = ProbedStep(self._run)
 
     @abstractmethod
     async def result(self, values: dict[str, Any], label: str) -> Any:
@@ -39,7 +40,7 @@ class RowRunner(ABC):
 
     async def __call__(self, table: pa.Table) -> pa.Table:
         self._crashes.check()
-        rows = await asyncio.gather(*(run_step(PIPELINE, work, self._run) for work in read_work(table)))
+        rows = await asyncio.gather(*(run_step(PIPELINE, work, self._step) for work in read_work(table)))
         return with_work(table, rows)
 
     async def _run(self, work: Work) -> Work:
@@ -91,7 +92,7 @@ class PipelineActor(RowRunner):
         limits = self._config.limits
         with function.blamed_for_errors(label):
             try:
-                arguments = function.arguments.model_validate(values)
+                arguments = function.arguments.model_validate(values, strict=False)
             except ValidationError as error:
                 raise refusal(error) from None
         with open_models(self._catalog, limits, is_batch=True) as models:

@@ -16,7 +16,8 @@ from graphs.jobs.pipeline import ACTOR_OPTIONS, actor_pool
 from graphs.jobs.pipeline_actors import RowRunner
 from graphs.jobs.server import Server
 from triptych.documents.no_model import NoModel
-from triptych.errors import BadRequest, JobError
+from triptych.errors import BadRequest, JobError, TriptychError
+from triptych.jobs.work import AMBIGUOUS_CODES
 from triptych.pipelines.file import File
 from triptych.pipelines.function import USER_CODE_FAILED
 from triptych.pipelines.job import PipelineJob
@@ -76,7 +77,7 @@ class _ServerDown(JobError):
 
 
 def read_reply(response: httpx.Response, streams: bool) -> Any:
-    """Raises `BadRequest` for a fault of the row, and `JobError` for any other."""
+    """Raises `BadRequest` for a fault of the row, and `JobError` for the server's. Others are left to `ProbedStep`."""
     if response.is_success and not streams:
         return response.json()
     last = response.text
@@ -91,7 +92,12 @@ def read_reply(response: httpx.Response, streams: bool) -> Any:
         raise _ServerDown(
             f"the server's answer was cut off, or is no Triptych's (HTTP {response.status_code})"
         ) from None
-    is_abandoned = response.headers.get("x-should-retry") == "false"
+    if code in AMBIGUOUS_CODES:
+        raise TriptychError(message, code)
+    # A stream's error has no header of its own.
+    is_abandoned = response.headers.get("x-should-retry") == "false" or (
+        response.is_success and code == "stage_unavailable"
+    )
     if is_abandoned or code == USER_CODE_FAILED or (is_refusal and response.status_code in (200, 400, 413)):
         raise BadRequest(message)
     raise (JobError if response.status_code in (401, 404) else _ServerDown)(f"the server answered: {message}")

@@ -13,8 +13,8 @@ class UnreachableUrls:
 
     def __init__(self, skip: bool) -> None:
         self._skip = skip
-        self._reasons: dict[str, str] = {}
-        self._consecutive: set[str] = set()
+        self._reasons: dict[tuple[str, str], str] = {}
+        self._consecutive: set[tuple[str, str]] = set()
 
     def holds_back(self, row: Row) -> bool:
         """Whether the row must stay out of the output. Raises `JobError` in an outage."""
@@ -22,17 +22,20 @@ class UnreachableUrls:
         if self._skip or stage != NETWORK:
             self._consecutive.clear()
             return False
-        self._reasons[row["source"]] = reason
-        self._consecutive.add(row["source"])
+        # A row with no file has only its version. A pipeline may still fetch a URL for it.
+        key = (row["source"], "" if row["source"] else row["version"])
+        self._reasons[key] = reason
+        self._consecutive.add(key)
         if len(self._consecutive) >= _MAX_CONSECUTIVE:
             self.check()
         return True
 
     def check(self) -> None:
         if self._reasons:
-            url, reason = next(iter(self._reasons.items()))
+            (url, _), reason = next(iter(self._reasons.items()))
+            example = f", such as {url.partition('?')[0][:200]!r}" if url else ""
             raise JobError(
-                f"could not reach {len(self._reasons):,} of the URLs, such as {url.partition('?')[0][:200]!r}: "
+                f"could not reach {len(self._reasons):,} of the URLs{example}: "
                 f"{' '.join(reason.split()).rstrip('.')}. What was finished is saved; run the command again to go on, "
                 "or add --skip-unreachable to record them as failed"
             )

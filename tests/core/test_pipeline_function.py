@@ -187,6 +187,7 @@ def test_the_models_that_a_function_uses_are_read_from_its_source(load, statemen
         ("async def f(models, *files): pass", "`files` must be one that can be given by its name"),
         ("async def f(models, x: 'Missing'): pass", "'Missing' is not defined"),
         ("async def f(models, x: np.ndarray): pass", "numpy.ndarray"),
+        ("async def f(models, x: list[str | File]): pass", r"`str \| File` is ambiguous"),
         ("async def g(models): pass", r"no attribute 'f' \(the module is .*user_"),
         ("import absent_library", r"No module named 'absent_library' \(in .*user_.*line 7\)"),
         ("async def f(models): models['visoin']", "uses 'visoin', but the config has vision, eyes, embed"),

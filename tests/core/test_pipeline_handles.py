@@ -1,18 +1,22 @@
 """A pipeline's handles on tiny models in this process, as a user's test would have them."""
 
 import asyncio
+import io
 from typing import Literal
 
+import numpy as np
 import pytest
 import pytest_asyncio
+from PIL import Image
 from pydantic import BaseModel
 
 from deployments.api.handles import open_models
 from graphs.testing import local_models
-from tests import tiny, user_pipelines
+from tests import tiny, tiny_pipelines, user_pipelines
 from tests.pictures import data_url, noise, saved
 from triptych import BadRequest, File
 from triptych.errors import TriptychError, Unavailable
+from triptych.pipelines.own_stage import BatchedStage
 from triptych.settings import Limits
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -105,6 +109,28 @@ async def test_a_stage_batches_concurrent_items_and_an_item_fails_alone(models):
     assert failure.message == "stage 'lengths' raised ZeroDivisionError: no such length"
     with pytest.raises(Unavailable, match=r"Lengths cannot be made from its `args`: .*'units'"):
         await models["misspelt"]("a")
+
+
+async def test_a_stage_that_changes_its_items_is_given_them_unchanged_when_they_run_again():
+    def in_cents(items):
+        for item in items:
+            item["price"] *= 100
+        return [item["price"] / item["count"] for item in items]
+
+    stage = BatchedStage("cents", in_cents, 4)
+    calls = [stage.process({"price": 1, "count": count}) for count in (1, 0)]
+    good, bad = await asyncio.gather(*calls, return_exceptions=True)
+    assert (good, bad.code) == (100, "pipeline_failed")
+
+
+async def test_generate_image_equals_diffusers(tmp_path):
+    source = tiny_pipelines.write("sd", tmp_path)
+    async with local_models({"models": {"image": {"source": str(source), "dtype": "float32"}}}) as models:
+        file = await models["image"].generate_image("a cat", seed=1, size="64x64", num_inference_steps=2)
+        with pytest.raises(BadRequest, match="mask: it needs images"):
+            await models["image"].generate_image("a cat", mask=file)
+    expected = tiny_pipelines.reference(source, "a cat", 1, (64, 64), num_inference_steps=2)
+    assert np.abs(np.asarray(Image.open(io.BytesIO(file.data)), float) - expected).max() <= 1
 
 
 async def test_calls_that_outlive_their_run_are_cancelled(models):

@@ -5,6 +5,7 @@ import datetime
 import io
 import json
 from contextlib import contextmanager
+from typing import Literal
 
 import httpx
 import pyarrow as pa
@@ -19,6 +20,7 @@ from triptych import BadRequest, File
 from triptych.documents.no_model import NoModel
 from triptych.errors import JobError
 from triptych.jobs.items import Item
+from triptych.jobs.manifests import manifest_items
 from triptych.pipelines.job import PipelineJob
 from triptych.settings import Limits
 
@@ -39,6 +41,12 @@ async def typed(models, files: list[File], title: str, tags: list[str] | None = 
 
 
 async def untyped(models): ...
+
+
+async def wrongly_typed(models) -> list[int]: ...
+
+
+async def optional(models, url: str, size: Literal[1, 2], count: int | None, files: list[File] | None = None): ...
 
 
 def job_of(function):
@@ -97,6 +105,23 @@ def test_without_an_annotation_a_column_has_its_values_type_or_else_json():
     assert last["result"] == "text"
 
 
+def test_no_value_is_changed_to_fit_its_column():
+    assert pq.read_table(exported(wrongly_typed, [[0.9]], "parquet"))["result"].to_pylist() == ["[0.9]"]
+    results = [{"Name": 2**60 + 1}] * 1024 + [{"Name": 0.5}]
+    assert pq.read_table(exported(untyped, results, "parquet"))["result_Name"][0].as_py() == str(2**60 + 1)
+
+
+async def test_an_optional_file_takes_no_other_column_and_several_files_are_a_json_list(tmp_path):
+    job, manifest = job_of(optional), tmp_path / "m.csv"
+    manifest.write_text("url,source,size,count\nhttps://a.example,wikipedia,2,\n")
+    (item,) = manifest_items(str(manifest), job)
+    assert await job.arguments(item) == {"url": "https://a.example", "size": 2, "count": None}
+    (tmp_path / "[1] a.md").write_text("a")
+    manifest.write_text('url,size,count,files\nu,1,007,"[""[1] a.md"", ""data:,b""]"\nu,1,1,[1] a.md\n')
+    several, one = [await job.arguments(item) for item in manifest_items(str(manifest), job)]
+    assert [[file.data for file in each["files"]] for each in (several, one)] == [[b"a", b"b"], [b"a"]]
+
+
 def error(kind, code):
     return json.dumps({"error": {"message": "why", "type": kind, "code": code}})
 
@@ -107,6 +132,7 @@ def error(kind, code):
         (400, error("invalid_request_error", None), BadRequest),
         (500, error("server_error", "pipeline_failed"), BadRequest),
         (200, f"data: 1\n\ndata: {error('server_error', 'pipeline_failed')}\n\n", BadRequest),
+        (200, f"data: 1\n\ndata: {error('server_error', 'stage_unavailable')}\n\n", BadRequest),
         (200, "data: 1\n\n", JobError),
         (404, error("invalid_request_error", "pipeline_not_found"), JobError),
         (429, error("rate_limit_error", "overloaded"), JobError),

@@ -82,10 +82,10 @@ class Job(ABC):
     def file_columns(self) -> Sequence[str] | None:
         """The manifest's columns that name files, which become `Item.files`. A path is relative to the manifest.
 
-        With None, a row has one file, in a column with one of the usual names, such as `path` or `url`. A job that has
-        one file column also looks there, if the manifest lacks that column. An input that is itself a file, or is in a
-        folder or a shard, goes to the first column. A row's first file is its `source`. A row is redone if any of its
-        files has changed.
+        With None, a row has one file, in a column with one of the usual names, such as `path` or `url`. A job whose
+        one file column is required also looks there, if the manifest lacks that column. An input that is itself a
+        file, or is in a folder or a shard, goes to the first column. A row's first file is its `source`. A row is
+        redone if any of its files has changed.
         """
         return None
 

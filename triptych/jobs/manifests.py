@@ -2,10 +2,11 @@
 
 import base64
 import hashlib
+import json
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
@@ -54,7 +55,7 @@ class _Manifest:
         self._stem, _ = posixpath.splitext(posixpath.basename(uri))
         self._file_columns = job.file_columns
         named = [column_key(name) for name in (*(job.file_columns or ()), *job.used_columns)]
-        usual = MEDIA_COLUMNS if job.file_columns is None or len(job.file_columns) == 1 else ()
+        self._usual = usual = _usual_columns(job)
         prompt = [PROMPT] if job.takes_prompts else []
         self._known = list(dict.fromkeys([*named, *usual, *prompt]))
         self._present = self._find_columns(set(named))
@@ -124,10 +125,11 @@ class _Manifest:
     def _fill_files(self, item: Item, cells: Cells) -> None:
         for name in self._file_columns or ():
             is_missing = column_key(name) not in self._present
-            value = _media(cells) if is_missing and self._has_usual_column else cells.get(column_key(name))
+            usual_cells = {key: cells[key] for key in self._usual if key in cells}
+            value = _media(usual_cells) if is_missing else _as_list_if_json(cells.get(column_key(name)))
             if isinstance(value, list):
                 item.files[name] = [self._locate(each) for each in value]
-            elif _unwrapped(value):
+            elif _unwrapped(value) or (isinstance(value, dict) and any(value.values())):
                 item.files[name] = self._locate(value)
         item.source = ""
         if first := next(_locations(item), None):
@@ -145,7 +147,7 @@ class _Manifest:
         if isinstance(value, bytes):
             return f"data:;base64,{base64.b64encode(value).decode()}"
         if not isinstance(value, str) or not value:
-            raise BadRequest(f"{str(value)[:80]!r} is not a path or a URL.")
+            raise BadRequest(f"{str(cell)[:80]!r} is not a path or a URL.")
         if is_url(value):
             return value
         path = unquote(urlsplit(value).path) if value.startswith("file:") else value
@@ -161,13 +163,30 @@ class _Manifest:
             item.name = posixpath.basename(location)
 
 
+def _usual_columns(job: Job) -> Sequence[str]:
+    """The usual names that may stand for a job's one file. For an optional file, `url` may well be something else."""
+    if job.file_columns is None:
+        return MEDIA_COLUMNS
+    if len(job.file_columns) != 1 or job.file_columns[0] not in job.required_columns:
+        return ()
+    return [name for name in MEDIA_COLUMNS if name not in map(column_key, job.used_columns)]
+
+
+def _as_list_if_json(cell: Any) -> Any:
+    """A CSV's cell holds several files as a JSON list. A path that only begins with a bracket stays as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with suppress(ValueError):
+            return json.loads(cell)
+    return cell
+
+
 def _by_key(row: Cells) -> Cells:
     return {column_key(name): value for name, value in row.items()}
 
 
 def _unwrapped(cell: Any) -> Any:
     # Hugging Face's datasets store an image as its bytes and its path.
-    value = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
+    value = cell.get("bytes") or cell.get("path") or cell.get("url") if isinstance(cell, dict) else cell
     return value.strip() if isinstance(value, str) else value
 
 

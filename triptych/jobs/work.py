@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 # It stands for the stage in the `error` of a row whose URL may work later.
 NETWORK = "network"
 # The codes of errors that a stage could not pin on either the input or itself.
-_AMBIGUOUS_CODES = ("encoder_failed", "engine_failed")
+AMBIGUOUS_CODES = ("encoder_failed", "engine_failed")
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class ProbedStep:
         try:
             result = await self._step(work)
         except TriptychError as error:
-            if error.code not in _AMBIGUOUS_CODES or not self._known_good:
+            if error.code not in AMBIGUOUS_CODES or not self._known_good:
                 raise
             await self._step(self._known_good)
             return await self._retry(work)
@@ -87,6 +87,6 @@ class ProbedStep:
         try:
             return await self._step(work)
         except TriptychError as error:
-            if error.code in _AMBIGUOUS_CODES:
+            if error.code in AMBIGUOUS_CODES:
                 raise BadRequest(error.message) from None
             raise

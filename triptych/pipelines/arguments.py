@@ -4,7 +4,8 @@ import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, get_args
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 from pydantic.fields import FieldInfo
@@ -39,9 +40,17 @@ def by_name(arguments: BaseModel) -> dict[str, Any]:
     return {str(fields[key].alias): value for key, value in arguments}
 
 
-def mentions_file(annotation: Any) -> bool:
-    """True for `File`, `File | None` and `list[File]`."""
-    return annotation is File or any(map(mentions_file, get_args(annotation)))
+def takes_files(annotation: Any) -> bool:
+    """True for `File`, a list of them, and either with None. Raises `LoadError` for `str | File`."""
+    origin = get_origin(annotation)
+    members = [each for each in get_args(annotation) if each not in (NoneType, ...)]
+    if origin is Annotated:
+        return takes_files(members[0])
+    if File in members and str in members and origin in (Union, UnionType):
+        raise LoadError("`str | File` is ambiguous, since a URL is text too. Use two optional parameters")
+    if origin in (Union, UnionType, list, tuple, Sequence):
+        return all([takes_files(each) for each in members]) and bool(members)
+    return annotation is File
 
 
 @dataclass(frozen=True)

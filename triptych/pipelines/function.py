@@ -13,7 +13,7 @@ from pydantic import BaseModel, PydanticUserError
 from pydantic_core import to_json
 
 from triptych.errors import LoadError, TriptychError
-from triptych.pipelines.arguments import arguments_model, by_name, fetch_files, mentions_file
+from triptych.pipelines.arguments import arguments_model, by_name, fetch_files, takes_files
 from triptych.pipelines.file import File
 from triptych.pipelines.models import Models
 from triptych.pipelines.settings import PipelineSettings
@@ -34,8 +34,11 @@ class PipelineFunction:
         self.name = name
         try:
             self._function: Callable[..., Any] = import_user_code(settings.function, folder)
-            self.streams = inspect.isasyncgenfunction(self._function)
-            if not (self.streams or inspect.iscoroutinefunction(self._function)):
+            # A decorator may wrap it in a plain function that passes its coroutine on.
+            layers = (self._function, inspect.unwrap(self._function))
+            is_coroutine = any(map(inspect.iscoroutinefunction, layers))
+            self.streams = not is_coroutine and any(map(inspect.isasyncgenfunction, layers))
+            if not (self.streams or is_coroutine):
                 raise LoadError(f"{settings.function} must be defined with `async def`")
             self._read_signature()
         except (LoadError, NameError, PydanticUserError) as error:
@@ -49,7 +52,7 @@ class PipelineFunction:
         if hints.get(first) is not Models and (first != "models" or first in hints):
             raise LoadError("its first parameter must be `models: Models`")
         self.arguments = arguments_model(f"Pipeline_{self.name}", parameters[1:], hints)
-        self.file_parameters = [each.name for each in parameters[1:] if mentions_file(hints.get(each.name))]
+        self.file_parameters = [each.name for each in parameters[1:] if takes_files(hints.get(each.name))]
         self.uses = used_models(self._function, first)
         returns = hints.get("return", Any)
         # For a function that yields, this is the type of one event.

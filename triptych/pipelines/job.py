@@ -17,7 +17,7 @@ from triptych.pipelines.signature import Signature
 from triptych.pipelines.table import export_table
 
 # These manifests keep each value's type, and tell an empty text from none. In the others, every cell is text.
-_TYPED_MANIFESTS = (".jsonl", ".ndjson", ".json", ".parquet")
+_TYPED_MANIFESTS = (".jsonl", ".ndjson", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,14 @@ class PipelineJob(Job):
             is_empty = cell is None or (cell == "" and not is_typed)
             if is_empty and name not in self.signature.required:
                 continue
-            values[name] = cell if is_typed or not self.signature.takes_json(name) else _json_cell(name, cell)
+            types = self.signature.types(name)
+            if is_empty and "null" in types:
+                values[name] = None
+            else:
+                values[name] = cell if is_typed or "string" in types else _json_cell(name, cell, types)
         for name, cell in item.files.items():
             files = [await self._file(item, name, each) for each in (cell if isinstance(cell, list) else [cell])]
-            values[name] = files if isinstance(cell, list) or self.signature.takes_json(name) else files[0]
+            values[name] = files if isinstance(cell, list) or "string" not in self.signature.types(name) else files[0]
         return values
 
     async def _file(self, item: Item, parameter: str, location: str) -> File:
@@ -89,8 +93,11 @@ class PipelineJob(Job):
             raise error.at(parameter) from None
 
 
-def _json_cell(name: str, cell: str) -> Any:
+def _json_cell(name: str, cell: str, types: set[str]) -> Any:
+    """A number or a Boolean that is not JSON, such as 007 or TRUE, is left for pydantic to read."""
     try:
         return json.loads(cell)
     except (TypeError, ValueError) as error:
-        raise invalid(name, f"a list or an object is written as JSON, and this cell is not: {error}") from None
+        if types <= {"array", "object", "null"}:
+            raise invalid(name, f"a list or an object is written as JSON, and this cell is not: {error}") from None
+        return cell

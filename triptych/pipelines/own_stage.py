@@ -1,7 +1,9 @@
 """A user's class as a kind of model, so that it gets a deployment, a share of a GPU, scaling and recovery."""
 
+import copy
 import inspect
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -42,9 +44,13 @@ class BatchedStage:
 
     def _compute(self, items: list[Any]) -> list[Any]:
         try:
-            return list(self._instance(items))
+            # If the batch fails, its items run again, and must be as they were before the class could change them.
+            results = self._instance(copy.deepcopy(items) if len(items) > 1 else items)
         except SystemExit as error:
             raise RuntimeError("it called sys.exit") from error
+        if isinstance(results, str | bytes | Mapping):
+            raise TypeError(f"it returned a {type(results).__name__}, and not a list with a result for each item")
+        return list(results)
 
     def stats(self) -> dict[str, int]:
         return self._batcher.stats()

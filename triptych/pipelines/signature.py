@@ -32,17 +32,18 @@ class Signature:
         return list(self.request.get("required", ()))
 
     def choices(self, schema: Json) -> list[Json]:
-        """The schemas that a value may have, other than null, with references followed."""
-        if "$ref" in schema:
-            return self.choices(self.definitions[schema["$ref"].rpartition("/")[2]])
-        if "anyOf" in schema:
-            return [choice for each in schema["anyOf"] for choice in self.choices(each)]
-        return [] if schema.get("type") == "null" else [schema]
+        """The schemas that a value may have, other than null."""
+        return [choice for choice in self._alternatives(schema) if choice.get("type") != "null"]
 
-    def takes_json(self, parameter: str) -> bool:
-        """Whether the parameter takes only lists and objects."""
-        choices = self.choices(self.request["properties"][parameter])
-        return all(choice.get("type") in ("array", "object") for choice in choices)
+    def types(self, parameter: str) -> set[str]:
+        """The JSON types that a parameter takes. One with no type counts as text."""
+        return {each.get("type", "string") for each in self._alternatives(self.request["properties"][parameter])}
+
+    def _alternatives(self, schema: Json) -> list[Json]:
+        if "$ref" in schema:
+            return self._alternatives(self.definitions[schema["$ref"].rpartition("/")[2]])
+        members = schema.get("anyOf") or schema.get("oneOf")
+        return [each for member in members for each in self._alternatives(member)] if members else [schema]
 
 
 def signature_of(function: PipelineFunction) -> Signature:

@@ -40,8 +40,12 @@ def export_table(file_format: str, rows: Iterator[Row], signature: Signature, cr
                 flat = [columns.flatten(record) for record in batch]
                 columns.add(flat)
                 pickle.dump(flat, spool)
-            write = _write_csv if file_format == "csv" else _write_parquet
-            write(file, _spooled(spool), columns)
+            if file_format == "csv":
+                _write_csv(file, _spooled(spool), columns)
+                return
+            for flat in _spooled(spool):
+                columns.check(flat)
+            _write_parquet(file, _spooled(spool), columns)
 
 
 def _record(row: Row) -> Row:
@@ -77,11 +81,14 @@ class _Columns:
         if result is None:
             result = dict.fromkeys(self._fields)
         fields, schemas = (result, self._fields) if isinstance(result, dict) else ({"result": result}, None)
+        taken = {name.casefold() for name in record}
         for field, value in fields.items():
             name = field
-            while name in record:
+            # Spark and DuckDB ignore the letter case of a column's name.
+            while name.casefold() in taken:
                 name = f"result_{name}"
             record[name] = value
+            taken.add(name.casefold())
             if name not in self._declared:
                 self._declared[name] = self._arrow_type(self._result if schemas is None else schemas.get(field, {}))
         return record
@@ -94,12 +101,20 @@ class _Columns:
             except _CONVERSION_ERRORS:
                 self.types[name] = None
 
+    def check(self, rows: list[Row]) -> None:
+        """A type that later rows have widened may not hold these, as a float does not hold a long integer."""
+        for name, arrow_type in self.types.items():
+            try:
+                _array([row.get(name) for row in rows], arrow_type)
+            except _CONVERSION_ERRORS:
+                self.types[name] = None
+
     def _widened(self, name: str, values: list[Any]) -> pa.DataType | None:
         so_far = self.types.get(name, pa.null())
         if so_far is None:
             return None
         declared = self._declared.get(name)
-        found = _array(values, declared).type if declared else pa.array(values).type
+        found = _array(values, declared).type if declared else _inferred(values).type
         schemas = [pa.schema({name: so_far}), pa.schema({name: found})]
         schema = pa.unify_schemas(schemas, promote_options="permissive")
         # This raises for a type that Parquet lacks, such as that of an empty object.
@@ -125,11 +140,15 @@ class _Columns:
 def _array(values: list[Any], arrow_type: pa.DataType | None) -> pa.Array:
     if arrow_type is None:
         return pa.array([None if value is None else _json(value) for value in values], pa.large_string())
-    try:
-        return pa.array(values, arrow_type)
-    except pa.ArrowTypeError:
-        # In JSON a date is text, which only a cast reads.
-        return pa.array(values).cast(arrow_type)
+    # A cast refuses to lose a value, as in 0.9 to an integer, and reads a date from text. `pa.array` does neither.
+    return _inferred(values).cast(arrow_type)
+
+
+def _inferred(values: list[Any]) -> pa.Array:
+    classes = set(map(type, values)) - {type(None)}
+    if len(classes) > 1 and classes != {int, float}:
+        raise TypeError("Arrow would take a Boolean for a number, or a string for a list of letters")
+    return pa.array(values)
 
 
 def _write_parquet(file: IO[bytes], batches: Iterator[list[Row]], columns: _Columns) -> None:
