@@ -28,7 +28,7 @@ class ServeBackend:
         return name in self._handles
 
     async def put(self, value: T) -> Ref[T]:
-        return Ref(stored=_StoredObject(await asyncio.to_thread(ray.put, value)))
+        return await put_in_store(value)
 
     async def send(self, call: StageCall[Any, T]) -> AsyncGenerator[T, None]:
         """Leaving early cancels the call."""
@@ -58,6 +58,10 @@ class ServeBackend:
         except (asyncio.CancelledError, GeneratorExit):
             response.cancel()
             raise
+
+
+async def put_in_store(value: T) -> Ref[T]:
+    return Ref(stored=_StoredObject(await asyncio.to_thread(ray.put, value)))
 
 
 async def header_and_ref(items: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from graphs.config import GraphConfig
 from triptych.chat.staged_cache import cache_over
 from triptych.errors import load_failure
 from triptych.graph.calls import Ref, StageCall
-from triptych.graph.client import Backend, Middleware, Send, StageClient
+from triptych.graph.client import Backend, Middleware, Send, StageClient, chain
 from triptych.graph.kind import ModelKind, TaskContext
 from triptych.graph.media_stage import MediaStage, MediaThreads
 from triptych.media.pages.source import PageSource
@@ -27,6 +27,7 @@ def local_catalog(
     config: GraphConfig,
     sender: Callable[[ModelKind], Send],
     middleware: Callable[[], list[Middleware]] = list,
+    media_middleware: Sequence[Middleware] = (),
 ) -> Catalog:
     """`sender` gives the function that takes calls to a model's own stages. Each model gets `middleware` of its own."""
     limits = config.limits
@@ -42,7 +43,7 @@ def local_catalog(
     for name, kind in topology.models.items():
         send_to_stages = sender(kind)
         senders = {stage: send_to_stages for group in kind.groups for stage in group.stages}
-        senders[MEDIA] = LazyStages(name, partial(load_media, kind)).send
+        senders[MEDIA] = chain(LazyStages(name, partial(load_media, kind)).send, *media_middleware)
         senders[CACHE] = lambda call: call.replies(cache)
         backends[name] = _MixedBackend(senders)
         specs = [spec for spec in topology.deployments if spec.model == name]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import traceback
 from abc import ABC, abstractmethod
+from contextlib import aclosing
 from typing import Any
 
 import pyarrow as pa
@@ -12,12 +13,13 @@ from pydantic import ValidationError
 from deployments.actor_pool import ActorPool
 from deployments.api.errors import refusal
 from deployments.api.handles import open_models
+from deployments.backend import put_in_store
 from deployments.topology import Topology
 from graphs.config import GraphConfig
 from graphs.jobs.actors import crash_log, read_work, with_work
 from graphs.local_graph import local_catalog
 from triptych.errors import Abandoned, BadRequest, JobError, LoadError, TriptychError
-from triptych.graph.calls import StageCall
+from triptych.graph.calls import StageCall, StoredCall
 from triptych.graph.client import Middleware, Replies, Send
 from triptych.graph.kind import ModelKind
 from triptych.graph.retry import Retry
@@ -73,7 +75,7 @@ class PipelineActor(RowRunner):
         super().__init__(job)
         self._config = config
         self._pools = pools
-        self._catalog = local_catalog(topology, config, self._sender, self._middleware)
+        self._catalog = local_catalog(topology, config, self._sender, self._middleware, [_payloads_in_store])
         self._function: PipelineFunction | None = None
         if any(kind.model.has_encoder for kind in job.kinds):
             import torch
@@ -106,6 +108,17 @@ class PipelineActor(RowRunner):
             return PipelineFunction(name, self._config.pipelines[name], self._config.code_folder)
         except LoadError as error:
             raise JobError(f"a worker's node cannot load {error}") from None
+
+
+async def _payloads_in_store(send: Send, call: StageCall[Any, Any]) -> Replies:
+    """Otherwise a recording's whole spectrogram would be copied into the call for each of its windows."""
+    async with aclosing(send(call)) as replies:
+        async for reply in replies:
+            if isinstance(call, StoredCall):
+                header, payload = reply
+                yield header, await put_in_store(await payload.get())
+            else:
+                yield reply
 
 
 def _in_background(send: Send, call: StageCall[Any, Any]) -> Replies:

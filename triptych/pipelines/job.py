@@ -70,7 +70,7 @@ class PipelineJob(Job):
         if item.fault:
             raise BadRequest(item.fault)
         is_typed = suffix(item.origin) in _TYPED_MANIFESTS
-        values = {}
+        values: dict[str, Any] = {}
         for name, cell in item.columns.items():
             is_empty = cell is None or (cell == "" and not is_typed)
             if is_empty and name not in self.signature.required:
