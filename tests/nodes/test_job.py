@@ -62,6 +62,8 @@ def test_each_row_is_there_once(checkpoints, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(HOLD)
     variables = environment(tmp_path)
     variables["PYTHONPATH"] = f"{tmp_path}:{variables['PYTHONPATH']}"
+    # The dashboard, which takes the job, starts nine processes.
+    variables["RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT"] = "300"
     for name, value in (variables | {"RELEASED": str(tmp_path / "released")}).items():
         monkeypatch.setenv(name, value)
     # Only the two workers have a GPU, which is only a number, so each holds one of the model's two actors.
