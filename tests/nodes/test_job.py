@@ -1,6 +1,7 @@
-"""A caption job on several nodes, under `ray job submit`, which loses a node on the way."""
+"""Jobs on several nodes, under `ray job submit`, which lose a node on the way."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet as pq
 import pytest
+import yaml
 from ray.cluster_utils import Cluster
 
 from benchmarks.jobs import TRIPTYCH, write_config
@@ -37,6 +39,13 @@ def open_when_allowed(file, *args, right=Image.open, **options):
 
 Image.open = open_when_allowed
 """
+PIPELINE = """
+from triptych import File
+
+async def describe(models, file: File):
+    said = await models["only"].chat([file, "Describe this image."], detail="high", max_tokens=8, temperature=0)
+    return said.strip()
+"""
 
 
 def is_listening(port):
@@ -48,10 +57,11 @@ def has_model_actor(node):
     raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
     children = (child.as_dict(["cmdline"])["cmdline"] for child in raylet.children(recursive=True))
     with suppress(psutil.NoSuchProcess):
-        return any("ModelActor" in " ".join(words or ()) for words in children)
+        return any(re.search("ModelActor|StageActor", " ".join(words or ())) for words in children)
 
 
-def test_each_row_is_there_once(checkpoints, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["caption", "run"])
+def test_each_row_is_there_once(checkpoints, tmp_path, monkeypatch, kind):
     source = checkpoints["smolvlm"]
     output = tmp_path / "out"
     lines = ["id,path"]
@@ -69,8 +79,12 @@ def test_each_row_is_there_once(checkpoints, tmp_path, monkeypatch):
     # Only the two workers have a GPU, which is only a number, so each holds one of the model's two actors.
     model = {"source": str(source), "dtype": "float32", "engine": "native", "placement": "together"}
     config = write_config(tmp_path / "config.yaml", only=model | {"decoder": {"gpus": 1, "min_replicas": 2}})
-    command = [*TRIPTYCH, "caption", tmp_path / "m.csv", "--output", output, "--config", config]
-    command += ["--detail", "high", "--max-tokens", 8]
+    document = yaml.safe_load(config.read_text())
+    document["applications"][0]["args"]["pipelines"] = {"describe": "mine:describe"}
+    config.write_text(yaml.safe_dump(document))
+    (tmp_path / "mine.py").write_text(PIPELINE)
+    command = [*TRIPTYCH, kind, *(["describe"] if kind == "run" else ["--detail", "high", "--max-tokens", 8])]
+    command += [tmp_path / "m.csv", "--output", output, "--config", config]
 
     with ExitStack() as stack:
         port = free_port()
@@ -101,4 +115,6 @@ def test_each_row_is_there_once(checkpoints, tmp_path, monkeypatch):
     rows = pq.read_table(output / "data").sort_by("row").to_pylist()
     turns = [[("user", [noise(n), "Describe this image."])] for n in (*range(ROWS), 0)]
     captions = [tiny.reference_answer(source, each, 8)[0].strip() for each in turns]
-    assert [(row["row"], row["caption"]) for row in rows] == list(enumerate(captions))
+    results = [json.loads(row["result"]) if kind == "run" else row["caption"] for row in rows]
+    assert [row["row"] for row in rows] == list(range(ROWS + 1))
+    assert results == captions
