@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import uuid
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -30,16 +31,26 @@ class _StageActor(StageHost):
 
 
 class ActorPool:
-    """Made on the driver, and pickled to each worker. A worker sends a call to the actor that has fewest of its own."""
+    """The actors live as long as the driver holds this. A worker's copy sends each call to the least busy of them."""
 
     def __init__(self, kind: ModelKind, group: StageGroup, share: Share, size: int) -> None:
         self._model = kind.model.name
         self._name = f"The {group.stages[-1]} of '{self._model}'"
         options = placement(share)["ray_actor_options"] | {"num_cpus": 0, "max_concurrency": _MAX_CALLS}
         actor: Any = ray.remote(max_restarts=-1, **options)(_StageActor)
-        self._actors = [actor.remote(kind, group, share.memory) for _ in range(size)]
+        self._names = [f"{kind.model.name} {group.stages[-1]} {uuid.uuid4().hex}" for _ in range(size)]
+        self._handles = [actor.options(name=name).remote(kind, group, share.memory) for name in self._names]
         self._calls = [0] * size
         self._restarting: dict[int, asyncio.Future[Any]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker finds the actors by name. Ray warns of an actor that has handles among its own arguments."""
+        return vars(self) | {"_handles": []}
+
+    @property
+    def _actors(self) -> list[Any]:
+        self._handles = self._handles or [ray.get_actor(name) for name in self._names]
+        return self._handles
 
     def wait_until_loaded(self) -> None:
         """Raises `Unavailable` if the stages cannot be loaded, or if loading them kills the actor three times."""
@@ -49,10 +60,6 @@ class ActorPool:
             raise Unavailable(f"{self._name} dies as it loads, perhaps for lack of memory.") from error
         if any(failures):
             raise Unavailable(max(failures), "model_load_failed")
-
-    def close(self) -> None:
-        for actor in self._actors:
-            ray.kill(actor)
 
     async def send(self, call: StageCall[Any, T]) -> AsyncGenerator[T, None]:
         """Leaving early cancels the call."""

@@ -34,10 +34,6 @@ class StageHost(StageServer):
     def find_stage(self, model: str, name: str) -> Stage:
         return self._loaded.get().stages[name]
 
-    def __del__(self) -> None:
-        if self._loaded.value:
-            self._loaded.value.close()
-
     def _load(self, kind: ModelKind, group: StageGroup, gpu_memory: float) -> LoadedStages:
         loaded, self._ranks = load_stages(kind, group, gpu_memory)
         return loaded
@@ -81,6 +77,10 @@ class ModelReplica(StageHost):
             stage.check_health()
         if self._ranks:
             await asyncio.to_thread(self._ranks.check_health)
+
+    def __del__(self) -> None:
+        if self._loaded.value:
+            self._loaded.value.close()
 
     @property
     def _stages(self) -> Mapping[str, Stage]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -20,6 +21,9 @@ from triptych.media.pages.source import PageSource
 from triptych.runtime.devices.cores import stage_threads
 
 T = TypeVar("T")
+
+# Two threads cannot import transformers, or build models with it, at the same time.
+_LOADING = threading.Lock()
 
 
 def local_catalog(
@@ -62,7 +66,7 @@ class LazyStages:
         self._loading: asyncio.Future[dict[str, Any]] | None = None
 
     async def send(self, call: StageCall[Any, T]) -> AsyncGenerator[T, None]:
-        self._loading = self._loading or asyncio.ensure_future(asyncio.to_thread(self._load))
+        self._loading = self._loading or asyncio.ensure_future(asyncio.to_thread(self._load_alone))
         try:
             stages = await asyncio.shield(self._loading)
         except Exception as error:
@@ -70,6 +74,10 @@ class LazyStages:
         async with aclosing(call.replies(stages[call.stage])) as replies:
             async for reply in replies:
                 yield reply
+
+    def _load_alone(self) -> dict[str, Any]:
+        with _LOADING:
+            return self._load()
 
 
 class _MixedBackend:

@@ -48,7 +48,7 @@ def pipeline_job(config_file: str | Path | None, name: str, url: str | None = No
     kinds = topology.models
     versions = {key: _version(kind) for key, kind in kinds.items()}
     job = PipelineJob(NoModel(), config.limits, None, name, spec.signature, tuple(kinds.values()), versions)
-    return ConfiguredJob(job, config, partial(_operators, job, config))
+    return ConfiguredJob(job, config, partial(_operators, job, config, []))
 
 
 def _version(kind: ModelKind) -> dict[str, Any]:
@@ -57,8 +57,10 @@ def _version(kind: ModelKind) -> dict[str, Any]:
     return model_settings(kind, None)
 
 
-def _operators(job: PipelineJob, config: GraphConfig, rows: Dataset, block_rows: int) -> Dataset:
-    """Starts the models' actors, and waits until they have loaded."""
+def _operators(
+    job: PipelineJob, config: GraphConfig, started: list[ActorPool], rows: Dataset, block_rows: int
+) -> Dataset:
+    """Starts the models' actors, and waits until they have loaded. `started` keeps them alive for the job."""
     resources = ray.cluster_resources()
     try:
         topology, shares = plan(config, int(resources.get("GPU", 0)))
@@ -68,7 +70,6 @@ def _operators(job: PipelineJob, config: GraphConfig, rows: Dataset, block_rows:
     # The actors are not scaled, so without pools, the cluster's GPUs are the budget.
     sizes = actors_within_budget(*_with_one_pool(specs, config, int(resources.get("GPU", 0))))
     pools: dict[str, dict[str, ActorPool]] = {name: {} for name in topology.models}
-    started = []
     for spec in specs:
         assert spec.model
         group = topology.group(spec)

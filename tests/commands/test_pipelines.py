@@ -166,7 +166,8 @@ def test_a_job_gives_each_row_the_routes_result_or_its_own_failure(args, folder,
     rows = ["007,0.png,cats,2", "8,1.png,,", "9,0.png,cats,2", "10,2.png,raise,", "11,2.png,x,many", "12,no.png,,"]
     (folder / "rows.csv").write_text("\n".join(["id,file,category,copies", *rows, f"13,2.png,{dies},"]))
     command = ["run", "label", folder / "rows.csv", "--output", folder / "out", "--config", config]
-    triptych(*command, "--export", "parquet")
+    stderr = triptych(*command, "--export", "parquet").stderr
+    assert [line for line in stderr.splitlines() if not line.endswith(" s left") and "Ray is slow" not in line] == []
 
     table = pq.read_table(folder / "out/results.parquet")
     assert table.schema.field("letters").type == pa.int64()
