@@ -25,11 +25,6 @@ T = TypeVar("T")
 _MAX_CALLS = 10_000
 
 
-class _StageActor(StageHost):
-    async def load_failure(self) -> str:
-        return self._loaded.failure
-
-
 class ActorPool:
     """The actors live as long as the driver holds this. A worker's copy sends each call to the least busy of them."""
 
@@ -37,7 +32,7 @@ class ActorPool:
         self._model = kind.model.name
         self._name = f"The {group.stages[-1]} of '{self._model}'"
         options = placement(share)["ray_actor_options"] | {"num_cpus": 0, "max_concurrency": _MAX_CALLS}
-        actor: Any = ray.remote(max_restarts=-1, **options)(_StageActor)
+        actor: Any = ray.remote(max_restarts=-1, **options)(StageHost)
         self._names = [f"{kind.model.name} {group.stages[-1]} {uuid.uuid4().hex}" for _ in range(size)]
         self._handles = [actor.options(name=name).remote(kind, group, share.memory) for name in self._names]
         self._calls = [0] * size

@@ -34,6 +34,10 @@ class StageHost(StageServer):
     def find_stage(self, model: str, name: str) -> Stage:
         return self._loaded.get().stages[name]
 
+    async def load_failure(self) -> str:
+        """It is empty if the stages have loaded."""
+        return self._loaded.failure
+
     def _load(self, kind: ModelKind, group: StageGroup, gpu_memory: float) -> LoadedStages:
         loaded, self._ranks = load_stages(kind, group, gpu_memory)
         return loaded

@@ -24,10 +24,6 @@ class CacheSettings(Settings):
 
 class GraphConfig(Settings):
     models: Annotated[dict[ModelName, ModelSettings], Field(min_length=1)]
-    stages: dict[PipelineName, OwnStageEntry] = Field(default_factory=dict)
-    pipelines: dict[PipelineName, PipelineEntry] = Field(default_factory=dict)
-    # The modules of `stages` and `pipelines` are looked for here first. The commands set it to the config's folder.
-    code_folder: Path | None = None
     pools: dict[str, Pool] = Field(default_factory=dict)
     autoscaling: Autoscaling = Autoscaling()
     ingress: IngressSettings = IngressSettings()
@@ -35,6 +31,10 @@ class GraphConfig(Settings):
     cache: CacheSettings = CacheSettings()
     limits: Limits = Limits()
     allow_unauthenticated: bool = False
+    stages: dict[PipelineName, OwnStageEntry] = Field(default_factory=dict)
+    pipelines: dict[PipelineName, PipelineEntry] = Field(default_factory=dict)
+    # The modules of `stages` and `pipelines` are looked for here first. The commands set it to the config's folder.
+    code_folder: Path | None = None
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:

@@ -22,7 +22,7 @@ from deployments.api.ocr import recognise
 from deployments.api.ocr_schema import OcrRequest
 from deployments.api.pipelines import ServedPipeline, pipeline_routes
 from deployments.api.spec import FILE, REFUSALS, add_schemas, request_body
-from deployments.api.stored import BatchRequest
+from deployments.api.stored import BatchRequest, batch_endpoints
 from deployments.console.routes import add_console
 from deployments.monitor import Monitor
 from triptych.errors import TriptychError
@@ -101,8 +101,10 @@ def create_app(
     kind_requests = [route.request for route in catalog.routes]
     bodies = (ChatRequest, OcrRequest, ImageRequest, EditRequest, BatchRequest)
     add_schemas(app, *bodies, *embeddings.BODIES, *transcriptions.BODIES, *kind_requests)
+    schemas = app.openapi()["components"]["schemas"]
+    schemas[BatchRequest.__name__]["properties"]["endpoint"]["enum"] = batch_endpoints(pipelines)
     for pipeline in pipelines.values():
-        app.openapi()["components"]["schemas"] |= pipeline.spec.signature.definitions
+        schemas |= pipeline.spec.signature.definitions
     return app
 
 

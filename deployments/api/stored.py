@@ -26,11 +26,16 @@ _ENDPOINTS = (
 
 class BatchRequest(Body):
     input_file_id: Annotated[str, Field(max_length=256)]
-    endpoint: Annotated[str, Field(max_length=256, examples=[*_ENDPOINTS, f"{PREFIX}NAME"])]
+    # Its values depend on the config: see `batch_endpoints`.
+    endpoint: Annotated[str, Field(max_length=256)]
     completion_window: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,3}h$")] = "24h"
     metadata: Annotated[
         dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None, Field(max_length=16)
     ] = None
+
+
+def batch_endpoints(pipelines: Iterable[str]) -> list[str]:
+    return [*_ENDPOINTS, *(PREFIX + name for name in pipelines)]
 
 
 def stored_routes(batches: Batches, limits: Limits, build_id: str | None, pipelines: Iterable[str] = ()) -> APIRouter:
@@ -38,7 +43,7 @@ def stored_routes(batches: Batches, limits: Limits, build_id: str | None, pipeli
     checks = [Depends(SharedHome(batches.database.home, build_id).check)] if build_id else []
     router = APIRouter(dependencies=checks)
     router.include_router(file_routes(batches.files, limits))
-    router.include_router(batch_routes(batches, [*_ENDPOINTS, *(PREFIX + name for name in pipelines)]))
+    router.include_router(batch_routes(batches, batch_endpoints(pipelines)))
     return router
 
 

@@ -49,6 +49,7 @@ class ServerCaller(RowRunner):
     def __init__(self, job: PipelineJob, server: Server, max_rows: int) -> None:
         super().__init__(job)
         self._server = server
+        self._streams = job.signature.streams
         self._url = f"{server.base}/v1/pipelines/{job.pipeline}?priority=batch"
         self._places = asyncio.Semaphore(max_rows)
         # A function may take any time, so only connecting has a limit.
@@ -69,7 +70,7 @@ class ServerCaller(RowRunner):
             response = await self._client.post(self._url, content=body, headers=self._server.headers())
         except httpx.TransportError as error:
             raise _ServerDown(f"the server does not answer ({type(error).__name__})") from None
-        return read_reply(response, self._job.signature.streams)
+        return read_reply(response, self._streams)
 
 
 class _ServerDown(JobError):

@@ -137,7 +137,7 @@ async def test_a_scan_comes_back_as_a_searchable_pdf():
 
 def test_a_jobs_figures_are_linked_and_its_files_go_with_their_rows(tmp_path):
     items = [Item(f"/in/a (1).{ending}", "1", f"deep/a (1).{ending}") for ending in ("pdf", "png")]
-    folder, items = start(tmp_path, *items, task=ParseJob)
+    folder, items = start(tmp_path, *items, task=PARSE)
     for seed, item in enumerate(items):
         picture = Block("picture", (0, 0, 1, 0.5), image=saved(noise(seed), "JPEG"))
         page = Page(0, "ok", PageInfo(90, 70, 144), (picture, Block("text", (0, 0.5, 1, 1), "Harbour report")))
@@ -152,16 +152,16 @@ def test_a_jobs_figures_are_linked_and_its_files_go_with_their_rows(tmp_path):
     assert json.loads((tmp_path / "annotations/deep/a (1).json").read_text())["citations"][0]["found"]
     assert json.loads((tmp_path / "chunks/deep/a (1).jsonl").read_text())["source"] == items[0].source
     assert pq.read_table(tmp_path / "data")["width"].to_pylist() == [90, 90]
-    start(tmp_path, *(replace(item, version="2") for item in items), task=ParseJob)
+    start(tmp_path, *(replace(item, version="2") for item in items), task=PARSE)
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["job.json"]
 
 
 def test_rows_without_the_later_columns_get_them(tmp_path):
     item = Item("/in/a.pdf", "1", "a.pdf")
-    start(tmp_path, item, task=ParseJob)[0].commit([row(item, page=0, pages=1, markdown="Old words")])
+    start(tmp_path, item, task=PARSE)[0].commit([row(item, page=0, pages=1, markdown="Old words")])
     (part,) = (tmp_path / "data").iterdir()
     pq.write_table(pq.read_table(part).drop_columns(list(ParseJob.later_columns)), part)
-    folder, remaining = start(tmp_path, item, task=ParseJob)
+    folder, remaining = start(tmp_path, item, task=PARSE)
     assert (remaining, pq.read_table(part)["width"].to_pylist()) == ([], [None])
     ((_, problem),) = DocumentWriter(folder, Exports(chunk_tokens=50)).problems
     assert ("earlier release" in problem, (tmp_path / "markdown/a.md").read_text()) == (True, "Old words\n")

@@ -57,7 +57,7 @@ def has_model_actor(node):
     raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
     children = (child.as_dict(["cmdline"])["cmdline"] for child in raylet.children(recursive=True))
     with suppress(psutil.NoSuchProcess):
-        return any(re.search("ModelActor|StageActor", " ".join(words or ())) for words in children)
+        return any(re.search("ModelActor|StageHost", " ".join(words or ())) for words in children)
 
 
 @pytest.mark.parametrize("kind", ["caption", "run"])
