@@ -23,6 +23,7 @@ PROGRAM = """
 import json, sys, ray
 from graphs.jobs import parse
 inputs, config, schema, output = sys.argv[1:]
+ray.init("local", include_dashboard=False)
 files = ray.data.read_binary_files(inputs, include_paths=True)
 exports = {"chunk_tokens": 100, "schema": json.loads(schema), "searchable_pdf": True}
 parse(files, config=config, column="bytes", mode="text", **exports).write_parquet(output)
