@@ -80,7 +80,8 @@ def test_each_row_is_there_once(checkpoints, tmp_path, monkeypatch, kind):
     model = {"source": str(source), "dtype": "float32", "engine": "native", "placement": "together"}
     config = write_config(tmp_path / "config.yaml", only=model | {"decoder": {"gpus": 1, "min_replicas": 2}})
     document = yaml.safe_load(config.read_text())
-    document["applications"][0]["args"]["pipelines"] = {"describe": "mine:describe"}
+    # With more rows at once, the held images would keep the first ones from finishing.
+    document["applications"][0]["args"]["pipelines"] = {"describe": {"function": "mine:describe", "max_rows": 2}}
     config.write_text(yaml.safe_dump(document))
     (tmp_path / "mine.py").write_text(PIPELINE)
     command = [*TRIPTYCH, kind, *(["describe"] if kind == "run" else ["--detail", "high", "--max-tokens", 8])]
