@@ -16,7 +16,7 @@ from deployments.ray_private import set_request_id
 from triptych.batches.batches import Batches
 from triptych.batches.database import Json
 from triptych.batches.input import Span, batch_error
-from triptych.errors import Overloaded, TriptychError, Unavailable
+from triptych.errors import Overloaded, TriptychError, Unavailable, first_cause
 
 logger = logging.getLogger("ray.serve")
 
@@ -94,9 +94,8 @@ class BatchRunner:
             yield
         except Exception as error:
             logger.exception("A batch is held up")
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
-            message = f"The batch runner failed ({type(error).__name__}: {error}). {WILL_RETRY}."
+            cause = first_cause(error)
+            message = f"The batch runner failed ({type(cause).__name__}: {cause}). {WILL_RETRY}."
             # If the database is what failed, the batch routes report that themselves.
             with suppress(Exception):
                 if shown_in is None:

@@ -122,3 +122,10 @@ def grammar_failed() -> BadRequest:
         "The answer could not be kept to its schema, which is too intricate or cannot be completed. Simplify it.",
         "invalid_schema",
     )
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """A task group wraps the error that ended it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

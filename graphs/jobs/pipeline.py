@@ -10,11 +10,15 @@ import ray
 from ray.data import ActorPoolStrategy, Dataset
 
 from cluster.placement import placement
+from cluster.pools import Share
+from deployments.topology import Topology
+from graphs.config import GraphConfig
 from graphs.jobs.actors import WORK, MediaActor, ModelActor, SplitPages, read_work
 from graphs.jobs.budget import actors_within_budget
 from graphs.jobs.job import ConfiguredJob
 from graphs.layout import plan
 from triptych.errors import JobError
+from triptych.graph.kind import StageGroup
 from triptych.settings import ParallelSettings
 
 _ARROW_BLOCKS: dict[str, Any] = {"batch_format": "pyarrow", "batch_size": None, "zero_copy_batch": True}
@@ -46,10 +50,7 @@ def _stage_operators(rows: Dataset, configured: ConfiguredJob, block_rows: int) 
     job = configured.job
     config = configured.config
     resources = ray.cluster_resources()
-    try:
-        topology, shares = plan(config, int(resources.get("GPU", 0)))
-    except ValueError as error:
-        raise JobError(str(error)) from None
+    topology, shares = plan_job(config, int(resources.get("GPU", 0)))
     if topology.failures:
         raise JobError(next(iter(topology.failures.values())))
     on_gpu = any(share.gpus for share in shares.values())
@@ -77,8 +78,7 @@ def _stage_operators(rows: Dataset, configured: ConfiguredJob, block_rows: int) 
     max_actors = actors_within_budget(specs, config.pools)
     for spec in specs:
         group = topology.group(spec)
-        if isinstance(group.settings, ParallelSettings) and group.settings.span_nodes:
-            raise JobError(f"a job's {group.stages[-1]} must fit one node; turn span_nodes off")
+        check_fits_one_node(group)
         max_rows = group.max_calls if on_gpu or spec is specs[-1] else _EARLY_CPU_STAGE_ROWS
         share = shares[spec.name]
         # Ray Data requires a batch size of an operator that has GPUs.
@@ -86,6 +86,18 @@ def _stage_operators(rows: Dataset, configured: ConfiguredJob, block_rows: int) 
         pool = actor_pool(max(spec.min_replicas, 1), max_actors[spec.name], max_rows // block_rows)
         rows = rows.map_batches(ModelActor, fn_constructor_args=[job, group, share.memory], compute=pool, **options)
     return rows
+
+
+def plan_job(config: GraphConfig, cluster_gpus: int) -> tuple[Topology, dict[str, Share]]:
+    try:
+        return plan(config, cluster_gpus)
+    except ValueError as error:
+        raise JobError(str(error)) from None
+
+
+def check_fits_one_node(group: StageGroup) -> None:
+    if isinstance(group.settings, ParallelSettings) and group.settings.span_nodes:
+        raise JobError(f"a job's {group.stages[-1]} must fit one node; turn span_nodes off")
 
 
 def actor_pool(min_actors: int, max_actors: int, blocks: int) -> ActorPoolStrategy:

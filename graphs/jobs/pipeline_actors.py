@@ -57,8 +57,7 @@ class RowRunner(ABC):
         except TriptychError as error:
             if error.code != USER_CODE_FAILED:
                 raise
-            failed = work.failed(PIPELINE, error.message)
-            return failed.finished(**failed.fields, traceback=_traceback(error))
+            return work.failed(PIPELINE, error.message, traceback=_traceback(error))
         return work.finished(result=json.dumps(result, ensure_ascii=False))
 
 

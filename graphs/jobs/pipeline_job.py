@@ -14,10 +14,10 @@ from deployments.topology import DeploymentSpec
 from graphs.config import GraphConfig
 from graphs.jobs.budget import actors_within_budget
 from graphs.jobs.job import ConfiguredJob, read_config
-from graphs.jobs.pipeline import ACTOR_OPTIONS, actor_pool
+from graphs.jobs.pipeline import ACTOR_OPTIONS, actor_pool, check_fits_one_node, plan_job
 from graphs.jobs.pipeline_actors import PipelineActor
 from graphs.jobs.served_pipeline import served_pipeline_job
-from graphs.layout import plan, resolve_models
+from graphs.layout import resolve_models
 from graphs.pipelines import load_pipeline
 from triptych.documents.no_model import NoModel
 from triptych.errors import JobError, Unavailable
@@ -25,7 +25,6 @@ from triptych.graph.kind import ModelKind
 from triptych.jobs.job import model_settings
 from triptych.pipelines.job import PipelineJob
 from triptych.pipelines.own_stage import OwnStage
-from triptych.settings import ParallelSettings
 
 # The rows that a worker runs at once, unless `max_rows` says otherwise. Each holds its files, and perhaps their pixels.
 _GPU_ROWS = 64
@@ -62,19 +61,16 @@ def _operators(
 ) -> Dataset:
     """Starts the models' actors, and waits until they have loaded. `started` keeps them alive for the job."""
     resources = ray.cluster_resources()
-    try:
-        topology, shares = plan(config, int(resources.get("GPU", 0)))
-    except ValueError as error:
-        raise JobError(str(error)) from None
+    cluster_gpus = int(resources.get("GPU", 0))
+    topology, shares = plan_job(config, cluster_gpus)
     specs = [spec for spec in topology.deployments if spec.model]
     # The actors are not scaled, so without pools, the cluster's GPUs are the budget.
-    sizes = actors_within_budget(*_with_one_pool(specs, config, int(resources.get("GPU", 0))))
+    sizes = actors_within_budget(*_with_one_pool(specs, config, cluster_gpus))
     pools: dict[str, dict[str, ActorPool]] = {name: {} for name in topology.models}
     for spec in specs:
         assert spec.model
         group = topology.group(spec)
-        if isinstance(group.settings, ParallelSettings) and group.settings.span_nodes:
-            raise JobError(f"a job's {group.stages[-1]} must fit one node; turn span_nodes off")
+        check_fits_one_node(group)
         started.append(ActorPool(topology.models[spec.model], group, shares[spec.name], sizes[spec.name]))
         pools[spec.model] |= dict.fromkeys(group.stages, started[-1])
     try:

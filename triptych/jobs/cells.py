@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from triptych.jobs.items import Item
 
-_CONVERSION_ERRORS = pa.ArrowException, OverflowError, TypeError, ValueError
+CONVERSION_ERRORS = pa.ArrowException, OverflowError, TypeError, ValueError
 # A float holds every integer up to this one.
 _MAX_EXACT = 2**53
 
@@ -49,22 +49,26 @@ class ColumnTypes:
 def _type_of(values: list[Any], declared: pa.DataType | None) -> pa.DataType:
     if declared and pa.types.is_dictionary(declared):
         declared = declared.value_type
-    classes = set(map(type, values)) - {type(None)}
-    # Arrow would take a Boolean for a number, or a string for a list of letters.
-    if len(classes) > 1 and classes != {int, float}:
+    if are_mixed(values):
         return pa.string()
     try:
         data_type = pa.array(values, declared).type
-    except _CONVERSION_ERRORS:
+    except CONVERSION_ERRORS:
         return pa.string()
     # Parquet cannot store an object that has no keys.
     return pa.string() if "struct<>" in str(data_type) else data_type
 
 
+def are_mixed(values: list[Any]) -> bool:
+    """Among mixed values, Arrow would take a Boolean for a number, or a string for a list of letters."""
+    classes = set(map(type, values)) - {type(None)}
+    return len(classes) > 1 and classes != {int, float}
+
+
 def as_array(values: list[Any], data_type: pa.DataType) -> pa.Array:
     try:
         return pa.array(values, data_type)
-    except _CONVERSION_ERRORS:
+    except CONVERSION_ERRORS:
         if data_type != pa.string():
             raise
     return pa.array([None if value is None else as_text(value) for value in values], data_type)

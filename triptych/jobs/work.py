@@ -32,8 +32,8 @@ class Work:
     def finished(self, **fields: Any) -> Self:
         return replace(self, payload=None, fields=self.fields | {"status": "ok"} | fields)
 
-    def failed(self, stage: str, reason: str) -> Self:
-        return self.finished(status="failed", error=f"{stage}: {reason}")
+    def failed(self, stage: str, reason: str, **fields: Any) -> Self:
+        return self.finished(status="failed", error=f"{stage}: {reason}", **fields)
 
     def document(self, data: bytes, name: str = "") -> Document:
         """The row's input as a document. Its digest is of the key, so the content is not hashed for every page."""

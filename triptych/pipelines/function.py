@@ -12,13 +12,13 @@ from typing import Any, get_args, get_type_hints
 from pydantic import BaseModel, PydanticUserError
 from pydantic_core import to_json
 
-from triptych.errors import LoadError, TriptychError
+from triptych.errors import LoadError, TriptychError, first_cause
 from triptych.pipelines.arguments import arguments_model, by_name, fetch_files, takes_files
 from triptych.pipelines.file import File
 from triptych.pipelines.models import Models
 from triptych.pipelines.settings import PipelineSettings
 from triptych.pipelines.used_models import used_models
-from triptych.pipelines.user_code import describe, first_cause, import_user_code
+from triptych.pipelines.user_code import describe, import_user_code
 from triptych.settings import Limits
 
 logger = logging.getLogger("ray.serve")

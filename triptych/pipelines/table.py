@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic_core import to_json
 
+from triptych.jobs.cells import CONVERSION_ERRORS, are_mixed
 from triptych.jobs.exports import escape_formula
 from triptych.jobs.job import CreateFile, Row
 from triptych.pipelines.signature import Json, Signature
@@ -20,7 +21,6 @@ from triptych.pipelines.signature import Json, Signature
 _BATCH_ROWS = 1024
 _LEFT_OUT = ("version", "row_version", "traceback")
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
-_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 # A pydantic model may refer to itself, and an Arrow type cannot.
 _MAX_DEPTH = 8
 
@@ -98,7 +98,7 @@ class _Columns:
             values = [row.get(name) for row in rows]
             try:
                 self.types[name] = self._widened(name, values)
-            except _CONVERSION_ERRORS:
+            except CONVERSION_ERRORS:
                 self.types[name] = None
 
     def check(self, rows: list[Row]) -> None:
@@ -106,7 +106,7 @@ class _Columns:
         for name, arrow_type in self.types.items():
             try:
                 _array([row.get(name) for row in rows], arrow_type)
-            except _CONVERSION_ERRORS:
+            except CONVERSION_ERRORS:
                 self.types[name] = None
 
     def _widened(self, name: str, values: list[Any]) -> pa.DataType | None:
@@ -145,9 +145,8 @@ def _array(values: list[Any], arrow_type: pa.DataType | None) -> pa.Array:
 
 
 def _inferred(values: list[Any]) -> pa.Array:
-    classes = set(map(type, values)) - {type(None)}
-    if len(classes) > 1 and classes != {int, float}:
-        raise TypeError("Arrow would take a Boolean for a number, or a string for a list of letters")
+    if are_mixed(values):
+        raise TypeError("the values have no one type")
     return pa.array(values)
 
 

@@ -33,10 +33,3 @@ def import_user_code(path: str, folder: Path | None) -> Any:
 def describe(error: BaseException) -> str:
     text = str(error)[:_MAX_MESSAGE_CHARS]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
-
-
-def first_cause(error: BaseException) -> BaseException:
-    """A task group wraps the error that ended it."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error
