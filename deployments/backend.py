@@ -1,6 +1,7 @@
 """The stage client's back end for Serve: calls go through deployment handles, and payloads through the object store."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Generator, Mapping
 from typing import Any, TypeVar
 
@@ -9,12 +10,16 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError, ReplicaUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from deployments.ray_private import object_refs
+from deployments.links.client import Link, LinkLost
+from deployments.links.replicas import ReplicaLinks
+from deployments.ray_private import get_request_id, object_refs
 from triptych.errors import Interrupted, MediaLost, Unavailable
 from triptych.graph.calls import Ref, StageCall, StoredCall, StreamCall
 from triptych.graph.client import raise_if_error
 
 T = TypeVar("T")
+
+_UNAVAILABLE = (RayActorError, DeploymentUnavailableError, OutOfMemoryError, ReplicaUnavailableError, LinkLost)
 
 
 class ServeBackend:
@@ -23,6 +28,7 @@ class ServeBackend:
     def __init__(self, model: str, handles: Mapping[str, DeploymentHandle]) -> None:
         self._model = model
         self._handles = handles
+        self._links: defaultdict[str, ReplicaLinks] = defaultdict(ReplicaLinks)
 
     def has_stage(self, name: str) -> bool:
         return name in self._handles
@@ -33,14 +39,8 @@ class ServeBackend:
     async def send(self, call: StageCall[Any, T]) -> AsyncGenerator[T, None]:
         """Leaving early cancels the call."""
         handle: Any = self._handles[call.stage]
-        if call.affinity_key:
-            handle = handle.options(session_id=call.affinity_key)
-        if isinstance(call, StoredCall):
-            response = handle.options(stream=True).store.remote(self._model, call)
-        elif isinstance(call, StreamCall):
-            response = handle.options(stream=True).stream.remote(self._model, call)
-        else:
-            response = handle.call.remote(self._model, call)
+        link = self._link_for(call)
+        response = link.call(get_request_id(), call) if link else self._remote(handle, call)
         try:
             if isinstance(call, StoredCall):
                 yield await header_and_ref(await object_refs(response))
@@ -49,7 +49,7 @@ class ServeBackend:
                     yield raise_if_error(reply)
             else:
                 yield raise_if_error(await response)
-        except (RayActorError, DeploymentUnavailableError, OutOfMemoryError, ReplicaUnavailableError) as error:
+        except _UNAVAILABLE as error:
             message = f"{handle.deployment_name} is unavailable ({type(error).__name__}); see the server's log."
             kind = Unavailable if isinstance(error, DeploymentUnavailableError) else Interrupted
             raise kind(message, "stage_unavailable") from error
@@ -58,6 +58,22 @@ class ServeBackend:
         except (asyncio.CancelledError, GeneratorExit):
             response.cancel()
             raise
+
+    def _link_for(self, call: StageCall[Any, Any]) -> Link | None:
+        """Only Serve's router chooses between a stage's replicas. Of the stages, only a `DecoderReplica` listens."""
+        if not isinstance(call, StreamCall):
+            return None
+        links = self._links[call.stage].to_all(self._handles[call.stage])
+        return links[0] if len(links) == 1 else None
+
+    def _remote(self, handle: Any, call: StageCall[Any, Any]) -> Any:
+        if call.affinity_key:
+            handle = handle.options(session_id=call.affinity_key)
+        if isinstance(call, StoredCall):
+            return handle.options(stream=True).store.remote(self._model, call)
+        if isinstance(call, StreamCall):
+            return handle.options(stream=True).stream.remote(self._model, call)
+        return handle.call.remote(self._model, call)
 
 
 async def put_in_store(value: T) -> Ref[T]:

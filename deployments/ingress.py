@@ -21,6 +21,8 @@ from deployments.api.stored import stored_routes
 from deployments.api.uploads import Uploads
 from deployments.batch_runner import BatchRunner
 from deployments.cpu_load import CpuLoad
+from deployments.links.http import respond
+from deployments.links.replicas import listen
 from deployments.monitor import Monitor
 from deployments.proxy.admission import ProxyLimits
 from deployments.proxy.graphs import LIMITS_PATH
@@ -91,6 +93,10 @@ class Ingress:
         )
         self._api.add_middleware(with_cors, cors_origins)
         self._api.add_api_route(LIMITS_PATH, lambda: proxy_limits, include_in_schema=False)
+        self._links = listen(partial(respond, self._api))
+
+    async def __del__(self) -> None:
+        await self._links.drain()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api

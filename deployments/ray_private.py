@@ -1,17 +1,31 @@
 """Every use of Ray's private names. After an upgrade, tests/core/test_ray_private.py shows which of them have moved."""
 
+import copyreg
+import io
+import pickle
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from functools import cached_property
 from typing import Any
 
 import ray
+from ray._private.serialization import _object_ref_deserializer
+from ray._private.worker import global_worker
 from ray.experimental import internal_kv
+from ray.serve._private.proxy_request_response import ResponseStatus
 from ray.serve.context import _get_global_client, _get_serve_request_context, _RequestContext, _serve_request_context
 from ray.serve.request_router import FIFOMixin
 from ray.serve.schema import ServeDeploySchema
+from starlette.types import Message, Receive, Scope
 
 _KV_NAMESPACE = b"triptych"
 # Ray would itself move an argument of over 100 KiB to the object store, and there nothing would keep it alive.
 _MAX_INLINE_BYTES = 80_000
+# With one of these, a request asks for something that only Serve's own way to a replica does.
+_SERVE_HEADERS = {b"x-request-timeout-seconds", b"x-request-disconnect-disabled"}
+
+# It gets a deployment's handle and a request. It returns the response's messages, or None to leave that to Serve.
+Diversion = Callable[[Any, Scope, Receive], AsyncGenerator[Message, None] | None]
 
 
 def metrics_port_option(port: int | None) -> dict[str, Any]:
@@ -53,6 +67,67 @@ def set_request_id(request_id: str) -> None:
 async def object_refs(response: Any) -> Any:
     """Turns a handle's streaming response into a generator of object references, so that no item is fetched."""
     return await response._to_object_ref_gen()
+
+
+def pickle_lending_refs(value: Any) -> bytes:
+    """Pickles a value with references into the object store. The caller must keep those until the reader is done.
+
+    Ray's own pickler would keep each object for as long as this process lives, since it cannot tell when that is.
+    """
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, ray.ObjectRef: _lend}
+    pickler.dump(value)
+    return file.getvalue()
+
+
+def _lend(ref: Any) -> Any:
+    ref, owner, status = global_worker.core_worker.serialize_object_ref(ref)  # type: ignore[attr-defined]
+    return _object_ref_deserializer, (ref.binary(), ref.call_site(), owner, status, ref.tensor_transport())
+
+
+def fixed_replicas(handle: Any) -> list[str]:
+    """The ids of a deployment's replicas, if their number is fixed and all of them run. An unused handle has none."""
+    if not handle.is_initialized:
+        return []
+    router = handle._router._asyncio_router
+    config = router._metrics_manager._deployment_config
+    if config is None or router._request_router is None:
+        return []
+    replicas = [replica.unique_id for replica in list(router._request_router.curr_replicas)]
+    scaling = config.autoscaling_config
+    sizes = {scaling.min_replicas, scaling.max_replicas} if scaling else {config.num_replicas}
+    return replicas if sizes == {len(replicas)} else []
+
+
+def divert_requests(app: Any, diversion: Diversion) -> None:
+    """Offers `diversion` each request that the proxy inside the middleware `app` is about to send to a replica.
+
+    Serve has no hook there. A middleware that answered by itself would bypass the proxy's routes, metrics and log.
+    """
+    while app is not None and not hasattr(app, "send_request_to_replica"):
+        app = getattr(app, "_app", None) or getattr(app, "app", None)
+    if app is None:
+        return
+    send_by_handle = app.send_request_to_replica
+
+    def send(*, handle: Any, proxy_request: Any, **others: Any) -> Any:
+        needs_serve = app.request_timeout_s or any(name in _SERVE_HEADERS for name, _ in proxy_request.headers)
+        if not needs_serve and (messages := diversion(handle, proxy_request.scope, proxy_request.receive)):
+            return _with_status(messages)
+        return send_by_handle(handle=handle, proxy_request=proxy_request, **others)
+
+    app.send_request_to_replica = send
+
+
+async def _with_status(messages: AsyncGenerator[Message, None]) -> AsyncGenerator[Any, None]:
+    """The proxy wants a status last, for its metrics. A request that got no response counts as 499."""
+    code = 499
+    async with aclosing(messages):
+        async for message in messages:
+            code = message.get("status", code)
+            yield message
+    yield ResponseStatus(code=str(code), is_error=code >= 400)
 
 
 def add_cluster_key(key: str) -> None:

@@ -17,6 +17,7 @@ from cluster.sharing import Sharing
 from deployments import proxy
 from deployments.api.auth import key_digest_from_environment
 from deployments.cache import CacheReplica
+from deployments.decoder import DecoderReplica
 from deployments.ingress import Ingress
 from deployments.media import MediaReplica
 from deployments.model import ModelReplica
@@ -163,7 +164,8 @@ class _DeploymentFactory:
         # Only a decoder streams enough to gain, and a user's own stage may block.
         one_loop = bool(share.gpus) and group.has_affinity
         options["max_ongoing_requests"] = group.max_calls
-        deployment = self.deployment(ModelReplica, spec, target, one_loop, **options)
+        replica = DecoderReplica if group.has_affinity else ModelReplica
+        deployment = self.deployment(replica, spec, target, one_loop, **options)
         return deployment.bind(kind, group, share.memory, self.sharing if share.is_shared else None)
 
     def deployment(

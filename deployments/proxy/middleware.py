@@ -11,10 +11,12 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.api.cors import with_cors
+from deployments.links.http import HAS_SMALL_BODY, IngressLinks
 from deployments.proxy.admission import RefusalPacer
 from deployments.proxy.graphs import Graph, GraphFinder
 from deployments.proxy.queued import QueuedRequest
 from deployments.proxy.streams import SMALL_BODY_BYTES, RequestBody, ResponseSender, model_of
+from deployments.ray_private import divert_requests
 from triptych.errors import TriptychError, Unavailable
 
 
@@ -30,6 +32,7 @@ class AdmissionMiddleware:
         self._app = app
         self._pacer = RefusalPacer()
         self._graphs = GraphFinder(app)
+        divert_requests(app, IngressLinks())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         graph = None
@@ -56,6 +59,7 @@ class AdmissionMiddleware:
     async def _forward(self, graph: Graph, scope: Scope, body: RequestBody, response: ResponseSender) -> None:
         is_upload = scope["path"].endswith("/v1/files")
         body.limit = graph.limits.max_file_bytes if is_upload else graph.limits.max_body_bytes
+        scope[HAS_SMALL_BODY] = not is_upload and 0 < body.declared_size <= min(SMALL_BODY_BYTES, body.limit)
         may_wait = graph.limits.max_waiting_bytes and scope["method"] == "POST"
         if may_wait and not is_upload and not body.declared_too_large:
             await QueuedRequest(graph.queue, graph.bodies, scope, body).forward(self._app, response)

@@ -3,6 +3,7 @@
 import ast
 import contextvars
 import inspect
+import pickle
 import subprocess
 import sys
 from collections import deque
@@ -16,7 +17,13 @@ import ray
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray.data._internal.execution.operators import actor_pool_map_operator, map_operator
 from ray.experimental import internal_kv
+from ray.serve._private import router as serve_router
 from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.common import DeploymentID, ReplicaID
+from ray.serve._private.config import DeploymentConfig
+from ray.serve._private.http_util import RequestIdMiddleware
+from ray.serve._private.proxy import GenericProxy, HTTPProxy
+from ray.serve._private.proxy_request_response import ASGIProxyRequest
 from ray.serve.handle import DeploymentResponseGenerator
 from ray.serve.request_router import FIFOMixin, RequestRouter
 
@@ -56,6 +63,59 @@ def test_a_request_id_reaches_a_detached_context_and_no_other():
 async def test_a_streaming_response_gives_its_references():
     response = create_autospec(DeploymentResponseGenerator, instance=True)
     assert await ray_private.object_refs(response) is response._to_object_ref_gen.return_value
+
+
+def test_a_lent_reference_is_pickled_with_its_owner(monkeypatch):
+    ref = ray.ObjectRef.from_random()
+    assert hasattr(ray._raylet.CoreWorker, "serialize_object_ref")
+    core_worker = SimpleNamespace(serialize_object_ref=lambda ref: (ref, b"", b""))
+    monkeypatch.setattr(ray_private, "global_worker", SimpleNamespace(core_worker=core_worker))
+    assert pickle.loads(ray_private.pickle_lending_refs({"pixels": [ref]})) == {"pixels": [ref]}
+    core_worker.serialize_object_ref = lambda ref: (ref, b"the owner", b"")
+    assert b"the owner" in ray_private.pickle_lending_refs(ref)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"num_replicas": 2}, ["a", "b"]),
+        ({"num_replicas": 3}, []),
+        ({"autoscaling_config": {"min_replicas": 2, "max_replicas": 2}}, ["a", "b"]),
+        ({"autoscaling_config": {"min_replicas": 1, "max_replicas": 2}}, []),
+    ],
+)
+def test_a_handles_router_lists_the_replicas_of_a_fixed_deployment(config, expected):
+    source = inspect.getsource(serve_router)
+    for name in ("_asyncio_router", "_metrics_manager", "_deployment_config", "_request_router"):
+        assert f"self.{name} = " in source
+    assert isinstance(RequestRouter.curr_replicas, property)
+    router = SimpleNamespace(
+        _metrics_manager=SimpleNamespace(_deployment_config=DeploymentConfig(**config)),
+        _request_router=SimpleNamespace(curr_replicas={ReplicaID(name, DeploymentID("d")): None for name in "ab"}),
+    )
+    handle = SimpleNamespace(is_initialized=True, _router=SimpleNamespace(_asyncio_router=router))
+    assert ray_private.fixed_replicas(handle) == expected
+
+
+async def test_the_proxy_offers_a_request_to_a_diversion_unless_it_has_a_timeout():
+    assert "self.send_request_to_replica(" in inspect.getsource(GenericProxy)
+    assert {"handle", "proxy_request"} < set(inspect.signature(HTTPProxy.send_request_to_replica).parameters)
+    assert "self.request_timeout_s = " in inspect.getsource(GenericProxy.__init__)
+    start = {"type": "http.response.start", "status": 429}
+
+    async def respond():
+        yield start
+
+    def send(path, *headers):
+        request = ASGIProxyRequest({"path": path, "headers": headers}, None, None)
+        return proxy.send_request_to_replica(handle=None, proxy_request=request, request_id="id")
+
+    proxy = SimpleNamespace(send_request_to_replica=lambda **_: "by handle", request_timeout_s=None)
+    ray_private.divert_requests(RequestIdMiddleware(proxy), lambda _, scope, __: respond() if scope["path"] else None)
+    assert [message async for message in send("/ours")] == [start, ray_private.ResponseStatus("429", is_error=True)]
+    assert send("") == send("/ours", (b"x-request-timeout-seconds", b"1")) == "by handle"
+    proxy.request_timeout_s = 1
+    assert send("/ours") == "by handle"
 
 
 def test_the_key_value_store_takes_our_calls(monkeypatch):
