@@ -55,7 +55,7 @@ test-slow: install
 	$(BIN)/pytest -m slow tests/test_mrope_served.py tests/test_decoders_served.py tests/test_generic_served.py \
 		tests/test_embeddings_published.py tests/test_embeddings_served.py tests/test_examples.py tests/test_pipeline_kills.py \
 		tests/test_sharing_served.py tests/test_generic_sweep.py tests/core/test_generic.py tests/core/test_direct_chat.py tests/core/test_annotations.py tests/test_parsers_served.py tests/core/test_tiny_parsers.py \
-		tests/test_caption_job.py tests/test_transcription_served.py \
+		tests/test_caption_job.py tests/test_transcription_served.py tests/test_links_served.py \
 		tests/images --ignore tests/images/test_served.py \
 		tests/test_clients_slow.py tests/test_package.py tests/graph/test_serving.py tests/test_job_api_resume.py tests/graph/test_caption_on_server.py
 

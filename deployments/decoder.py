@@ -20,9 +20,9 @@ class DecoderReplica(ModelReplica):
         self._slots = asyncio.Semaphore(group.max_calls)
         self._links = listen(self._answer)
 
-    async def _answer(self, reply: Reply, request_id: str, call: StageCall[Any, Any]) -> None:
+    async def _answer(self, reply: Reply, request_id: str, model: str, call: StageCall[Any, Any]) -> None:
         set_request_id(request_id)
-        async with self._slots, aclosing(self._run(self._model, call)) as chunks:
+        async with self._slots, aclosing(self.stream(model, call)) as chunks:
             async for chunk in chunks:
                 reply(chunk)
 

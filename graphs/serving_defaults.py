@@ -9,7 +9,10 @@ _MAX_MEDIA_REPLICAS = 8
 
 
 def for_serving(config: GraphConfig, cluster_gpus: int, cores: int) -> GraphConfig:
-    """Decides each `placement: auto`, and gives `media` enough replicas to keep a GPU busy."""
+    """Decides each `placement: auto`, and gives `media` enough replicas to keep a GPU busy.
+
+    The ingress keeps its one replica, because batches give way only to the live requests on their own replica.
+    """
     if not cluster_gpus and not config.pools:
         return config
     models = {name: _placed(model) for name, model in config.models.items()}

@@ -22,6 +22,15 @@ def is_healthy(graph):
     return False
 
 
+def test_the_ingress_and_a_decoder_have_taken_links(graph):
+    assert graph.ask("joined", HELLO).usage.completion_tokens
+    assert graph.ask("joined", HELLO).usage.completion_tokens
+    for title in ("triptych:ingress", "triptych:joined-decoder"):
+        sockets = [each for each in find(graph, title).net_connections("unix") if "/links/" in each.laddr]
+        # One of them only listens.
+        assert len(sockets) > 1
+
+
 def test_a_killed_ingress_ends_a_stream_with_an_error_and_a_killed_proxy_comes_back(graph):
     ingress = find(graph, "triptych:ingress")
     stream = graph.ask("joined", HELLO, stream=True, max_tokens=900, n=16, extra_body={"ignore_eos": True})
