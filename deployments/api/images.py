@@ -1,16 +1,17 @@
 """The image routes' replies, in OpenAI's format, whole or streamed."""
 
-import base64
 import time
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from typing import Any
 
+import pybase64
 from fastapi.responses import Response
+from pydantic_core import to_json
 
 from deployments.api.catalog import Catalog
 from deployments.api.image_schema import ImageRequest
-from deployments.api.replies import EventStream, event, failure_event, timed
+from deployments.api.replies import EventStream, event, failure_event, server_timing
 from triptych.chat.task import ChatTask
 from triptych.errors import invalid, unsupported
 from triptych.imagegen.task import ImageTask
@@ -21,7 +22,9 @@ from triptych.timing import Timing
 async def create(catalog: Catalog, request: ImageRequest, inputs: ImageInputs) -> Response:
     timing = Timing()
     if not request.stream:
-        return timed(await whole(catalog, request, inputs, timing), timing)
+        # For an image's megabytes of base64, `json.dumps` would take six times as long.
+        body = to_json(await whole(catalog, request, inputs, timing))
+        return Response(body, headers=server_timing(timing), media_type="application/json")
     source = _generate(catalog, request, inputs, timing, background=False)
     # Headers wait for the first image, so that a refusal has its own status.
     event_type = "image_edit" if inputs.images else "image_generation"
@@ -83,7 +86,7 @@ async def _events(
 
 
 def _file_and_seed(image: GeneratedImage) -> dict[str, Any]:
-    encoded = base64.b64encode(image.file).decode()
+    encoded = pybase64.b64encode_as_string(image.file)
     return {"b64_json": encoded, "seed": image.params.seed + image.index, **image.params.reply_texts}
 
 

@@ -1,5 +1,8 @@
 """Every call into torch's private API. tests/core/test_torch_private.py fails if an upgrade moves one."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -45,3 +48,10 @@ def compile_beside_other_threads() -> None:
     import torch._dynamo
 
     torch._dynamo.config.error_on_nested_fx_trace = False
+
+
+def inductor(module: "torch.fx.GraphModule", inputs: list[Any]) -> Callable[..., Any]:
+    """`torch.compile`'s default backend, for a backend that only changes the graph first."""
+    import torch._dynamo
+
+    return torch._dynamo.lookup_backend("inductor")(module, inputs)

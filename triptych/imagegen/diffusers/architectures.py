@@ -22,15 +22,17 @@ class ReplaySpec:
     text_layers: int | None = None
     # The most tokens that the transformer has positions for, if the pipeline does not cut its prompt short.
     max_text_tokens: int | None = None
+    # The length to which the pipeline pads every prompt, if it does.
+    padded_text_tokens: int | None = None
 
 
 REPLAYED = {
-    "Flux2Pipeline": ReplaySpec(("img_ids", "txt_ids"), text_layers=31),
-    "Flux2KleinPipeline": ReplaySpec(("img_ids", "txt_ids"), text_layers=28),
+    "Flux2Pipeline": ReplaySpec(("img_ids", "txt_ids"), text_layers=31, padded_text_tokens=512),
+    "Flux2KleinPipeline": ReplaySpec(("img_ids", "txt_ids"), text_layers=28, padded_text_tokens=512),
     "QwenImagePipeline": ReplaySpec(),
     "QwenImageEditPipeline": ReplaySpec(max_text_tokens=3584),
     "QwenImageEditPlusPipeline": ReplaySpec(max_text_tokens=3584),
-    "ZImagePipeline": ReplaySpec(),
+    "ZImagePipeline": ReplaySpec(padded_text_tokens=512),
 }
 
 

@@ -12,6 +12,7 @@ from triptych.imagegen.diffusers.architectures import replay_spec
 from triptych.imagegen.diffusers.call_options import check_output_size
 from triptych.imagegen.diffusers.replay.pipeline import StagePipeline, stop
 from triptych.imagegen.diffusers.replay.recording import Recording, map_nested
+from triptych.imagegen.diffusers.speed.text_encoder import GraphedTextEncoder
 from triptych.imagegen.diffusers.text_encoder import PromptEncoder
 from triptych.imagegen.types import ImageParams, SourceImages
 from triptych.models.model import Model
@@ -26,7 +27,11 @@ class RecordingEncoder(PromptEncoder[Recording]):
         spec = replay_spec(model.checkpoint)
         assert spec
         self._max_tokens = spec.max_text_tokens
-        _drop_unread_layers(self._stage.loaded.text_encoder, spec.text_layers)
+        network = self._stage.loaded.text_encoder
+        _drop_unread_layers(network, spec.text_layers)
+        # On a shared GPU the weights move after the load, and a graph would keep their old addresses.
+        if spec.padded_text_tokens and device.is_gpu and not device.sleep:
+            network.forward = GraphedTextEncoder(network.forward, spec.padded_text_tokens, device)
 
     def make_conditions(self, params: ImageParams, sources: SourceImages) -> tuple[ImageParams, Recording]:
         original = self._stage.tasks.pipeline(params.task)

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from triptych.imagegen.diffusers.speed.fp8 import quantize_blocks
+from triptych.imagegen.diffusers.speed.real_rope import inductor_with_real_rope
 from triptych.imagegen.diffusers.speed.step_cache import CacheEntry, StepCache
 from triptych.runtime import torch_private
 from triptych.runtime.devices.device import Device
@@ -20,7 +21,7 @@ class TunedTransformer:
         if settings.compile:
             torch_private.compile_beside_other_threads()
             # The first shape gets a graph of its own. Any other then gets one graph that takes all lengths.
-            network.compile_repeated_blocks()
+            network.compile_repeated_blocks(backend=inductor_with_real_rope)
         threshold = settings.step_cache_threshold
         self._step_cache = StepCache(network, threshold) if threshold else None
         # Each batch size would be compiled again, and each image skips its own steps.
