@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from triptych.models.loader import TunedDecoderLoader
 from triptych.models.network import Attend, TunedNetwork
 from triptych.models.processor import Processor
+from triptych.runtime import kernels
 from triptych.runtime.linear import MergedLinear
 
 
@@ -38,9 +39,11 @@ class Layer(nn.Module):
         self.fc1 = nn.Linear(width, config.intermediate_size)
         self.fc2 = nn.Linear(config.intermediate_size, width)
 
-    def forward(self, x: Tensor, attend: Attend) -> Tensor:
-        x = x + self.self_attn(self.self_attn_layer_norm(x), attend)
-        return x + self.fc2(F.gelu(self.fc1(self.final_layer_norm(x))))
+    def forward(self, x: Tensor, residual: Tensor, attend: Attend) -> Tensor:
+        """`x` is the previous layer's output. A fused kernel adds it to `residual` in place."""
+        ops = kernels.on(x)
+        x = self.self_attn(ops.add_layer_norm_(residual, x, self.self_attn_layer_norm), attend)
+        return self.fc2(F.gelu(self.fc1(ops.add_layer_norm_(residual, x, self.final_layer_norm))))
 
 
 class PrefixMBart(TunedNetwork):
@@ -65,12 +68,13 @@ class PrefixMBart(TunedNetwork):
 
     def forward(self, x: Tensor, angles: None, attend: Attend) -> Tensor:
         x = self.layernorm_embedding(x)
+        residual = torch.zeros_like(x)
         tapped = []
         for index, layer in enumerate(self.layers):
             if index in self.taps:
-                tapped.append(x)
-            x = layer(x, attend)
-        x = self.layer_norm(x)
+                tapped.append(residual + x)
+            x = layer(x, residual, attend)
+        x = kernels.on(x).add_layer_norm_(residual, x, self.layer_norm)
         return torch.cat((x, *tapped), dim=1) if tapped else x
 
     def predict_next(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
