@@ -8,6 +8,7 @@ import inspect
 import json
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from vllm.model_executor.models.interfaces import supports_eagle3
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.renderers import renderer_from_config
 from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.engine import FINISH_REASON_STRINGS
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
@@ -52,7 +54,7 @@ def config_of(family, gpu_memory=0.5, cache=None):
     )
 
 
-@pytest.mark.parametrize("module", ["internals", "mrope_input", "mrope", "hybrid", "mbart"])
+@pytest.mark.parametrize("module", ["internals", "mrope_input", "mrope", "hybrid", "mbart", "worker"])
 def test_every_name_that_we_import_is_still_there(module):
     import_module(f"triptych.engines.vllm.{module}")
 
@@ -133,6 +135,40 @@ def test_on_a_shared_gpu_vllm_can_sleep_and_has_a_kv_cache_of_a_fixed_size(check
     assert (arguments.enable_sleep_mode, arguments.kv_cache_memory_bytes) == (True, 1024 * 2 * 2 * 2 * 32 * 2)
     inspect.signature(AsyncLLM.sleep).bind("self", level=1)
     inspect.signature(AsyncLLM.wake_up).bind("self")
+
+
+@pytest.mark.parametrize(
+    ("gpu_memory", "settings", "is_ours"),
+    [
+        (0.75, {}, True),
+        (1, {"placement": "together"}, True),
+        (1, {}, False),
+        (0, {}, False),
+        (0.75, {"decoder": {"kv_cache_tokens": 769}}, False),
+        (0.75, {"decoder": {"vllm": {"kv_cache_memory_bytes": 2**20}}}, False),
+    ],
+)
+def test_our_worker_sizes_the_kv_cache_only_beside_other_processes(nemotron, tmp_path, gpu_memory, settings, is_ours):
+    arguments = engine_arguments(tiny.family(nemotron, **settings).processor, gpu_memory, tmp_path)
+    assert ("worker_cls" in arguments) == is_ours
+
+
+def test_our_worker_counts_its_own_peak_and_never_reads_the_gpus_free_memory(checkpoints, monkeypatch):
+    """vLLM's own method runs, around a stand-in for the allocator."""
+    gib = 2**30
+    config = config_of(tiny.family(checkpoints["qwen3"]))
+    worker = object.__new__(resolve_obj_by_qualname(config.parallel_config.worker_cls))
+    peaks = [30 * gib]
+    vars(worker).update(vars(config), vllm_config=config, device=None, requested_memory=40 * gib)
+    worker.init_snapshot = SimpleNamespace(free_memory=70 * gib)
+    worker.model_runner = SimpleNamespace(profile_run=lambda **_: peaks.append(18 * gib))
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    monkeypatch.setattr(torch.accelerator, "reset_peak_memory_stats", lambda _: peaks.clear())
+    monkeypatch.setattr(torch.accelerator, "max_memory_allocated", lambda _: max(peaks))
+    monkeypatch.delattr(torch.accelerator, "get_memory_info")
+    assert worker.determine_available_memory() == (40 - 18 - 2) * gib
+    if hasattr(config.cache_config, "enable_extensible_kv_cache"):
+        assert hasattr(type(worker).__base__, "extensible_kv_cache_unsupported_reason")
 
 
 def built(config, source):

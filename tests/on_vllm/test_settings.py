@@ -8,9 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import tiny
+from tests import tiny, tiny_parse
 from tests.contract.test_decoding import TALKS, expected, reference_logits
-from tests.on_vllm.probe import PROBE, tensor_sizes
+from tests.core.test_nemotron import GOLDEN, PAGES
+from tests.on_vllm.probe import PROBE, is_compiled, tensor_sizes
 from tests.pipeline import BEST_DEVICE, EAGER, Pipeline
 from triptych.errors import LoadError
 
@@ -46,6 +47,32 @@ async def test_speculation_changes_no_token_and_auto_picks_vllm(checkpoints):
         answers = await asyncio.gather(*(model.tokens(talk, 60) for talk in TALKS))
         assert model.engine.stats()["accepted"] > 0
     assert answers == [expected(source, talk, 60) for talk in TALKS]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="vLLM cannot compile on this torch")
+async def test_parses_plugin_is_compiled_and_equals_the_reference(nemotron, monkeypatch):
+    monkeypatch.delenv("TORCH_COMPILE_DISABLE", raising=False)
+    model = running(nemotron, vllm={"enforce_eager": False, "compilation_config": {"mode": 3}})
+    with closing(model.engine):
+        readings = await asyncio.gather(*(model.read(page, max_tokens=60, ignore_eos=True) for page in PAGES))
+        assert is_compiled(model.engine)
+    assert [reading.text for reading in readings] == [tiny_parse.greedy(nemotron, rows, 60) for rows in GOLDEN]
+
+
+@pytest.mark.skipif(not BEST_DEVICE.is_gpu, reason="only a GPU's memory is measured")
+async def test_a_neighbour_that_loads_meanwhile_does_not_shrink_the_kv_cache(checkpoints):
+    async def cache_blocks(neighbour_bytes):
+        starting = asyncio.ensure_future(asyncio.to_thread(running, checkpoints["qwen3"], vllm={"enforce_eager": True}))
+        held = []
+        while not (await asyncio.wait([starting], timeout=0.25))[0]:
+            if len(held) < 512:
+                held.append(torch.empty(neighbour_bytes // 512, dtype=torch.uint8, device="cuda"))
+        with closing(starting.result().engine) as engine:
+            return engine._llm.vllm_config.cache_config.num_gpu_blocks
+
+    alone = await cache_blocks(0)
+    assert await cache_blocks(torch.cuda.mem_get_info()[1] // 2) == pytest.approx(alone, rel=0.002)
 
 
 async def test_a_quantised_checkpoint_stays_near_its_original(checkpoints, tmp_path):

@@ -19,6 +19,7 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _SPARE_TOKENS = 255
 # The default size of the KV cache on a shared GPU. Unlike the native engine's, it cannot grow.
 _SHARED_CACHE_TOKENS = 65_536
+_SHARED_GPU_WORKER = "triptych.engines.vllm.worker.SharedGpuWorker"
 
 
 def engine_arguments(processor: Processor, gpu_memory: float, cache: Path, sleeps: bool = False) -> dict[str, Any]:
@@ -92,6 +93,9 @@ def _memory(processor: Processor, gpu_memory: float, dtype: str, sleeps: bool) -
     elif gpu_memory:
         beside_encoder = model.has_encoder and model.settings.placement == "together"
         arguments["gpu_memory_utilization"] = round(gpu_memory * (0.7 if beside_encoder else 0.9), 3)
+        has_given_size = tokens or decoder.vllm.get("kv_cache_memory_bytes")
+        if (gpu_memory < 1 or beside_encoder) and not has_given_size:
+            arguments["worker_cls"] = _SHARED_GPU_WORKER
     if tokens or not gpu_memory:
         # These sizes are of what one rank stores for a token.
         layers = -(-config.num_hidden_layers // decoder.pipeline_parallel)

@@ -1,7 +1,7 @@
 """Every name that the engine takes from vLLM, which promises no stable API for most of them.
 
-tests/on_vllm/test_interface.py fails if an upgrade moves one. Only the plugin's files import vLLM themselves, because
-vLLM's workers load them, and do not need its front end.
+tests/on_vllm/test_interface.py fails if an upgrade moves one. Only the plugin's files and `worker.py` import vLLM
+themselves, because vLLM's workers load them, and do not need its front end.
 """
 
 from vllm import envs

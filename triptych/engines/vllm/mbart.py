@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from vllm.compilation.decorators import support_torch_compile
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -43,6 +44,7 @@ class Layer(nn.Module):
         return x + self.fc2(F.gelu(self.fc1(self.final_layer_norm(x))[0]))[0]
 
 
+@support_torch_compile
 class PrefixMBart(nn.Module):
     """Its config is the processor's `vllm_config`, and its weights are the published checkpoint's."""
 
@@ -65,12 +67,15 @@ class PrefixMBart(nn.Module):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None,
         positions: Tensor,
         intermediate_tensors: Any = None,
         inputs_embeds: Tensor | None = None,
     ) -> Tensor:
-        x = self.layernorm_embedding(self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds)
+        if inputs_embeds is None:
+            assert input_ids is not None
+            inputs_embeds = self.embed_input_ids(input_ids)
+        x = self.layernorm_embedding(inputs_embeds)
         for layer in self.layers:
             x = layer(x)
         return self.layer_norm(x)
