@@ -3,26 +3,27 @@
 from collections.abc import Sequence
 
 from torch import Tensor, nn
-from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
-from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 
 from triptych.models.loader import EncoderLoader
-from triptych.models.mrope.encoder import PatchEncoder, PatchEncoderLoader
+from triptych.models.mrope.encoder import PatchEncoder
 from triptych.models.mrope.hf_processor import HfMRopeProcessor
+from triptych.models.qwen_vl.qwen2_vision import Qwen2VisionModel, Qwen25VisionModel
 from triptych.models.qwen_vl.vision import Qwen3VisionModel
 
 
-class Qwen2VlEncoderLoader(PatchEncoderLoader):
-    vision_model_class = Qwen2VisionTransformerPretrainedModel
-
-
-class Qwen25VlEncoderLoader(PatchEncoderLoader):
-    vision_model_class = Qwen2_5_VisionTransformerPretrainedModel
-
-
-class Qwen3Encoder(PatchEncoder):
+class PackedEncoder(PatchEncoder):
     def encode(self, patches: Tensor, grids: Tensor) -> Tensor:
         return self.visual(patches, [(rows, columns) for _, rows, columns in grids.tolist()])
+
+
+class Qwen2VlEncoderLoader(EncoderLoader[HfMRopeProcessor]):
+    def build(self) -> nn.Module:
+        return PackedEncoder(Qwen2VisionModel(self.processor.config.vision_config), self.processor.image_processor)
+
+
+class Qwen25VlEncoderLoader(EncoderLoader[HfMRopeProcessor]):
+    def build(self) -> nn.Module:
+        return PackedEncoder(Qwen25VisionModel(self.processor.config.vision_config), self.processor.image_processor)
 
 
 class Qwen3VlEncoderLoader(EncoderLoader[HfMRopeProcessor]):
@@ -32,7 +33,7 @@ class Qwen3VlEncoderLoader(EncoderLoader[HfMRopeProcessor]):
 
     def build(self) -> nn.Module:
         visual = Qwen3VisionModel(self.processor.config.vision_config, self.deepstack_blocks)
-        return Qwen3Encoder(visual, self.processor.image_processor)
+        return PackedEncoder(visual, self.processor.image_processor)
 
     def checkpoint_name(self, name: str) -> str:
         return name.replace(".mlp.fc", ".mlp.linear_fc")
