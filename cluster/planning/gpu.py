@@ -6,8 +6,10 @@ from cluster.planning.files import Offer
 from cluster.planning.replica import Replica
 from cluster.sharing import Tenant, allot, evictions
 
-# With the default rate of copying, this gives about the times to wake that vLLM has published.
-_FIXED_WAKE_SECONDS = 0.15
+# A wake takes this beside its copy, as measured on an H200.
+_FIXED_WAKE_SECONDS = 0.01
+# A replica takes about this long to notice that it must sleep, and to free its memory. Only its first sleep copies.
+_SLEEP_SECONDS = 0.1
 # These two are assumptions: the time lost where several processes use the GPU, and the part of a start that uses it.
 _SWITCHING_COST = 0.05
 LOADING_SHARE = 0.5
@@ -19,7 +21,7 @@ class SharedGpu:
     def __init__(self, offer: Offer) -> None:
         self.replicas: list[Replica] = []
         self._offer = offer
-        self._freed_at = -math.inf  # when the last copy to host memory ends
+        self._freed_at = -math.inf  # when the last replica to sleep has freed its memory
         self._measured: set[str] = set()  # the models whose need of memory is known here
 
     @property
@@ -73,8 +75,9 @@ class SharedGpu:
             if replica.held and not replica.admits and replica.ready_at <= now and not replica.is_running_calls:
                 replica.held = 0
                 replica.since = now
+                copy_seconds = 0 if replica.host_bytes else self._copy_seconds(replica)
                 replica.host_bytes = replica.model.weight_bytes
-                self._freed_at = max(self._freed_at, now) + self._copy_seconds(replica)
+                self._freed_at = max(self._freed_at, now) + _SLEEP_SECONDS + copy_seconds
         free = self._capacity - sum(replica.held for replica in present)
         for replica in present:
             if not replica.held and 0 < allotted[replica.name] <= free:

@@ -59,6 +59,20 @@ def test_sleep_frees_weights_and_their_views_and_wake_puts_them_back_at_the_same
     assert not scratch.any()
 
 
+@pytest.mark.parametrize("index", [0, 20_000, -1])
+def test_a_weight_that_changes_between_two_sleeps_keeps_its_new_value(index):
+    memory = SleepMemory(DEVICE, ROOMY, lambda: None)
+    with memory.loading():
+        layer = torch.nn.Linear(300, 200, bias=False, device=DEVICE)
+    weights = layer.weight.data.view(-1)
+    for change in (0, 0, 1, 0, -1):
+        weights[index] += change
+        expected = weights.clone()
+        memory.resize(0)
+        memory.resize(memory.needs)
+        assert torch.equal(weights, expected)
+
+
 def test_a_region_keeps_what_stays_and_grows_with_zeros():
     region = Region(64 * 2**20, DEVICE, steps=8)
     region.resize(20 * 2**20)
