@@ -40,7 +40,7 @@ class ServeBackend:
         """Leaving early cancels the call."""
         handle: Any = self._handles[call.stage]
         link = self._link_for(call)
-        response = link.call(get_request_id(), self._model, call) if link else self._remote(handle, call)
+        response: Any = link.call(get_request_id(), self._model, call) if link else self._remote(handle, call)
         try:
             if isinstance(call, StoredCall):
                 yield await header_and_ref(await object_refs(response))

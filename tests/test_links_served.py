@@ -63,7 +63,7 @@ async def test_a_linked_call_reads_a_lent_object_and_outlasts_its_deployment(han
     assert [reply async for reply in call] == ["last"]
     assert links.to_all(handle) == []
     # Lending has left no count behind that would keep the object in the store.
-    name = ref.hex()
+    name = ref.hex().encode()
     count_references = global_worker.core_worker.get_all_reference_counts
     assert name in count_references()
     del ref

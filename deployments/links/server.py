@@ -87,4 +87,4 @@ def _listen(path: Path) -> socket.socket:
     """Whoever can connect can run code here, so only this user may enter the socket's folder."""
     path.parent.mkdir(0o700, exist_ok=True)
     path.parent.chmod(0o700)
-    return socket.create_server(str(path), family=socket.AF_UNIX)  # type: ignore[arg-type]
+    return socket.create_server(str(path), family=socket.AF_UNIX)
