@@ -19,7 +19,7 @@ _HOLD_IN_START_TIMES = 0.5
 # No running replica is stopped while each has more work waiting than this.
 _BACKLOG_SECONDS = 1.0
 # Without a `target_load`, a few replicas run at the first load. Many run at the second, as their queues even out.
-_LOAD_OF_FEW = 0.8
+LOAD_OF_FEW = 0.8
 _LOAD_OF_MANY = 0.94
 # The rate of arrivals is averaged over a window, and that average again over two windows.
 _WINDOW_IN_START_TIMES = 1 / 12
@@ -180,7 +180,7 @@ def _capacity(stage: StageState, capacity: float, elapsed: float) -> float:
         return capacity
     load = stage.load / stage.running
     if stage.queued_seconds > stage.running * 2 * stage.call_seconds or load > capacity:
-        return _average(capacity, min(max(load, _LOAD_OF_FEW), 1), elapsed, _CAPACITY_WINDOW_SECONDS)
+        return _average(capacity, min(max(load, LOAD_OF_FEW), 1), elapsed, _CAPACITY_WINDOW_SECONDS)
     return _average(capacity, 1, elapsed, _CAPACITY_MEMORY_SECONDS)
 
 
@@ -196,14 +196,14 @@ def _replicas_needed(stage: StageState, history: StageHistory) -> tuple[float, f
         lasting = rate / stage.rules.target_load
     else:
         work = rate / history.capacity
-        lasting = min(rate / _LOAD_OF_FEW, max(work / _LOAD_OF_MANY, work + 2 * _SPARE_REPLICA))
+        lasting = min(rate / LOAD_OF_FEW, max(work / _LOAD_OF_MANY, work + 2 * _SPARE_REPLICA))
     slope = rise / (2 * window)
     growth = math.floor(min(slope * _RISE_IN_START_TIMES * history.start_seconds, _MAX_GROWTH * rate))
     future_backlog = max(history.backlog + (rate - stage.running) * history.start_seconds, 0)
     # Every request is late while there is a backlog, so clearing it is worth more replicas than will be kept.
     needed = lasting + growth + future_backlog / max(history.start_seconds, 15)
     # One long call cannot use two replicas.
-    usable = max((stage.calls + stage.waiting) // (stage.rules.target_load or _LOAD_OF_FEW), 1, stage.target)
+    usable = max((stage.calls + stage.waiting) // (stage.rules.target_load or LOAD_OF_FEW), 1, stage.target)
     return min(lasting, usable), min(needed, usable)
 
 

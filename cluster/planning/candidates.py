@@ -8,6 +8,7 @@ from cluster.planning.files import Traffic
 from cluster.planning.queue import Deployment
 from cluster.planning.replica import Model
 from cluster.planning.simulation import tick_times
+from cluster.scaling import LOAD_OF_FEW
 
 # No GPU has room for two such replicas, so each new one adds a GPU's time.
 _OVER_HALF = 0.501
@@ -34,7 +35,7 @@ def peak_work(deployment: Deployment, traffic: Traffic) -> float:
 
 def replica_limit(deployment: Deployment, traffic: Traffic) -> int:
     """Enough for the peak, and for the backlog of a sudden one."""
-    load = deployment.stage.rules.target_load or 0.8
+    load = deployment.stage.rules.target_load or LOAD_OF_FEW
     return min(math.ceil(1.25 * peak_work(deployment, traffic) / load) + 2, deployment.stage.max_replicas)
 
 

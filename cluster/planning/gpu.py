@@ -5,6 +5,7 @@ import math
 from cluster.planning.files import Offer
 from cluster.planning.replica import Replica
 from cluster.sharing import Tenant, allot, evictions
+from triptych.runtime.sleep.overhead import CUDA_OVERHEAD
 
 # A wake takes this beside its copy, as measured on an H200.
 _FIXED_WAKE_SECONDS = 0.01
@@ -13,8 +14,6 @@ _SLEEP_SECONDS = 0.1
 # These two are assumptions: the time lost where several processes use the GPU, and the part of a start that uses it.
 _SWITCHING_COST = 0.05
 LOADING_SHARE = 0.5
-# A replica keeps about this much of the GPU while it sleeps, for its CUDA context and graphs.
-_OVERHEAD_BYTES = 10**9
 
 
 class SharedGpu:
@@ -31,7 +30,7 @@ class SharedGpu:
     @property
     def _capacity(self) -> int:
         assert self._offer.memory_bytes
-        return max(self._offer.memory_bytes - _OVERHEAD_BYTES * len(self.replicas), 1)
+        return max(self._offer.memory_bytes - CUDA_OVERHEAD * len(self.replicas), 1)
 
     def step(self, now: float, seconds: float) -> None:
         active = []

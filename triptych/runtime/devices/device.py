@@ -14,7 +14,8 @@ from torch import dtype as TorchDType
 from triptych.runtime import kernels, torch_private
 from triptych.runtime.devices.cores import CoreLock, must_share_cores, stage_threads, usable_cores
 from triptych.runtime.devices.ranks import Ranks
-from triptych.runtime.sleep.memory import CUDA_OVERHEAD, SleepMemory, sleep_memory
+from triptych.runtime.sleep.memory import SleepMemory, sleep_memory
+from triptych.runtime.sleep.overhead import CUDA_OVERHEAD
 from triptych.settings import MIB, DType
 
 

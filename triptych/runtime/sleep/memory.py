@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from triptych.errors import LoadError
 from triptych.runtime.sleep.offload import Offloaded
+from triptych.runtime.sleep.overhead import CUDA_OVERHEAD
 from triptych.runtime.sleep.region import synchronize
 from triptych.runtime.sleep.tensors import in_batches, instances, move_to_region, tensors_of, with_aliases
 
-# Each process's CUDA context and kernels lie outside torch's allocator.
-CUDA_OVERHEAD = 2**30
 # An engine's KV cache holds at least this many tokens while it is awake, unless its settings say otherwise.
 MIN_CACHE_TOKENS = 32_768
 # Until it has been seen to use more, a replica is expected to work in as much memory as its weights take, within these.
