@@ -9,6 +9,7 @@ from torch import Tensor
 from triptych.engines.native.block_manager import BLOCK_SIZE
 from triptych.runtime.attention import AttentionSpec
 from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.zeros import lazy_zeros
 from triptych.runtime.fp8 import FP8, saturate
 
 
@@ -46,7 +47,7 @@ def allocate_kv_cache(
     for spec in specs:
         if spec.kv_source is None:
             shape = (num_blocks + 1, BLOCK_SIZE, 2 * spec.kv_heads, spec.head_dim)
-            blocks = allocate(shape, dtype) if allocate else torch.zeros(shape, dtype=dtype, device=device.torch)
+            blocks = allocate(shape, dtype) if allocate else lazy_zeros(shape, dtype, device.torch)
         else:
             blocks = layers[spec.kv_source].blocks
         layers.append(LayerCache(blocks, spec, in_fp8 and not device.is_gpu))
