@@ -29,13 +29,21 @@ _SHAREABLE = 0.96
 
 def load_stages(kind: ModelKind, group: StageGroup, gpu_memory: float) -> tuple[LoadedStages, "RankGroup | None"]:
     """Returns the stages, and the actors of any further tensor-parallel ranks. `gpu_memory` is a share of one GPU."""
-    model = kind.model
-    start = time.monotonic()
-    if group == kind.groups[-1] and not model.has_random_weights:
+    _before_importing_torch(kind, group)
+    return _load(kind, group, gpu_memory)
+
+
+def _before_importing_torch(kind: ModelKind, group: StageGroup) -> None:
+    if group == kind.groups[-1] and not kind.model.has_random_weights:
         # The earlier stages read only a small part of the checkpoint.
-        prefetch(model.checkpoint)
+        prefetch(kind.model.checkpoint)
     # Huge pages, for weights that a CPU streams through on every step. Torch reads this once, at its first use.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def _load(kind: ModelKind, group: StageGroup, gpu_memory: float) -> tuple[LoadedStages, "RankGroup | None"]:
+    model = kind.model
+    start = time.monotonic()
     # vLLM's Ray executor runs in a child process, which must find this cluster.
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     logger.info(f"Loading the {' and '.join(group.stages)} of '{model.name}' from {model.settings.source}")
@@ -80,6 +88,7 @@ def load_sharing(
     kind: ModelKind, group: StageGroup, gpu_memory: float, rules: Sharing
 ) -> tuple[LoadedStages, "Tenancy | None"]:
     """Loads stages that share `gpu_memory` with the other such replicas on their GPU."""
+    _before_importing_torch(kind, group)
     with gc_paused():
         import torch
 
@@ -87,7 +96,7 @@ def load_sharing(
 
     if torch.backends.mps.is_available():
         # Apple's GPU uses the machine's own memory, so its weights have nowhere to go.
-        return load_stages(kind, group, gpu_memory)[0], None
+        return _load(kind, group, gpu_memory)[0], None
     model = kind.model
     if model.checkpoint.on_hub and not model.has_random_weights:
         kind.download()  # Here, so that no other replica sleeps for it.
@@ -100,5 +109,5 @@ def load_sharing(
     seat = Seat(Path(context.get_temp_dir()), gpu, device, capacity, key, can_end=not group.settings.min_replicas)
     tenancy = Tenancy(seat, rules)
     with tenancy.loading():
-        loaded, _ = load_stages(kind, group, capacity / total)
+        loaded, _ = _load(kind, group, capacity / total)
     return loaded, tenancy

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from triptych.runtime.checkpoints.config import read_config_file
 from triptych.runtime.checkpoints.experts import in_stored_layout
 from triptych.runtime.fp8 import FP8
 from triptych.runtime.linear import MergedLinear
+
+# A copy to a GPU faults the file's pages in, and stages them, on one core. On a CPU, torch uses all its threads.
+_GPU_COPY_THREADS = 4
 
 
 def slots(module: nn.Module, rename: Callable[[str], str]) -> dict[str, Tensor]:
@@ -56,9 +60,19 @@ def load(stored: dict[str, Any], targets: dict[str, Tensor], skip: Callable[[str
     for name, target in targets.items():
         if (shape := stored[name].get_shape()) != list(target.shape):
             raise LoadError(f"tensor {name} is {shape}, but config.json implies {list(target.shape)}")
+
+    @torch.inference_mode()
+    def fill(name: str) -> None:
         # An FP8 target takes a `ScaledWeight`'s values as they are stored.
-        source = stored[name].values if target.dtype == FP8 else stored[name]
-        target.copy_(source[...])
+        source = stored[name].values if targets[name].dtype == FP8 else stored[name]
+        targets[name].copy_(source[...])
+
+    if any(target.is_cuda for target in targets.values()):
+        with ThreadPoolExecutor(_GPU_COPY_THREADS) as pool:
+            list(pool.map(fill, targets))
+    else:
+        for name in targets:
+            fill(name)
 
 
 def seed(targets: dict[str, Tensor]) -> None:
