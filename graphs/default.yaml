@@ -10,10 +10,15 @@ applications:
     args:
       pools: {}
       models:
+        # With `together`, a model is one process. Without it, its encoder and its decoder scale apart.
         vision:
           source: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+          placement: together
+        # It starts, and downloads 0.5 GB, when a request first needs it. Set min_replicas to 1 to keep it running.
         parse:
           source: ibm-granite/granite-docling-258M
+          placement: together
+          decoder: {min_replicas: 0}
         # Apache-2.0. Its first request downloads 16 GB, and it needs as much memory.
         image:
           source: black-forest-labs/FLUX.2-klein-4B

@@ -54,6 +54,11 @@ def read_config(config_file: str | Path | None, with_pipelines: bool = False) ->
         _, config = read_serve_file(Path(config_file) if config_file else None, None, None)
     except ValueError as error:
         raise JobError(str(error)) from None
+    if not config_file:
+        # The default graph joins stages to start sooner. A job splits them, so that each has its own queue of rows.
+        joined = {name: model for name, model in config.models.items() if model.placement == "together"}
+        split = {name: model.model_copy(update={"placement": "split"}) for name, model in joined.items()}
+        config = config.model_copy(update={"models": config.models | split})
     if not with_pipelines:
         config = config.only(config.models)
     limits = Limits.model_validate(JOB_LIMITS | config.limits.model_dump(exclude_unset=True))

@@ -12,6 +12,7 @@ from ray import serve
 from cluster.placement import placement
 from cluster.pools import Share
 from graphs.config import GraphConfig
+from graphs.jobs.job import read_config
 from graphs.layout import plan
 from graphs.serve_file import read_serve_file
 
@@ -156,3 +157,12 @@ def test_imports_point_one_way():
 def test_the_builder_and_the_ingress_import_no_torch():
     code = "import sys, graphs.app; print(sorted({'torch', 'transformers'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "[]"
+
+
+def test_the_default_graph_starts_one_replica_of_a_model_and_its_jobs_keep_their_stages_split():
+    served = read_serve_file(None, None, None)[1].models
+    assert [served[name].placement for name in ("vision", "parse")] == ["together", "together"]
+    assert [served[name].decoder.min_replicas for name in ("vision", "parse")] == [1, 0]
+    in_jobs = read_config(None).models
+    assert [in_jobs[name].placement for name in ("vision", "parse")] == ["split", "split"]
+    assert in_jobs["image"] == served["image"]
