@@ -3,12 +3,13 @@
 import copyreg
 import io
 import pickle
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from functools import cached_property
 from typing import Any
 
 import ray
+from ray._private.node import Node
 from ray._private.serialization import _object_ref_deserializer
 from ray._private.worker import global_worker
 from ray.experimental import internal_kv
@@ -21,6 +22,7 @@ from starlette.types import Message, Receive, Scope
 _KV_NAMESPACE = b"triptych"
 # Ray would itself move an argument of over 100 KiB to the object store, and there nothing would keep it alive.
 _MAX_INLINE_BYTES = 80_000
+_UNUSED_PROCESSES = ("start_monitor", "start_log_monitor", "start_api_server")
 # With one of these, a request asks for something that only Serve's own way to a replica does.
 _SERVE_HEADERS = {b"x-request-timeout-seconds", b"x-request-disconnect-disabled"}
 
@@ -31,6 +33,22 @@ Diversion = Callable[[Any, Scope, Receive], AsyncGenerator[Message, None] | None
 def metrics_port_option(port: int | None) -> dict[str, Any]:
     """The keyword argument by which `ray.init` takes the port for Prometheus."""
     return {"_metrics_export_port": port}
+
+
+@contextmanager
+def without_unused_processes() -> Iterator[None]:
+    """While it is open, `ray.init` starts no autoscaler, log monitor or dashboard head, for which it has no options.
+
+    One machine has no nodes to add, we print no worker's log, and without its pages the head only reports usage.
+    """
+    originals = {name: getattr(Node, name) for name in _UNUSED_PROCESSES}
+    for name in originals:
+        setattr(Node, name, lambda *_args, **_options: None)
+    try:
+        yield
+    finally:
+        for name, method in originals.items():
+            setattr(Node, name, method)
 
 
 def serve_is_running() -> bool:
@@ -159,7 +177,7 @@ def inline_actor_arguments() -> None:
     (ray-project/ray#57733). No option changes that, so the job commands replace two private properties in their own
     process. The jobs' Python API does not.
     """
-    # Serve's replicas import this module too, and must not pay for gc_paused Ray Data.
+    # Serve's replicas import this module too, and must not pay for importing Ray Data.
     from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
 
     properties = {

@@ -1,6 +1,7 @@
 """The `triptych` command."""
 
 import asyncio
+import importlib
 import json
 import os
 from collections.abc import Iterator
@@ -61,6 +62,7 @@ def serve(
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     # On a few cores, the stages must not lose time to the loop of Serve's controller.
     os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.4")
+    importlib.import_module("graphs.preload")
     from graphs.launch import launch
     from graphs.serve_file import read_serve_file
 

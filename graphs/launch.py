@@ -24,6 +24,7 @@ from graphs.layout import plan
 from graphs.pipelines import pipeline_specs
 from graphs.ray_start import start_ray
 from graphs.serving_defaults import for_serving
+from graphs.warm_workers import warm_builder, worker_environment
 from triptych.runtime.devices.cores import usable_cores
 
 console = Console(highlight=False, markup=False, soft_wrap=True)
@@ -40,13 +41,14 @@ def launch(schema: ServeDeploySchema, config: GraphConfig, metrics_port: int | N
     _check_port(host, port, "--port or --host")
     if metrics_port:
         _check_port("127.0.0.1", metrics_port, "--metrics-port")
-    for name, value in proxy.ENVIRONMENT.items():
+    for name, value in (proxy.ENVIRONMENT | worker_environment()).items():
         os.environ.setdefault(name, value)
     try:
         with console.status("Starting Ray"):
             start_ray(namespace="serve", **metrics_port_option(metrics_port))
         # After ray.init, which installs a handler of its own.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        warm_builder()
         topology = _check_and_download(config)
         _deploy(schema)
         url = _local_url(host, port) + (schema.applications[0].route_prefix or "").rstrip("/")

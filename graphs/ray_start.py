@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import ray
 
+from deployments.ray_private import without_unused_processes
 from triptych.errors import RayStartError
 
 # Ray's raylet gives its agents 15 seconds to start, and `ray.init` gives the raylet 30. Neither has a setting, so the
@@ -27,7 +28,8 @@ def start_ray(address: str = "local", **options: Any) -> None:
     others = set(psutil.Process().children(recursive=True))
     for attempt in range(1, _MAX_ATTEMPTS + 1):
         try:
-            ray.init(address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False, **options)
+            with without_unused_processes():
+                ray.init(address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False, **options)
             return
         except Exception as error:  # Ray's own timeout is a bare Exception.
             cause = " ".join(str(error).split()) or type(error).__name__

@@ -15,6 +15,7 @@ from unittest.mock import create_autospec
 import pytest
 import ray
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+from ray._private.node import Node
 from ray.data._internal.execution.operators import actor_pool_map_operator, map_operator
 from ray.experimental import internal_kv
 from ray.serve._private import router as serve_router
@@ -39,6 +40,15 @@ def test_ray_init_takes_a_metrics_port_and_the_head_has_its_resource():
     (keyword,) = ray_private.metrics_port_option(1)
     assert f'kwargs.pop("{keyword}"' in inspect.getsource(ray.init)
     assert list(on_head()["ray_actor_options"]["resources"]) == [HEAD_NODE_RESOURCE_NAME]
+
+
+def test_a_node_starts_its_unused_processes_by_the_methods_that_we_replace():
+    starting = inspect.getsource(Node.start_head_processes) + inspect.getsource(Node.start_ray_processes)
+    originals = dict(vars(Node))
+    with ray_private.without_unused_processes():
+        replaced = [name for name, method in vars(Node).items() if method is not originals[name]]
+    assert len(replaced) == 3 and all(f"self.{name}(" in starting for name in replaced)
+    assert dict(vars(Node)) == originals
 
 
 def test_serves_client_takes_our_calls(monkeypatch):
@@ -150,8 +160,9 @@ def test_ray_data_reads_the_properties_that_jobs_replace(monkeypatch):
     assert (stand_in()._data_context_ref, stand_in()._map_transformer_ref) == ("context", "transformer")
 
 
-def test_a_serve_replica_imports_no_ray_data():
-    program = "import sys, deployments.ray_private, deployments.model; sys.exit('ray.data' in sys.modules)"
+def test_a_serve_replica_imports_no_ray_data_or_pandas():
+    program = "import gc, sys, graphs.preload, deployments.ray_private, deployments.model\n"
+    program += "assert gc.isenabled() and not {'ray.data', 'pandas'} & sys.modules.keys()"
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 
 

@@ -1,0 +1,28 @@
+"""Importing this module imports Ray Serve, in about half of the usual time.
+
+`triptych serve` imports it first, and has Ray import it in each new worker. Ray starts some workers ahead of need, so
+Serve's controller and its proxy then do their imports at the same time, and not one after the other.
+"""
+
+import gc
+import importlib
+import sys
+
+
+def _import_serve() -> None:
+    # Serve imports pandas if it can, but only to turn a DataFrame into JSON, which none of our routes returns.
+    hides_pandas = "pandas" not in sys.modules
+    if hides_pandas:
+        sys.modules["pandas"] = None  # type: ignore[assignment]
+    gc.disable()
+    try:
+        importlib.import_module("ray.serve")
+    finally:
+        # Modules are never garbage, so the collector need not walk through them again.
+        gc.freeze()
+        gc.enable()
+        if hides_pandas:
+            del sys.modules["pandas"]
+
+
+_import_serve()
