@@ -25,6 +25,7 @@ from graphs.pipelines import pipeline_specs
 from graphs.ray_start import start_ray
 from graphs.serving_defaults import for_serving
 from graphs.warm_workers import warm_builder, worker_environment
+from triptych.runtime.checkpoints.prefetch import prefetch
 from triptych.runtime.devices.cores import usable_cores
 
 console = Console(highlight=False, markup=False, soft_wrap=True)
@@ -94,12 +95,15 @@ def _check_and_download(config: GraphConfig) -> Topology:
         raise ValueError("\n".join(topology.failures.values()))
     # Here the progress bars reach the terminal. If this fails, the replica tries again, and reports the cause.
     for name, kind in topology.models.items():
-        if kind.model.checkpoint.on_hub and any(
-            spec.min_replicas for spec in topology.deployments if spec.model == name
-        ):
+        if not any(spec.min_replicas for spec in topology.deployments if spec.model == name):
+            continue
+        if kind.model.checkpoint.on_hub:
             console.print(f"{name}: fetching {kind.model.settings.source}")
             with suppress(Exception):
                 kind.download()
+        if not kind.model.has_random_weights:
+            # The disk can work while Serve starts, which is seconds before any replica could ask it to.
+            prefetch(kind.model.checkpoint)
     return topology
 
 

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's weights into the system's page cache, while its replica is still importing torch."""
+"""Reads a checkpoint's weights into the system's page cache, while Serve starts or a replica imports torch."""
 
 import threading
 from contextlib import suppress
