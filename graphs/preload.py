@@ -1,4 +1,4 @@
-"""Importing this module imports Ray Serve, in about half of the usual time.
+"""Importing this module imports Ray Serve, without pandas and without pauses for the garbage collector.
 
 `triptych serve` imports it first, and has Ray import it in each new worker. Ray starts some workers ahead of need, so
 Serve's controller and its proxy then do their imports at the same time, and not one after the other.
