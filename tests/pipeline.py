@@ -70,7 +70,7 @@ class Pipeline:
             )
             NATIVE_ENGINES.append(self.engine)
         else:
-            self.engine = open_engine(family, 0.25 * device.is_gpu, Path(tempfile.gettempdir()), print)
+            self.engine = open_engine(family, 0.1 * device.is_gpu, Path(tempfile.gettempdir()), print)
         self.decoder = Decoder(family.processor, self.engine)
 
     def prepare(self, part, detail="high", adapter=None):

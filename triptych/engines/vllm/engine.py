@@ -46,6 +46,7 @@ from triptych.models.adapters.weights import write_decoder_part
 from triptych.models.processor import Processor
 from triptych.runtime.devices.cores import must_share_cores, set_idle_priority, stage_threads
 from triptych.runtime.sleep.memory import sleep_memory
+from triptych.settings import ModelSettings
 from triptych.types import Embeddings, Prompt, SamplingParams, TokenChunk
 
 logger = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class VllmEngine:
     def __init__(self, processor: Processor, gpu_memory: float) -> None:
         self._on_gpu = bool(gpu_memory)
         device = "cuda" if gpu_memory else "cpu"
-        _set_environment(self._on_gpu, processor.model.settings.decoder.ranks)
+        _set_environment(self._on_gpu, processor.model.settings)
         self._folder = tempfile.TemporaryDirectory(prefix="triptych-vllm-")
         sleep = sleep_memory()
         arguments = engine_arguments(processor, gpu_memory, Path(envs.VLLM_CACHE_ROOT, "triptych"), sleeps=bool(sleep))
@@ -262,13 +263,16 @@ class VllmEngine:
         return Interrupted(f"The decoder's vllm engine {cause}.", "engine_stopped")
 
 
-def _set_environment(on_gpu: bool, ranks: int) -> None:
+def _set_environment(on_gpu: bool, settings: ModelSettings) -> None:
     """vLLM's child processes inherit these variables."""
     # This process has threads, which a fork would leave in a broken state.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     if not on_gpu:
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        os.environ["OMP_NUM_THREADS"] = str(max(stage_threads() // ranks, 1))
+        os.environ["OMP_NUM_THREADS"] = str(max(stage_threads() // settings.decoder.ranks, 1))
+    elif settings.dtype_of("decoder") == "float32":
+        # vLLM's Triton attention would otherwise round its operands to TF32.
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
 
 
 def _is_resource_tracker(process: psutil.Process) -> bool:
