@@ -1,72 +1,108 @@
-"""How often FP8 changes a published model's next token. A CPU emulates FP8's rounding, so this needs no GPU.
+"""What FP8 changes in published models' answers. A CPU emulates FP8's rounding, so this needs no GPU.
 
-python -m benchmarks.fp8_error [SOURCE]
+python -m benchmarks.fp8_error [PHOTO... | PDF... --checks CHECKS.jsonl]
 """
 
 import asyncio
-import tempfile
+from contextlib import closing
+from difflib import SequenceMatcher
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from benchmarks import agreement
+from benchmarks.checks import passes
+from benchmarks.stock import CAPTIONER, PARSER
+from benchmarks.workloads import PAGE_TOKENS, read_papers
 from triptych.chat.prompts import PromptBuilder
-from triptych.engines.choice import open_engine
-from triptych.engines.protocol import Engine
-from triptych.kinds import resolve_model
-from triptych.models.family import Family
-from triptych.settings import ModelSettings
-from triptych.types import ChatOptions, Message, Prompt, SamplingParams
+from triptych.documents.layout import lay_out
+from triptych.documents.reader import PageReader
+from triptych.documents.types import PageOptions, PagePlan, Reading
+from triptych.documents.writer import PageWriter, WriterOptions
+from triptych.types import ChatOptions, Document, Message, PageRef
 
+TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = (
     "Why is the sky blue?",
     "Write a Python function that reverses a list.",
     "Explain what an invoice is to a child.",
     "Give me a recipe for pancakes.",
 )
-TOKENS = 64
+# Each has the decoder's keys.
 SETTINGS: dict[str, dict[str, Any]] = {
     "bfloat16": {"dtype": "bfloat16"},
-    "quantization: fp8": {"quantization": "fp8"},
-    "kv_cache_dtype: fp8": {"kv_cache_dtype": "fp8"},
+    "quantization": {"quantization": "fp8"},
+    "kv_cache_dtype": {"kv_cache_dtype": "fp8"},
     "both": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
 }
 
 
-def load(source: str, decoder: dict[str, Any]) -> tuple[Family, Engine]:
-    keys = {"source": source, "engine": "native", "dtype": "float32", "decoder": decoder}
-    settings = ModelSettings.model_validate(keys)
-    family = Family(resolve_model("model", settings).model)
-    return family, open_engine(family, 0, Path(tempfile.gettempdir()), lambda _: None)
-
-
-async def generate(engine: Engine, token_ids: list[int], count: int) -> list[int]:
-    chunks = engine.generate(Prompt(token_ids), (), SamplingParams(count))
-    return [token async for chunk in chunks for token in chunk.token_ids]
-
-
-async def compare(source: str) -> None:
+async def compare_tokens(source: str, photos: list[Path], names: list[str]) -> None:
     """Each setting continues every prefix of the float32 answers by one token."""
-    family, engine = load(source, {})
-    builder = PromptBuilder(family.processor)
-    prompts = [builder.build([Message("user", (text,))], ChatOptions()).token_ids for text in QUESTIONS]
-    answers = await asyncio.gather(*(generate(engine, prompt, TOKENS) for prompt in prompts))
-    engine.close()
-    pairs = zip(prompts, answers, strict=True)
-    cases = [(prompt + answer[:index], answer[index]) for prompt, answer in pairs for index in range(TOKENS)]
-    for name, decoder in SETTINGS.items():
-        _, engine = load(source, decoder)
-        # The longest prefixes go first, and leave the others' keys in the prefix cache.
-        for prefix, _ in cases[TOKENS - 1 :: TOKENS]:
-            await generate(engine, prefix, 1)
-        chosen = await asyncio.gather(*(generate(engine, prefix, 1) for prefix, _ in cases))
-        engine.close()
-        equal = sum(token == expected for [token], (_, expected) in zip(chosen, cases, strict=True))
-        print(f"{name}: {equal} of {len(cases)} tokens are those of float32", flush=True)
+    family = agreement.load_family(source)
+    stops: frozenset[int] = frozenset()
+    if photos:
+        images = [path.read_bytes() for path in photos]
+        questions = await agreement.about_images(family, agreement.load_encoder(family), images, "low")
+        stops = family.processor.vocabulary.stop_token_ids
+    else:
+        builder = PromptBuilder(family.processor)
+        questions = [agreement.Question(builder.build([Message("user", (text,))], ChatOptions())) for text in QUESTIONS]
+    with closing(agreement.load_engine(family)) as engine:
+        answers = await agreement.greedy_answers(engine, questions, stops)
+    for name in names:
+        with closing(agreement.load_engine(agreement.load_family(source, decoder=SETTINGS[name]))) as engine:
+            kept = await agreement.kept_tokens(engine, questions, answers)
+        print(f"{name}: {kept} of {sum(map(len, answers))} tokens are those of float32", flush=True)
 
 
-def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    asyncio.run(compare(source))
+async def compare_pages(source: str, pdfs: list[Path], checks_file: Path | None, names: list[str]) -> None:
+    """Each setting reads the same embeddings of each page, as `mode: model` does."""
+    family = agreement.load_family(source)
+    media = agreement.load_media(family)
+    encoder = agreement.load_encoder(family)
+    pages = []
+    for path, paper in zip(pdfs, read_papers(pdfs, checks_file), strict=True):
+        document = Document(str(path), len(paper.data), paper.data)
+        for index, checks in enumerate(paper.checks):
+            info, pieces = media.prepare(family.model.media_source(PageRef(document, index, 0), "high"))
+            if pieces:
+                pages.append((info, await encoder.encode(pieces), checks))
+    options = PageOptions(PAGE_TOKENS)
+    first: tuple[list[bool], list[str]] | None = None
+    for name in ("float32", *names):
+        family = agreement.load_family(source, decoder=SETTINGS.get(name, {}))
+        with closing(agreement.load_engine(family)) as engine:
+            reader = PageReader(family.processor, media.dialect, engine)
+            outputs = await asyncio.gather(*(reader.read(info, [rows], options) for info, rows, _ in pages))
+        results = []
+        words = []
+        for (info, _, checks), output in zip(pages, outputs, strict=True):
+            page = lay_out(0, PagePlan(is_scan=True), (Reading(info.page, output),), media.dialect, "model")
+            markdown = PageWriter(WriterOptions()).write(page)["markdown"]
+            results += [passes(check, markdown) for check in checks]
+            words += markdown.split()
+        first = first or (results, words)
+        lost = sum(before and not now for before, now in zip(first[0], results, strict=True))
+        kept = sum(match.size for match in SequenceMatcher(None, first[1], words, False).get_matching_blocks())
+        print(f"{name}: {sum(results)} of {len(results)} checks, {lost} lost;", end=" ")
+        print(f"{kept} of float32's {len(first[1])} words; tokens {[each.tokens for each in outputs]}", flush=True)
+
+
+def main(
+    files: Annotated[list[Path] | None, typer.Argument(help="Photos, or PDFs. Without any, it asks in text.")] = None,
+    checks: Annotated[Path | None, typer.Option(help="Checks on the PDFs, as olmOCR-bench's JSON lines.")] = None,
+    source: str = "",
+    settings: str = ",".join(SETTINGS),
+) -> None:
+    names = settings.split(",")
+    if unknown := set(names) - SETTINGS.keys():
+        raise typer.BadParameter(f"--settings takes {', '.join(SETTINGS)}, and not {', '.join(sorted(unknown))}")
+    if files and files[0].suffix == ".pdf":
+        asyncio.run(compare_pages(source or PARSER, files, checks, names))
+    else:
+        asyncio.run(compare_tokens(source or (CAPTIONER if files else TEXT_MODEL), files or [], names))
 
 
 if __name__ == "__main__":
