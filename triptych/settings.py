@@ -241,6 +241,7 @@ class ModelSettings(Source):
     chat_template: Annotated[str, AfterValidator(_template_text)] | None = None
     min_pixels: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
+    jpeg_decoding: Literal["full", "reduced"] = "full"
     placement: Literal["split", "together", "auto"] = "split"
     dtype: DType = "auto"
     video_positions: Literal["default", "vllm", "transformers"] = "default"

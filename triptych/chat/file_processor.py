@@ -75,6 +75,9 @@ class FileProcessor(ABC):
         elif isinstance(source.data, ClipRef):
             _ = self._recording(source.data).packets
 
+    def decode(self, data: bytes, detail: Sizing) -> Image:
+        return decode_image(data, self._limits.max_pixels)
+
     def prepare(self, source: MediaSource) -> Prepared:
         """Decodes an image, a page or a clip into pieces. A page to parse has none if it is blank, or has parts."""
         if isinstance(source.data, ClipRef):
@@ -82,7 +85,7 @@ class FileProcessor(ABC):
             return replace(media_info, adapter=source.adapter), pieces
         page_info = None
         if not isinstance(source.data, PageRef):
-            image = decode_image(source.data, self._limits.max_pixels)
+            image = self.decode(source.data, source.detail)
         elif source.data.attempt is None:
             image, _ = self.pages.render(source.data, self._dpi)
         else:

@@ -4,13 +4,14 @@ It leaves all that depends on the model to the family's `Processor`.
 """
 
 from contextlib import suppress
+from functools import partial
 
 from PIL.Image import Image
 
 from triptych.chat.file_processor import FileProcessor
 from triptych.chat.prompts import PromptBuilder
 from triptych.errors import BadRequest, context_exceeded
-from triptych.media.images import upright_size
+from triptych.media.images import decode_image, upright_size
 from triptych.media.pages.source import PageSource
 from triptych.media.recording import Recording
 from triptych.media.video import Video
@@ -48,6 +49,13 @@ class MediaProcessor(FileProcessor):
         if tokens > self._processor.context:
             raise context_exceeded(f"over {tokens}", self._processor.context)
         return self._processor.context
+
+    def decode(self, data: bytes, detail: Sizing) -> Image:
+        if self._model.settings.jpeg_decoding == "full":
+            return super().decode(data, detail)
+        assert isinstance(self._processor, MultimodalProcessor)
+        resized_size = partial(self._processor.resized_size, detail=detail)
+        return decode_image(data, self._limits.max_pixels, resized_size=resized_size)
 
     def prepare_image(self, source: MediaSource, image: Image, detail: Sizing) -> Prepared:
         assert isinstance(self._processor, MultimodalProcessor)

@@ -166,4 +166,5 @@ def model_settings(kind: ModelKind, adapter: str | None) -> dict[str, Any]:
         "chat_template": template and f"sha256:{hashlib.sha256(template.encode()).hexdigest()[:16]}",
         "min_pixels": model.settings.min_pixels,
         "max_pixels": model.settings.max_pixels,
+        "jpeg_decoding": "reduced" if model.settings.jpeg_decoding == "reduced" else None,
     }

@@ -10,6 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from triptych.errors import BadRequest
 from triptych.media import png
@@ -30,6 +31,11 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SWAPS_SIDES = {_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)}
+# libjpeg can divide both sides by these as it decodes.
+_JPEG_DIVISORS = (8, 4, 2)
+
+# From an upright image's width and height to those that a model resizes it to, or None if they are not known.
+ResizedSize = Callable[[int, int], tuple[int, int] | None]
 
 
 def open_image(data: bytes, max_pixels: int) -> Image.Image:
@@ -64,9 +70,12 @@ def count_pages(data: bytes, max_pixels: int, max_count: int) -> int:
     return count
 
 
-def decode_image(data: bytes, max_pixels: int, page: int = 0) -> Image.Image:
-    """Returns a TIFF's page or an animation's first frame, upright, in RGB, with any transparency made white."""
-    return _decode(data, max_pixels, page, lambda image: _on_white(_to_8_bits(image)))
+def decode_image(data: bytes, max_pixels: int, page: int = 0, resized_size: ResizedSize | None = None) -> Image.Image:
+    """Returns a TIFF's page or an animation's first frame, upright, in RGB, with any transparency made white.
+
+    With `resized_size`, a JPEG may come back smaller, but never below that size.
+    """
+    return _decode(data, max_pixels, page, lambda image: _on_white(_to_8_bits(image)), resized_size)
 
 
 def decode_with_alpha(data: bytes, max_pixels: int) -> Image.Image:
@@ -74,8 +83,16 @@ def decode_with_alpha(data: bytes, max_pixels: int) -> Image.Image:
     return _decode(data, max_pixels, 0, lambda image: _to_8_bits(image).convert("RGBA"))
 
 
-def _decode(data: bytes, max_pixels: int, page: int, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
+def _decode(
+    data: bytes,
+    max_pixels: int,
+    page: int,
+    convert: Callable[[Image.Image], Image.Image],
+    resized_size: ResizedSize | None = None,
+) -> Image.Image:
     image = open_image(data, max_pixels)
+    if resized_size and isinstance(image, JpegImageFile):
+        _reduce_jpeg(image, resized_size)
     if page:
         with _as_bad_request(max_pixels):
             image.seek(page)
@@ -86,6 +103,21 @@ def _decode(data: bytes, max_pixels: int, page: int, convert: Callable[[Image.Im
         transpose = _orientation(image)
         converted = convert(image)
     return converted if transpose is None else converted.transpose(transpose)
+
+
+def _reduce_jpeg(image: JpegImageFile, resized_size: ResizedSize) -> None:
+    """Chooses the smallest decoding that the model resizes to the same size, so that its tokens keep their layout."""
+    width, height = image.size
+    if _orientation(image) in _SWAPS_SIDES:
+        width, height = height, width
+    target = resized_size(width, height)
+    if target is None:
+        return
+    for divisor in _JPEG_DIVISORS:
+        is_large_enough = width >= target[0] * divisor and height >= target[1] * divisor
+        if is_large_enough and resized_size(-(-width // divisor), -(-height // divisor)) == target:
+            image.draft(None, (image.width // divisor, image.height // divisor))
+            return
 
 
 @lru_cache(maxsize=1)

@@ -67,7 +67,7 @@ class Model:
             # An adapter that leaves the encoder alone shares the base model's embeddings.
             adapter = None
         dtype = self.settings.dtype_of("encoder")
-        pixels = (self.settings.min_pixels, self.settings.max_pixels)
+        pixels = (self.settings.min_pixels, self.settings.max_pixels, self.settings.jpeg_decoding)
         settings = (self.name, self.checkpoint.revision, self.has_random_weights, dtype, detail, pixels)
         # A document's repr has its digest, and neither its bytes nor its password.
         reference = None if isinstance(data, bytes) else data

@@ -42,6 +42,10 @@ class MultimodalProcessor(Processor, ABC):
         The prompt may add text around those tokens. A size that `prepare` refuses raises the same `BadRequest`.
         """
 
+    def resized_size(self, width: int, height: int, detail: Sizing) -> tuple[int, int] | None:
+        """The width and height to which `prepare` resizes an upright image. With None, JPEGs decode at full size."""
+        return None
+
     def configured_pixels(self, detail: Sizing) -> PixelBounds:
         """The bounds on an image's area that the request or the settings give. `max_pixels` there is a ceiling."""
         settings = self.model.settings

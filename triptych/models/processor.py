@@ -47,7 +47,7 @@ class Processor:
     # Where the template has no switch for thinking, the text after the user's last message that turns it on or off.
     thinking_suffixes: dict[bool, str] = {}
     # The model's settings that this family cannot honour, and so refuses.
-    unused_settings: tuple[str, ...] = ("min_pixels", "max_pixels")
+    unused_settings: tuple[str, ...] = ("min_pixels", "max_pixels", "jpeg_decoding")
 
     def __init__(self, model: Model) -> None:
         if keys := [key for key in model.settings.changed if key in self.unused_settings]:

@@ -52,15 +52,19 @@ class _Template(ChatTemplate):
 class WholeVisionProcessor(WholeProcessor, MultimodalProcessor):
     """An image's one piece is its pixels, [height, width, 3]. Only vLLM knows how many tokens it becomes."""
 
-    def prepare(self, key: str, image: Image, detail: Sizing) -> Prepared:
-        area = image.width * image.height
+    def resized_size(self, width: int, height: int, detail: Sizing) -> tuple[int, int]:
+        """This is the size that vLLM's processor is given."""
+        area = width * height
         bounds = self.configured_pixels(detail)
         min_pixels, max_pixels = bounds.replacing(1, _LOW_DETAIL_PIXELS if detail == "low" else area)
         if detail == "low":
             max_pixels = min(max_pixels, _LOW_DETAIL_PIXELS)
         scale = math.sqrt(min(max(area, min_pixels), max_pixels) / area)
-        if scale != 1:
-            size = max(int(image.width * scale), 1), max(int(image.height * scale), 1)
+        return max(int(width * scale), 1), max(int(height * scale), 1)
+
+    def prepare(self, key: str, image: Image, detail: Sizing) -> Prepared:
+        size = self.resized_size(image.width, image.height, detail)
+        if size != image.size:
             image = image.resize(size, Resampling.BICUBIC)
         return MediaInfo(key, (), 0), [np.asarray(image)]
 

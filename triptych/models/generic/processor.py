@@ -90,16 +90,20 @@ class TransformersImageProcessor(TransformersProcessor, PlaceholderProcessor):
         check_aspect_ratio(height, width)
         return 1
 
-    def prepare(self, key: str, image: Image.Image, detail: Sizing) -> Prepared:
+    def resized_size(self, width: int, height: int, detail: Sizing) -> tuple[int, int]:
+        """This is the size that the model's own processor is given."""
         # A processor that scales the shorter side up, as CLIP's does, would take gigabytes for a thin strip.
-        check_aspect_ratio(image.height, image.width)
-        area = image.width * image.height
+        check_aspect_ratio(height, width)
+        area = width * height
         min_pixels, max_pixels = self.configured_pixels(detail).replacing(area, area)
         if detail == "low":
             max_pixels = min(max_pixels, _LOW_DETAIL_PIXELS)
         scale = math.sqrt(min(max(area, min_pixels), max_pixels) / area)
-        if scale != 1:
-            size = (max(round(image.width * scale), 1), max(round(image.height * scale), 1))
+        return max(round(width * scale), 1), max(round(height * scale), 1)
+
+    def prepare(self, key: str, image: Image.Image, detail: Sizing) -> Prepared:
+        size = self.resized_size(image.width, image.height, detail)
+        if size != image.size:
             image = image.resize(size, Image.Resampling.BICUBIC)
         try:
             return self._prepare(key, image)

@@ -57,12 +57,15 @@ class Idefics3Processor(PlaceholderProcessor, SupportsPages):
         tiles = self._count_tiles(width, height, self._longest_edge(width, height, detail))
         return (1 if tiles == 1 else tiles + 1) * self.tile_tokens
 
+    def resized_size(self, width: int, height: int, detail: Sizing) -> tuple[int, int]:
+        """With tiles, this is the size before the image is stretched to fill them."""
+        if detail == "low" or not self.image_processor.do_image_splitting:
+            return self._tile_side, self._tile_side
+        return _fit_longest_edge(width, height, self._longest_edge(width, height, detail))
+
     def _count_tiles(self, width: int, height: int, longest_edge: int) -> int:
         """transformers' `get_number_of_image_patches` is not used, because it rounds differently from the resizing."""
-        from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
-
-        no_pixels = torch.empty(0, height, width)
-        short, long = sorted(get_resize_output_image_size(no_pixels, longest_edge))
+        short, long = sorted(_fit_longest_edge(width, height, longest_edge))
         long_tiles = math.ceil(long / self._tile_side)
         short_tiles = math.ceil(int(long_tiles * self._tile_side / (long / short)) / self._tile_side)
         return long_tiles * short_tiles
@@ -110,3 +113,11 @@ class Idefics3Processor(PlaceholderProcessor, SupportsPages):
             for row in range(1, rows + 1)
         ]
         return "".join(lines) + ("\n" if rows else "") + f"{_BOUNDARY}{_OVERVIEW}{tile}{_BOUNDARY}"
+
+
+def _fit_longest_edge(width: int, height: int, longest_edge: int) -> tuple[int, int]:
+    from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
+
+    no_pixels = torch.empty(0, height, width)
+    height, width = get_resize_output_image_size(no_pixels, longest_edge)
+    return width, height

@@ -117,20 +117,20 @@ class KeyeProcessor(MRopeProcessor):
         _ = self.template, self.encoder_config
 
     def prepare(self, key: str, image: Image.Image, detail: Sizing) -> Prepared:
-        height, width = self._resized(image.width, image.height, detail)
+        width, height = self.resized_size(image.width, image.height, detail)
         resized = image.resize((width, height), self.preprocessor_config["resample"])
         piece = np.asarray(resized).transpose(2, 0, 1)[None].copy()
         return MediaInfo(key, (height // TOKEN_SIDE, width // TOKEN_SIDE), height * width // TOKEN_AREA), [piece]
 
     def image_tokens(self, width: int, height: int, detail: Sizing) -> int:
-        height, width = self._resized(width, height, detail)
+        width, height = self.resized_size(width, height, detail)
         return height * width // TOKEN_AREA
 
-    def _resized(self, width: int, height: int, detail: Sizing) -> tuple[int, int]:
-        """The height and width at which the vision encoder sees an image."""
+    def resized_size(self, width: int, height: int, detail: Sizing) -> tuple[int, int]:
         config = self.preprocessor_config
         bounds = self.image_bounds(config["min_pixels"], config["max_pixels"], detail, TOKEN_AREA)
-        return smart_resize((height, width), *bounds)
+        height, width = smart_resize((height, width), *bounds)
+        return width, height
 
     def _video_info(self, key: str, video: Video, steps: list[VideoStep]) -> MediaInfo:
         clip = ClipInfo(tuple(steps), video.seconds / len(steps), video.seconds)

@@ -69,9 +69,13 @@ class HfMRopeProcessor(MRopeProcessor):
         return MediaInfo(key, (rows, columns), rows * columns), [piece]
 
     def image_tokens(self, width: int, height: int, detail: Sizing) -> int:
+        width, height = self.resized_size(width, height, detail)
+        return height * width // self.token_side**2
+
+    def resized_size(self, width: int, height: int, detail: Sizing) -> tuple[int, int]:
         check_aspect_ratio(height, width)
         height, width = self.resized_image(height, width, *self._image_bounds(detail))
-        return height * width // self.token_side**2
+        return width, height
 
     def resized_image(self, height: int, width: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
         """The height and width that the image processor gives an image."""

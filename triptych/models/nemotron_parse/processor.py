@@ -56,7 +56,7 @@ class RadioConfig:
 class NemotronParseProcessor(SupportsPages):
     """A page's `MediaInfo.grid` is its rows and columns of tokens. One summary token follows them."""
 
-    unused_settings = ("chat_template", "min_pixels", "max_pixels")
+    unused_settings = ("chat_template", "min_pixels", "max_pixels", "jpeg_decoding")
 
     @property
     def dialect(self) -> Dialect:
