@@ -52,7 +52,7 @@ class Batch:
         ).T
         first_rows = counts.cumsum() - counts
         table_starts = table_lengths.cumsum() - table_lengths
-        block_tables = np.fromiter(chain.from_iterable(work.request.block_table for work in ordered), np.int64)
+        block_tables = np.concatenate([work.request.block_array() for work in ordered])
         # This is each token's index in its sequence.
         indices = np.arange(counts.sum()) + (starts - first_rows).repeat(counts)
 

@@ -51,6 +51,7 @@ class Request:
         self.logprobs: list[TokenLogprobs] = []
         self.finish_reason: FinishReason | None = None
         self.block_table: list[int] = []  # It is empty unless the request is running.
+        self._packed_table: tuple[list[int], np.ndarray] = self.block_table, np.empty(0, np.int64)
         self.state: StateSlots | None = None  # It is set while the request runs on a network with recurrent layers.
         # If this is set, the prompt's keys and values from this token on are copied to `exported`.
         self.export_from: int | None = None
@@ -82,13 +83,21 @@ class Request:
         """The tokens so far, for the repetition penalty. A token can be listed twice."""
         return np.unique(self.tokens)
 
+    def block_array(self) -> np.ndarray:
+        """`block_table` as an array, which is kept between steps. A table only grows, or is replaced by another."""
+        table, packed = self._packed_table
+        if table is not self.block_table or len(packed) != len(table):
+            packed = np.array(self.block_table, np.int64)
+            self._packed_table = self.block_table, packed
+        return packed
+
     def chunk_end(self, wanted: int) -> int:
         """Moves a chunk's end out of any bidirectional span, which must run in one step however long it is."""
         return next((span.stop for span in self.prompt.bidirectional_spans if span.start < wanted < span.stop), wanted)
 
     def append(self, token: int) -> None:
         if self.sampling.repetition_penalty != 1 and token not in self.output_counts:
-            self.seen_tokens = np.append(self.seen_tokens, token)
+            self.seen_tokens = np.concatenate((self.seen_tokens, (token,)))
         self.tokens.append(token)
         self.output_counts[token] += 1
         # A matcher that has failed stays failed, and the engine reports that in place of the last chunk.

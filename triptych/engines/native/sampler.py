@@ -6,6 +6,7 @@ the batch, on pre-emption or on the replica, and there is no generator state to 
 
 import hashlib
 from collections import Counter
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -124,21 +125,22 @@ def _apply_penalties(logits: Tensor, rows: list[Row], previous_tokens: Tensor | 
 
 
 def _apply_repetition_penalty(logits: Tensor, rows: list[Row], previous_tokens: Tensor | None) -> None:
-    penalised_rows: list[int] = []
-    seen: list[np.ndarray | list[int]] = []
-    for i, (request, num_drafted) in enumerate(rows):
-        if request.sampling.repetition_penalty != 1:
-            penalised_rows.append(i)
-            # The last token may be a placeholder, which is not among the seen tokens yet.
-            seen += [request.seen_tokens, [request.tokens[-1], *request.draft[:num_drafted]]]
-    if penalised_rows:
-        counts = np.fromiter(map(len, seen), np.int64).reshape(-1, 2).sum(1)
-        factors = np.repeat([rows[i].request.sampling.repetition_penalty for i in penalised_rows], counts)
-        row, token = upload((np.repeat(penalised_rows, counts), np.concatenate(seen)), logits.device)
-        token = fill_placeholders(token, previous_tokens)
-        factor = upload(factors, logits.device, np.float32)
-        values = logits[row, token]
-        logits[row, token] = torch.where(values > 0, values / factor, values * factor)
+    penalised = [(i, row) for i, row in enumerate(rows) if row.request.sampling.repetition_penalty != 1]
+    if not penalised:
+        return
+    seen = [row.request.seen_tokens for _, row in penalised]
+    # The last token may be a placeholder, which is not among the seen tokens yet.
+    latest = [(request.tokens[-1], *request.draft[:num_drafted]) for _, (request, num_drafted) in penalised]
+    tokens = np.concatenate([*seen, np.fromiter(chain.from_iterable(latest), np.int64)])
+    # Each token's row and factor are repeated on the device, because a batch of pages has seen 100,000 tokens.
+    device = logits.device
+    counts = upload([len(each) for each in (*seen, *latest)], device)
+    owner = torch.repeat_interleave(counts, output_size=len(tokens)) % len(penalised)
+    row = upload([i for i, _ in penalised], device)[owner]
+    factor = upload([each.request.sampling.repetition_penalty for _, each in penalised], device, np.float32)[owner]
+    token = fill_placeholders(upload(tokens, device), previous_tokens)
+    values = logits[row, token]
+    logits[row, token] = torch.where(values > 0, values / factor, values * factor)
 
 
 def _upload_pairs(pairs: list[tuple[np.ndarray, np.ndarray]], device: torch.device) -> tuple[Tensor, Tensor]:
