@@ -140,6 +140,13 @@ def one_client(client: httpx.Client, name: str, row: str, workload: Workload, pe
     say(f"{name}, Triptych {row}: {seconds:.3f} s; {'; '.join(notes)}")
 
 
+def repeated_prompt(client: httpx.Client, name: str, row: str, workload: Workload) -> None:
+    prompt = next(_PROMPTS)
+    request(client, row, workload, 2, prompt)
+    seconds = timed(partial(request, client, row, workload, workload.steps, prompt), workload.rounds)
+    say(f"{name}, Triptych {row}, with the prompt's embeddings cached: {seconds:.3f} s")
+
+
 def diffusion_counts(client: httpx.Client, row: str) -> dict[str, Any]:
     return client.get("/v1/graph").json()["stages"][f"{row}-diffusion"]
 
@@ -194,6 +201,7 @@ def served(name: str, folder: Path, rows: list[str], workload: Workload, peers: 
                 one_client(client, name, row, workload, peers)
                 if row == "compiled":
                     eight_clients(client, name, row, workload, on_gpu)
+                    repeated_prompt(client, name, row, workload)
 
 
 @contextmanager

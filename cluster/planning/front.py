@@ -12,7 +12,7 @@ from triptych.graph.media_stage import MEDIA
 
 _PEAK_LOAD = 0.8
 _CORES_PER_MEDIA_REPLICA = 2
-# No profile has the ingress's work. It is assumed to be that of Serve's proxy, which handles 125 requests a second.
+# No profile has the ingress's work. This is a request's cost in a process that calls through Serve's handles.
 _INGRESS_SECONDS = 0.008
 
 

@@ -56,6 +56,21 @@ def test_auto_is_native_for_what_vllm_does_not_run(install_vllm, checkpoints, mr
     assert reason in log[0]
 
 
+@pytest.mark.parametrize(
+    ("device", "settings", "is_native"),
+    [
+        ("cuda", {}, True),
+        ("cpu", {}, False),
+        ("cuda", {"engine": "vllm"}, False),
+        ("cuda", {"decoder": {"tensor_parallel": 2}}, False),
+    ],
+)
+def test_auto_prefers_native_for_qwen3_vl_on_a_gpu(install_vllm, mrope, device, settings, is_native):
+    install_vllm(device, AssertionError("vLLM was started"))
+    family = tiny.family(mrope("qwen3_vl").source, **settings)
+    assert bool(choice.why_native(family, float(device == "cuda"))) == is_native
+
+
 def edited(source, tmp_path, **changes):
     folder = shutil.copytree(source, tmp_path / "edited")
     tiny.edit_json(folder / "config.json", **changes)

@@ -78,6 +78,8 @@ async def test_mrope_holds_under_drafts_and_pre_emption(mrope, name):
     case = mrope(name)
     model = Pipeline(case.source, BEST_DEVICE)
     model.engine._drafters = [Oracle(case.answers.values())]
+    # On a GPU the steps would overlap, and then the engine would ask no drafter.
+    model.engine._runner.runs_async = False
     assert await asyncio.gather(*(case.ask(model, talk) for talk in case.talks.values())) == case.tokens
     assert 0 < model.engine.stats()["accepted"] < model.engine.stats()["drafted"]
 

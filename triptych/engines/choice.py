@@ -14,6 +14,7 @@ from triptych.errors import LoadError
 from triptych.models.family import Family
 from triptych.models.generic.support import GENERIC_IMAGES, GENERIC_TEXT
 from triptych.models.model import Model
+from triptych.models.registry import MROPE
 from triptych.runtime.checkpoints.source import is_hub_outage
 from triptych.runtime.devices.device import claim, loading_threads
 
@@ -58,13 +59,15 @@ def media_layout(family: Family) -> MediaLayout:
 def why_native(family: Family, gpu_memory: float) -> str | None:
     """The reason to use the native engine, or None to use vLLM. It raises a `LoadError` if neither can be used.
 
-    `auto` chooses vLLM where it can run the model, except for document parsers, for which `native` drafts tokens.
+    `auto` chooses vLLM where it can run the model, except where `native` has been measured to be faster.
     """
     model = family.model
     if model.settings.engine == "native":
         return "the config says so"
     if family.processor.dialect and _may_use_native(model):
         return "it is a parser"
+    if gpu_memory and model.family_spec.native_decoder == MROPE.native_decoder and _may_use_native(model):
+        return "it is faster there on a GPU"
     if model.family_spec.encoder == GENERIC_IMAGES.encoder:
         return "the generic family runs a model with images only there"
     reason = _why_not_vllm(family, gpu_memory)

@@ -134,7 +134,7 @@ def _apply_repetition_penalty(logits: Tensor, rows: list[Row], previous_tokens: 
     tokens = np.concatenate([*seen, np.fromiter(chain.from_iterable(latest), np.int64)])
     # Each token's row and factor are repeated on the device, because a batch of pages has seen 100,000 tokens.
     device = logits.device
-    counts = upload([len(each) for each in (*seen, *latest)], device)
+    counts = upload([*map(len, seen), *map(len, latest)], device)
     owner = torch.repeat_interleave(counts, output_size=len(tokens)) % len(penalised)
     row = upload([i for i, _ in penalised], device)[owner]
     factor = upload([each.request.sampling.repetition_penalty for _, each in penalised], device, np.float32)[owner]
