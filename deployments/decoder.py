@@ -1,6 +1,5 @@
 """The replica of a chat model's decoder, which also takes calls over a link."""
 
-import asyncio
 from contextlib import aclosing
 from typing import Any
 
@@ -16,13 +15,11 @@ from triptych.graph.kind import ModelKind, StageGroup
 class DecoderReplica(ModelReplica):
     def __init__(self, kind: ModelKind, group: StageGroup, gpu_memory: float, sharing: Sharing | None = None) -> None:
         super().__init__(kind, group, gpu_memory, sharing)
-        # Serve puts the same bound on the calls that come through it.
-        self._slots = asyncio.Semaphore(group.max_calls)
         self._links = listen(self._answer)
 
     async def _answer(self, reply: Reply, request_id: str, model: str, call: StageCall[Any, Any]) -> None:
         set_request_id(request_id)
-        async with self._slots, aclosing(self.stream(model, call)) as chunks:
+        async with aclosing(self.stream(model, call)) as chunks:
             async for chunk in chunks:
                 reply(chunk)
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import ray
+from ray import serve
 from ray._private.node import Node
 from ray._private.serialization import _object_ref_deserializer
 from ray._private.worker import global_worker
@@ -105,17 +106,25 @@ def _lend(ref: Any) -> Any:
 
 
 def fixed_replicas(handle: Any) -> list[str]:
-    """The ids of a deployment's replicas, if their number is fixed and all of them run. An unused handle has none."""
+    """The ids of a deployment's replicas, if their number is fixed and all of them run.
+
+    An unused handle has none. Neither has a deployment with `max_queued_requests`, which only Serve's router enforces.
+    """
     if not handle.is_initialized:
         return []
     router = handle._router._asyncio_router
     config = router._metrics_manager._deployment_config
-    if config is None or router._request_router is None:
+    if config is None or config.max_queued_requests != -1 or router._request_router is None:
         return []
     replicas = [replica.unique_id for replica in list(router._request_router.curr_replicas)]
     scaling = config.autoscaling_config
     sizes = {scaling.min_replicas, scaling.max_replicas} if scaling else {config.num_replicas}
     return replicas if sizes == {len(replicas)} else []
+
+
+def max_ongoing_requests() -> int:
+    """This replica's limit, with any override from the config's `deployments` key."""
+    return int(serve.get_replica_context()._deployment_config.max_ongoing_requests)
 
 
 def divert_requests(app: Any, diversion: Diversion) -> None:
@@ -131,20 +140,31 @@ def divert_requests(app: Any, diversion: Diversion) -> None:
 
     def send(*, handle: Any, proxy_request: Any, **others: Any) -> Any:
         needs_serve = app.request_timeout_s or any(name in _SERVE_HEADERS for name, _ in proxy_request.headers)
-        if not needs_serve and (messages := diversion(handle, proxy_request.scope, proxy_request.receive)):
-            return _with_status(messages)
+        has_left = False
+
+        async def receive() -> Message:
+            nonlocal has_left
+            message: Message = await proxy_request.receive()
+            has_left = message["type"] == "http.disconnect"
+            return message
+
+        if not needs_serve and (messages := diversion(handle, proxy_request.scope, receive)):
+            return _with_status(messages, lambda: has_left)
         return send_by_handle(handle=handle, proxy_request=proxy_request, **others)
 
     app.send_request_to_replica = send
 
 
-async def _with_status(messages: AsyncGenerator[Message, None]) -> AsyncGenerator[Any, None]:
-    """The proxy wants a status last, for its metrics. A request that got no response counts as 499."""
-    code = 499
+async def _with_status(
+    messages: AsyncGenerator[Message, None], client_has_left: Callable[[], bool]
+) -> AsyncGenerator[Any, None]:
+    """The proxy wants a status last, for its metrics. With no response, either the client or the replica has gone."""
+    code = 0
     async with aclosing(messages):
         async for message in messages:
             code = message.get("status", code)
             yield message
+    code = code or (499 if client_has_left() else 503)
     yield ResponseStatus(code=str(code), is_error=code >= 400)
 
 

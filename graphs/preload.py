@@ -6,6 +6,7 @@ Serve's controller and its proxy then do their imports at the same time, and not
 
 import gc
 import importlib
+import os
 import sys
 
 
@@ -14,6 +15,10 @@ def _import_serve() -> None:
     hides_pandas = "pandas" not in sys.modules
     if hides_pandas:
         sys.modules["pandas"] = None  # type: ignore[assignment]
+    # Ray limits a worker's threads only at its first task, and NumPy would by then have started one for each core.
+    limits_blas = not os.environ.keys() & {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"}
+    if limits_blas:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.disable()
     try:
         importlib.import_module("ray.serve")
@@ -21,6 +26,8 @@ def _import_serve() -> None:
         # Modules are never garbage, so the collector need not walk through them again.
         gc.freeze()
         gc.enable()
+        if limits_blas:
+            del os.environ["OPENBLAS_NUM_THREADS"]
         if hides_pandas:
             del sys.modules["pandas"]
 

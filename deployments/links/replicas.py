@@ -1,7 +1,9 @@
 """Where Serve's replicas listen, and which of a deployment's replicas a caller may reach by a link."""
 
+import asyncio
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray import serve
@@ -9,12 +11,19 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.links.client import Link
 from deployments.links.server import Handler, LinkServer
-from deployments.ray_private import fixed_replicas
+from deployments.ray_private import fixed_replicas, max_ongoing_requests
 
 
 def listen(handler: Handler) -> LinkServer:
     """A replica calls this in its constructor, and must await the server's `drain` in its destructor."""
-    return LinkServer(_folder() / serve.get_replica_context().replica_id.unique_id, handler)
+    # Serve puts the same bound on the calls that come through it.
+    slots = asyncio.Semaphore(max_ongoing_requests())
+
+    async def bounded(*arguments: Any) -> None:
+        async with slots:
+            await handler(*arguments)
+
+    return LinkServer(_folder() / serve.get_replica_context().replica_id.unique_id, bounded)
 
 
 class ReplicaLinks:

@@ -187,3 +187,13 @@ def test_a_worker_that_dies_as_it_loads_ends_the_job(tmp_path):
         CrashLog(tmp_path).check()
     with pytest.raises(JobError, match="keeps dying"):
         CrashLog(tmp_path).check()
+
+
+def test_a_folder_resumes_when_its_models_gain_a_setting_that_is_unset(tmp_path):
+    def opened(**model):
+        return start(tmp_path, A, models={"vision": {"model": "a/b", **model}})[0]
+
+    opened().commit([row(A)])
+    assert opened(jpeg_decoding=None).total == 1
+    with pytest.raises(JobError, match="other settings"):
+        opened(jpeg_decoding="reduced")

@@ -90,6 +90,7 @@ def test_a_lent_reference_is_pickled_with_its_owner(monkeypatch):
     [
         ({"num_replicas": 2}, ["a", "b"]),
         ({"num_replicas": 3}, []),
+        ({"num_replicas": 2, "max_queued_requests": 5}, []),
         ({"autoscaling_config": {"min_replicas": 2, "max_replicas": 2}}, ["a", "b"]),
         ({"autoscaling_config": {"min_replicas": 1, "max_replicas": 2}}, []),
     ],
@@ -126,6 +127,30 @@ async def test_the_proxy_offers_a_request_to_a_diversion_unless_it_has_a_timeout
     assert send("") == send("/ours", (b"x-request-timeout-seconds", b"1")) == "by handle"
     proxy.request_timeout_s = 1
     assert send("/ours") == "by handle"
+
+
+@pytest.mark.parametrize(("received", "code"), [("http.disconnect", "499"), ("http.request", "503")])
+async def test_a_diverted_request_without_a_response_is_charged_to_the_party_that_left(received, code):
+    async def receive():
+        return {"type": received}
+
+    async def no_response(_, __, receive):
+        await receive()
+        for message in ():
+            yield message
+
+    proxy = SimpleNamespace(send_request_to_replica=None, request_timeout_s=None)
+    ray_private.divert_requests(proxy, no_response)
+    request = ASGIProxyRequest({"path": "/", "headers": []}, receive, None)
+    statuses = [status async for status in proxy.send_request_to_replica(handle=None, proxy_request=request)]
+    assert [status.code for status in statuses] == [code]
+
+
+def test_a_replica_knows_its_deployments_limit_of_calls(monkeypatch):
+    assert "_deployment_config" in ray.serve.context.ReplicaContext.__dataclass_fields__
+    context = SimpleNamespace(_deployment_config=DeploymentConfig(max_ongoing_requests=7))
+    monkeypatch.setattr(ray.serve, "get_replica_context", lambda: context)
+    assert ray_private.max_ongoing_requests() == 7
 
 
 def test_the_key_value_store_takes_our_calls(monkeypatch):

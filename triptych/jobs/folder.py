@@ -186,12 +186,19 @@ class JobFolder:
         stored = stored_settings(self.uri, type(self.job))
         if stored is None:
             return
-        changed = [key for key in self._settings if stored.get(key) != self._settings[key]]
+        changed = [key for key in self._settings if not _is_same(stored.get(key), self._settings[key])]
         changes = [f"{key} was {stored.get(key)!r}, and is now {self._settings[key]!r}" for key in changed]
         if changes:
             # If the kind of job or its mode differs, its other settings are beside the point.
             listed = changes[0] if changed[0] in ("task", "mode") else "; ".join(changes)
             raise JobError(f"{self.uri} holds a job with other settings: {listed}. Choose another --output")
+
+
+def _is_same(stored: Any, current: Any, levels: int = 2) -> bool:
+    """An older folder lacks the settings that are None by default. A pipeline has them by model, two levels down."""
+    if not (levels and isinstance(stored, dict) and isinstance(current, dict)):
+        return bool(stored == current)
+    return all(_is_same(stored.get(key), current.get(key), levels - 1) for key in stored.keys() | current.keys())
 
 
 def stored_settings(uri: str, job_type: type[Job]) -> dict[str, Any] | None:
