@@ -10,24 +10,22 @@ import typer
 
 from benchmarks import pdfs
 from benchmarks.client import ocr
-from benchmarks.parse_model import FULL_DECODER, write_config
+from benchmarks.parse_model import write_config, write_tiny_config
 from benchmarks.server import serving
 
-_TINY_DECODER = FULL_DECODER | {"vocab_size": 512, "d_model": 128, "decoder_layers": 1}
 _COUNTS = ("busy_ms", "batches", "pieces", "preemptions")
 
 
 def main(pages: int = 600, tokens: int = 1000, batch: int = 192, placement: str = "split", tiny: bool = False) -> None:
     """`--tiny` rehearses with a small model and a few pages, which a CPU can run."""
-    sizes: tuple[Any, ...] = ()
+    write_model = write_tiny_config if tiny else write_config
     warm_up_pages = 24
     if tiny:
-        sizes = (_TINY_DECODER, "vit_small_patch16_224", (128, 128))
         pages = min(pages, 8)
         tokens = min(tokens, 32)
         warm_up_pages = 2
     with tempfile.TemporaryDirectory() as folder:
-        model = {"source": str(write_config(Path(folder), *sizes)), "weights": "random", "placement": placement}
+        model = {"source": str(write_model(Path(folder))), "weights": "random", "placement": placement}
         model["decoder"] = {"max_running": batch, "drafters": []}
         with serving({"models": {"parse": model}}) as server:
             list(ocr(server.url, _document(pages, warm_up_pages), max_tokens=16, ignore_eos=True, mode="model"))

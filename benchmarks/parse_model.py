@@ -50,3 +50,9 @@ def write_config(
     backend.add_special_tokens(SPECIAL)
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
     return folder
+
+
+def write_tiny_config(folder: Path) -> Path:
+    """A model that a CPU can run, for a rehearsal."""
+    decoder = FULL_DECODER | {"vocab_size": 512, "d_model": 128, "decoder_layers": 1}
+    return write_config(folder, decoder, "vit_small_patch16_224", (128, 128))

@@ -15,7 +15,6 @@ ANSWER_TOKENS = 64
 PICTURE = image_part(new_images(np.random.default_rng(0), 1, (256, 256))[0], "auto")
 _TINY_TEXT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3, "vocab_size": 512}
 _TINY_VISION = {"depth": 3, "deepstack_visual_indexes": [0], "hidden_size": 64, "out_hidden_size": 32}
-_TINY_PARSER = parse_model.FULL_DECODER | {"vocab_size": 512, "d_model": 128, "decoder_layers": 1}
 
 
 def write_models(root: Path, tiny: bool) -> dict[str, dict[str, Any]]:
@@ -27,7 +26,8 @@ def write_models(root: Path, tiny: bool) -> dict[str, dict[str, Any]]:
             config = config | {"text_config": config["text_config"] | _TINY_TEXT}
             config["vision_config"] = config["vision_config"] | _TINY_VISION
         qwen_models.write_config(folders[name], config)
-    parse_model.write_config(folders["parse"], *((_TINY_PARSER, "vit_small_patch16_224", (128, 128)) if tiny else ()))
+    write_parser = parse_model.write_tiny_config if tiny else parse_model.write_config
+    write_parser(folders["parse"])
     image_models.write_config(folders["image"], "klein", tiny)
     common = {"weights": "random", "placement": "together"}
     models = {name: {"source": str(folder), **common} for name, folder in folders.items()}
