@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from triptych.engines.native.kv_cache import LayerCache
 from triptych.models.network import Attend, attend_to_all
 from triptych.runtime import kernels
 from triptych.runtime.devices.transfer import upload
+from triptych.runtime.kernels.hopper import attention as hopper
 
 # One GPU program takes this many prefill rows. A row is one token's query for one head.
 _PREFILL_ROWS = 128
@@ -67,7 +69,7 @@ class CpuAttention:
 
 @dataclass(frozen=True)
 class GpuAttention:
-    """Reads the blocks in place, with the Triton kernel. Its inputs are all tensors, so a CUDA graph can capture it."""
+    """Reads the blocks in place, with a GPU's kernels. Its inputs are all tensors, so a CUDA graph can capture it."""
 
     kv_caches: Sequence[LayerCache]
     slots: Tensor
@@ -80,7 +82,7 @@ class GpuAttention:
     @classmethod
     def of(cls, kv_caches: Sequence[LayerCache], batch: Batch) -> "GpuAttention":
         device = kv_caches[0].blocks.device
-        spans = prefill_spans(batch, tokens_per_span(kv_caches))
+        spans = prefill_spans(batch.spans[batch.num_decodes :], tokens_per_span(kv_caches))
         return cls(
             kv_caches,
             upload(batch.slots, device),
@@ -106,8 +108,11 @@ class GpuAttention:
             paged_attention.attend(
                 queries[:count], blocks, spec, self.decode_spans, self.block_tables, out, rows, splits
             )
-        if self.prefill_spans is not None:
-            paged_attention.attend(queries, blocks, spec, self.prefill_spans, self.block_tables, out, _PREFILL_ROWS, 1)
+        spans = self.prefill_spans
+        if spans is not None and hopper.supports_paged(blocks, spec) and hopper.can_read(queries):
+            hopper.attend_paged(queries, blocks, spec, spans, self.block_tables, out)
+        elif spans is not None:
+            paged_attention.attend(queries, blocks, spec, spans, self.block_tables, out, _PREFILL_ROWS, 1)
         return out.flatten(1)
 
 
@@ -142,14 +147,14 @@ def tokens_per_span(kv_caches: Sequence[LayerCache]) -> int:
     return _PREFILL_ROWS // max(each.spec.heads // each.spec.kv_heads for each in kv_caches)
 
 
-def prefill_spans(batch: Batch, span_tokens: int) -> list[tuple[int, int, int, int]]:
-    """Cuts each chunk of a prompt into the spans of the GPU's kernel."""
-    return [
+def prefill_spans(chunks: np.ndarray, span_tokens: int) -> list[tuple[int, int, int, int]]:
+    """Cuts some of `Batch.spans` into the spans of a GPU's kernel. Those with the most keys start first."""
+    spans = [
         (row + offset, min(span_tokens, count - offset), start + offset, table)
-        for row, count, start, table in batch.spans[batch.num_decodes :].tolist()
-        # A chunk's last span has the most keys, so it starts first.
-        for offset in reversed(range(0, count, span_tokens))
+        for row, count, start, table in chunks.tolist()
+        for offset in range(0, count, span_tokens)
     ]
+    return sorted(spans, key=lambda span: span[2], reverse=True)
 
 
 def _next_power_of_2(at_least: int) -> int:

@@ -15,6 +15,7 @@ from triptych.engines.native.kv_cache import LayerCache
 from triptych.engines.native.sizing import Sizing
 from triptych.models.moe import Experts
 from triptych.models.network import Network, StepInputs, TunedNetwork
+from triptych.runtime.kernels.hopper import attention as hopper
 from triptych.runtime.rotary import Angles
 
 # A graph cannot split a decoding request's keys among programs, so one with more keys than this would hold it up.
@@ -36,6 +37,9 @@ class PrefillGraphs:
     def __init__(self, network: TunedNetwork, kv_caches: Sequence[LayerCache], sizing: Sizing, max_blocks: int) -> None:
         self._network = network
         self._span_tokens = tokens_per_span(kv_caches)
+        self._max_running = sizing.max_running
+        # Hopper's kernel takes a step's decoding requests sooner than a launch of their own would.
+        self._merges_decodes = all(hopper.supports_paged(each.blocks, each.spec) for each in kv_caches)
         tokens = sizing.step_tokens + sizing.step_tokens % 2
         self._sizes = [*(size for size in (32, 64, *range(128, tokens, 128)) if size < tokens), tokens]
         axes = network.position_axes
@@ -56,7 +60,8 @@ class PrefillGraphs:
         pool = torch.cuda.graph_pool_handle()
         # The largest graph is captured first, so that the smaller ones reuse its memory.
         for size in reversed(self._sizes):
-            spans = decodes.view(-1, 4)[:size], prefills.view(-1, 4)[: self._max_spans(size)]
+            num_decodes = 0 if self._merges_decodes else size
+            spans = decodes.view(-1, 4)[:num_decodes], prefills.view(-1, 4)[: self._max_spans(size)]
             attend = GpuAttention(kv_caches, slots[:size], block_tables, *spans, is_padded=True)
             self._inputs[size] = StepInputs(token_ids[:size], positions.view(-1, axes)[:size], attend)
             self._graphs[size] = cuda_graphs.capture(partial(self._forward, size), pool)
@@ -65,7 +70,7 @@ class PrefillGraphs:
         if batch.bidirectional or len(batch.token_ids) > self._sizes[-1]:
             return False
         _, counts, starts, _ = batch.spans.T
-        num_spans = (-(-counts[batch.num_decodes :] // self._span_tokens)).sum()
+        num_spans = (-(-counts[self._num_own_decodes(batch) :] // self._span_tokens)).sum()
         fits = num_spans <= self._max_spans(self._size_for(batch))
         return bool(fits and starts[: batch.num_decodes].max(initial=0) <= _MAX_DECODE_KEYS)
 
@@ -74,7 +79,8 @@ class PrefillGraphs:
         self._copied.synchronize()  # The previous step's copy may still be reading the host's buffer.
         # Padding's rows write to block 0, and its spans are empty.
         self._host.numpy()[: self._tables_offset] = 0
-        spans = batch.spans[: batch.num_decodes], np.array(prefill_spans(batch, self._span_tokens))
+        decodes, chunks = np.split(batch.spans, [self._num_own_decodes(batch)])
+        spans = decodes, np.array(prefill_spans(chunks, self._span_tokens))
         values = batch.token_ids, batch.positions, batch.slots, *spans, batch.block_tables
         for field, value in zip(self._fields, values, strict=True):
             field[: value.size] = value.ravel()
@@ -101,4 +107,9 @@ class PrefillGraphs:
         return next(size for size in self._sizes if size >= len(batch.token_ids))
 
     def _max_spans(self, size: int) -> int:
-        return size // min(self._span_tokens, _TOKENS_PER_SPAN) + 8
+        decodes = min(size, self._max_running) if self._merges_decodes else 0
+        return size // min(self._span_tokens, _TOKENS_PER_SPAN) + 8 + decodes
+
+    def _num_own_decodes(self, batch: Batch) -> int:
+        """How many of the batch's spans go to the kernel for decoding."""
+        return 0 if self._merges_decodes else batch.num_decodes

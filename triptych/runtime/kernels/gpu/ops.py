@@ -1,14 +1,21 @@
-"""The operations of `torch_ops`, each as one Triton kernel that computes in float32."""
+"""The operations of `torch_ops`, each as one kernel that computes in float32."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from triptych.runtime.kernels.gpu import varlen_attention
 from triptych.runtime.kernels.gpu.rotary import rotate_
-from triptych.runtime.kernels.gpu.varlen_attention import attend_varlen
+from triptych.runtime.kernels.hopper import attention as hopper
 
 __all__ = ["add_layer_norm_", "add_rms_norm_", "attend_varlen", "rotate_", "silu_mul"]
+
+
+def attend_varlen(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...]) -> Tensor:
+    if hopper.supports_varlen(q, k, v, lengths):
+        return hopper.attend_varlen(q, k, v, lengths)
+    return varlen_attention.attend_varlen(q, k, v, lengths)
 
 
 @triton.jit

@@ -1,0 +1,90 @@
+"""The attention kernel for Hopper. Anywhere on Linux it is compiled, and on such a GPU compared with dense attention."""
+
+import re
+from itertools import accumulate
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from triptych.runtime.attention import AttentionSpec
+from triptych.runtime.kernels.hopper import attention
+from triptych.runtime.kernels.hopper.program import DIMS, Program
+
+GPU = torch.device("cuda", 0)
+ON_HOPPER = pytest.mark.skipif(not (torch.cuda.is_available() and attention.is_available(GPU)), reason="needs Hopper")
+H100_SHARED_MEMORY = 227 * 1024
+DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize(("dtype", "group", "block_size"), [(torch.bfloat16, 1, 0), (torch.float16, 7, 16)])
+def test_it_compiles_within_the_registers_and_shared_memory_and_keeps_its_matmuls_async(dim, dtype, group, block_size):
+    pytest.importorskip("cuda.bindings")
+    from triptych.runtime.kernels.hopper.driver import compile_source
+
+    program = Program(dtype, dim, 4, group, block_size)
+    cubin, report = compile_source(program.source())
+    assert cubin.startswith(b"\x7fELF")
+    assert re.findall(r"(\d+) bytes spill", report) == ["0", "0"]
+    assert "serialized" not in report
+    assert program.shared_bytes <= H100_SHARED_MEMORY
+
+
+def dense(q, k, v, visible=None):
+    q, k, v = (each.double().transpose(0, 1)[None] for each in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
+
+
+def assert_near(ours, expected):
+    errors = (ours.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.max() < (0.01 if ours.dtype == torch.bfloat16 else 0.002)
+
+
+@ON_HOPPER
+@DTYPES
+@pytest.mark.parametrize("dim", DIMS)
+def test_packed_sequences_equal_dense_attention_and_a_neighbours_nan_stays_its_own(dim, dtype):
+    torch.manual_seed(0)
+    lengths = (129, 128, 1000, 200, 2304, 255)
+    qkv = torch.randn(sum(lengths), 3, 8, dim, device=GPU).to(dtype)
+    # Keys that grow along the sequence keep raising the peak.
+    qkv[:, 1] *= torch.linspace(1, 12, len(qkv), device=GPU)[:, None, None]
+    sequences = qkv.split(lengths)
+    sequences[3].fill_(torch.nan)
+    assert attention.supports_varlen(*qkv.unbind(1), lengths)
+    outputs = attention.attend_varlen(*qkv.unbind(1), lengths).unflatten(1, (8, dim)).split(lengths)
+    for index in (0, 1, 2, 4, 5):
+        assert_near(outputs[index], dense(*sequences[index].unbind(1)))
+
+
+@ON_HOPPER
+@DTYPES
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (14, 2, 64), (3, 3, 96), (6, 2, 80), (4, 2, 72)])
+@pytest.mark.parametrize("chunks", [[(0, 1)], [(0, 700), (127, 130), (3000, 3001), (1001, 1400), (120, 128)]], ids=len)
+def test_paged_chunks_equal_dense_causal_attention(heads, kv_heads, dim, dtype, chunks):
+    torch.manual_seed(0)
+    table_starts = list(accumulate((-(-end // 16) for _, end in chunks), initial=0))
+    first_rows = list(accumulate((end - start for start, end in chunks), initial=0))
+    block_tables = torch.randperm(table_starts[-1], device=GPU) + 1
+    blocks = torch.randn(len(block_tables) + 1, 16, 2 * kv_heads, dim, device=GPU).to(dtype)
+    queries = (3 * torch.randn(first_rows[-1], heads + 2, dim, device=GPU)).to(dtype)[:, :heads]
+    size = 128 // (heads // kv_heads)
+    spans = [
+        (row + first - start, min(size, end - first), first, table)
+        for (start, end), row, table in zip(chunks, first_rows, table_starts, strict=False)
+        for first in range(start, end, size)
+    ]
+    padded_spans = torch.tensor(spans + [(0, 0, 0, 0)] * 40, device=GPU)
+    for (_, end), next_table in zip(chunks, table_starts[1:], strict=True):
+        # Another request has left something in the rest of the last block.
+        blocks[block_tables[next_table - 1], end % 16 or 16 :] = torch.nan
+    spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5)
+    out = queries.new_full(queries.shape, torch.nan)
+    assert attention.supports_paged(blocks, spec) and attention.can_read(queries)
+    attention.attend_paged(queries, blocks, spec, padded_spans, block_tables, out)
+    for (start, end), row, table in zip(chunks, first_rows, table_starts, strict=False):
+        k, v = blocks[block_tables[table:]].flatten(0, 1)[:end].chunk(2, dim=1)
+        visible = torch.arange(end, device=GPU) <= torch.arange(start, end, device=GPU)[:, None]
+        rows = slice(row, row + end - start)
+        assert_near(out[rows], dense(queries[rows], k, v, visible))
