@@ -20,7 +20,8 @@ from triptych.documents.layout import lay_out
 from triptych.documents.reader import PageReader
 from triptych.documents.types import PageOptions, PagePlan, Reading
 from triptych.documents.writer import PageWriter, WriterOptions
-from triptych.types import ChatOptions, Document, Message, PageRef
+from triptych.models.family import Family
+from triptych.types import ChatOptions, Document, Embeddings, MediaInfo, Message, PageRef
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = (
@@ -29,37 +30,44 @@ QUESTIONS = (
     "Explain what an invoice is to a child.",
     "Give me a recipe for pancakes.",
 )
-# Each has the decoder's keys.
+_FP8 = {"quantization": "fp8"}
+# Each has a model's keys.
 SETTINGS: dict[str, dict[str, Any]] = {
-    "bfloat16": {"dtype": "bfloat16"},
-    "quantization": {"quantization": "fp8"},
-    "kv_cache_dtype": {"kv_cache_dtype": "fp8"},
-    "both": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    "bfloat16": {"decoder": {"dtype": "bfloat16"}},
+    "quantization": {"decoder": _FP8},
+    "kv_cache_dtype": {"decoder": {"kv_cache_dtype": "fp8"}},
+    "both": {"decoder": _FP8 | {"kv_cache_dtype": "fp8"}},
+    "encoder": {"encoder": _FP8},
+    "encoder+decoder": {"encoder": _FP8, "decoder": _FP8},
 }
 
 
 async def compare_tokens(source: str, photos: list[Path], names: list[str]) -> None:
     """Each setting continues every prefix of the float32 answers by one token."""
     family = agreement.load_family(source)
-    stops: frozenset[int] = frozenset()
-    if photos:
-        images = [path.read_bytes() for path in photos]
-        questions = await agreement.about_images(family, agreement.load_encoder(family), images, "low")
-        stops = family.processor.vocabulary.stop_token_ids
-    else:
-        builder = PromptBuilder(family.processor)
-        questions = [agreement.Question(builder.build([Message("user", (text,))], ChatOptions())) for text in QUESTIONS]
+    stops = family.processor.vocabulary.stop_token_ids if photos else frozenset()
+    questions = await _questions(family, photos)
     with closing(agreement.load_engine(family)) as engine:
         answers = await agreement.greedy_answers(engine, questions, stops)
     for name in names:
-        with closing(agreement.load_engine(agreement.load_family(source, decoder=SETTINGS[name]))) as engine:
-            kept = await agreement.kept_tokens(engine, questions, answers)
+        family = agreement.load_family(source, **SETTINGS[name])
+        asked = await _questions(family, photos) if "encoder" in SETTINGS[name] else questions
+        with closing(agreement.load_engine(family)) as engine:
+            kept = await agreement.kept_tokens(engine, asked, answers)
         print(f"{name}: {kept} of {sum(map(len, answers))} tokens are those of float32", flush=True)
 
 
-async def compare_pages(source: str, pdfs: list[Path], checks_file: Path | None, names: list[str]) -> None:
-    """Each setting reads the same embeddings of each page, as `mode: model` does."""
-    family = agreement.load_family(source)
+async def _questions(family: Family, photos: list[Path]) -> list[agreement.Question]:
+    if photos:
+        images = [path.read_bytes() for path in photos]
+        return await agreement.about_images(family, agreement.load_encoder(family), images, "low")
+    builder = PromptBuilder(family.processor)
+    return [agreement.Question(builder.build([Message("user", (text,))], ChatOptions())) for text in QUESTIONS]
+
+
+async def _encode_pages(
+    family: Family, pdfs: list[Path], checks_file: Path | None
+) -> list[tuple[MediaInfo, Embeddings, list[Any]]]:
     media = agreement.load_media(family)
     encoder = agreement.load_encoder(family)
     pages = []
@@ -69,10 +77,20 @@ async def compare_pages(source: str, pdfs: list[Path], checks_file: Path | None,
             info, pieces = media.prepare(family.model.media_source(PageRef(document, index, 0), "high"))
             if pieces:
                 pages.append((info, await encoder.encode(pieces), checks))
+    return pages
+
+
+async def compare_pages(source: str, pdfs: list[Path], checks_file: Path | None, names: list[str]) -> None:
+    """Each setting reads each page as `mode: model` does."""
+    family = agreement.load_family(source)
+    media = agreement.load_media(family)
+    float32_pages = await _encode_pages(family, pdfs, checks_file)
     options = PageOptions(PAGE_TOKENS)
     first: tuple[list[bool], list[str]] | None = None
     for name in ("float32", *names):
-        family = agreement.load_family(source, decoder=SETTINGS.get(name, {}))
+        keys = SETTINGS.get(name, {})
+        family = agreement.load_family(source, **keys)
+        pages = await _encode_pages(family, pdfs, checks_file) if "encoder" in keys else float32_pages
         with closing(agreement.load_engine(family)) as engine:
             reader = PageReader(family.processor, media.dialect, engine)
             outputs = await asyncio.gather(*(reader.read(info, [rows], options) for info, rows, _ in pages))
@@ -102,6 +120,7 @@ def main(
     if files and files[0].suffix == ".pdf":
         asyncio.run(compare_pages(source or PARSER, files, checks, names))
     else:
+        names = [name for name in names if files or "encoder" not in SETTINGS[name]]
         asyncio.run(compare_tokens(source or (CAPTIONER if files else TEXT_MODEL), files or [], names))
 
 

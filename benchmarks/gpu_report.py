@@ -14,6 +14,7 @@ _SIDES = {
     "split": "Triptych, split",
     "generic": "Triptych, generic",
     "fp8": "Triptych in FP8",
+    "fp8-decoder": "With only the decoder in FP8",
     "fp8-kv": "With an FP8 KV cache too",
     "on-vllm": "Triptych on `engine: vllm`",
 }

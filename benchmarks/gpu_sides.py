@@ -9,13 +9,15 @@ from typing import Any
 from benchmarks.server import Server, serving, vllm_serve
 
 VLLM = "vllm"
+_FP8 = {"quantization": "fp8"}
 # Our sides, by what they change in a model's settings.
 OURS: dict[str, dict[str, Any]] = {
     "native": {},
     "split": {"placement": "split"},
     "generic": {"family": "generic"},
-    "fp8": {"decoder": {"quantization": "fp8"}},
-    "fp8-kv": {"decoder": {"quantization": "fp8", "kv_cache_dtype": "fp8"}},
+    "fp8": {"decoder": _FP8, "encoder": _FP8},
+    "fp8-decoder": {"decoder": _FP8},
+    "fp8-kv": {"decoder": _FP8 | {"kv_cache_dtype": "fp8"}, "encoder": _FP8},
     "on-vllm": {"engine": "vllm"},
 }
 _API_SERVERS = 4

@@ -26,7 +26,8 @@ def _placed(model: ModelSettings) -> ModelSettings:
     """Stages go together on a GPU, unless a setting treats them apart."""
     if model.placement != "auto":
         return model
-    is_apart = any(key.startswith(("encoder.", "vae.", "stages")) for key in model.changed)
+    keys = set(model.changed) - {"encoder.quantization"}
+    is_apart = any(key.startswith(("encoder.", "vae.", "stages")) for key in keys)
     if is_apart or model.decoder.gpus == 0 or model.decoder.ranks > 1:
         return model
     return model.model_copy(update={"placement": "together"})

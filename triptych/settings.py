@@ -106,6 +106,10 @@ class StageSettings(Replicas):
         return self
 
 
+class EncoderSettings(StageSettings):
+    quantization: Literal["fp8"] | None = None
+
+
 class ParallelSettings(StageSettings):
     """A stage whose replicas may each take several GPUs, one for each rank."""
 
@@ -248,7 +252,7 @@ class ModelSettings(Source):
     dialect: DialectName | None = None
     page_prompt: Annotated[str, Field(min_length=1)] | None = None
     layout: Annotated[LayoutSettings, _BARE_SOURCE] | None = None
-    encoder: StageSettings = StageSettings()
+    encoder: EncoderSettings = EncoderSettings()
     decoder: DecoderSettings = DecoderSettings()
     diffusion: DiffusionSettings = DiffusionSettings()
     vae: VaeSettings = VaeSettings()
@@ -289,7 +293,7 @@ class ModelSettings(Source):
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
-        moot = sorted(self.encoder.model_dump(exclude_defaults=True, exclude={"dtype"}))
+        moot = sorted(self.encoder.model_dump(exclude_defaults=True, exclude={"dtype", "quantization"}))
         if self.placement == "together" and moot:
             raise ValueError(
                 f"with placement 'together' the encoder runs in the decoder's replicas: set {', '.join(moot)} "

@@ -1,15 +1,21 @@
 """The attention kernel for Hopper. Anywhere on Linux it is compiled, and on such a GPU compared with dense attention."""
 
+import asyncio
 import re
 from itertools import accumulate
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 
+from tests import published_configs, tiny
+from tests.pipeline import BEST_DEVICE, Pipeline
 from triptych.runtime.attention import AttentionSpec
+from triptych.runtime.devices.device import Device
 from triptych.runtime.kernels.hopper import attention
 from triptych.runtime.kernels.hopper.program import DIMS, Program
+from triptych.types import Prompt, SamplingParams
 
 GPU = torch.device("cuda", 0)
 ON_HOPPER = pytest.mark.skipif(not (torch.cuda.is_available() and attention.is_available(GPU)), reason="needs Hopper")
@@ -88,3 +94,30 @@ def test_paged_chunks_equal_dense_causal_attention(heads, kv_heads, dim, dtype, 
         visible = torch.arange(end, device=GPU) <= torch.arange(start, end, device=GPU)[:, None]
         rows = slice(row, row + end - start)
         assert_near(out[rows], dense(queries[rows], k, v, visible))
+
+
+@ON_HOPPER
+async def test_steps_that_mix_prompts_with_decoding_stay_near_transformers(tmp_path):
+    """The prompts fill several steps, so the first requests decode within the later ones' CUDA graphs."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.save_pretrained(tmp_path)
+    sizes = tiny.SIZES | {"vocab_size": len(tokenizer), "head_dim": 64, "eos_token_id": 1, "bos_token_id": None}
+    torch.manual_seed(0)
+    tiny.write_model(
+        hf.AutoModelForCausalLM, published_configs.cut(published_configs.QWEN3, sizes), tokenizer, tmp_path
+    )
+    engine = Pipeline(tmp_path, Device(BEST_DEVICE.torch, torch.bfloat16, BEST_DEVICE.memory)).engine
+    assert engine._runner._prefill_graphs._merges_decodes
+    reference = hf.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+
+    async def answer(length):
+        prompt = torch.randint(len(tokenizer), (length,)).tolist()
+        chunks = [chunk async for chunk in engine.generate(Prompt(prompt), (), SamplingParams(8, logprobs=0))]
+        return prompt, chunks
+
+    for prompt, chunks in await asyncio.gather(*map(answer, [40, 1, 300, *range(900, 1000, 11)])):
+        tokens = [token for chunk in chunks for token in chunk.token_ids]
+        ours = torch.tensor([each.chosen for chunk in chunks for each in chunk.scores])
+        with torch.inference_mode():
+            logits = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, -len(tokens) :]
+        assert (ours - logits.log_softmax(-1)[range(len(tokens)), tokens]).abs().mean() < 0.1

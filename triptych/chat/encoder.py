@@ -16,6 +16,7 @@ from triptych.models.family import Family
 from triptych.models.multimodal import MultimodalProcessor
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.encoder_tuning import fastest_attention, tune_encoder
+from triptych.runtime.devices.quantization import quantize_encoder
 from triptych.runtime.devices.transfer import concatenate, keep_on_device, to_embeddings, upload_piece
 from triptych.runtime.health import Failure, Health
 from triptych.settings import MIB
@@ -39,6 +40,8 @@ class Encoder:
         self._device = device
         self._network = family.encoder.load(device)
         self._adapters = EncoderAdapters(self._network, family.model.adapters.values(), family.encoder.checkpoint_name)
+        if family.model.settings.encoder.quantization:
+            quantize_encoder(self._network, device)
         tune_encoder(self._network, device)
         for layers in self._network.modules():
             if isinstance(layers, nn.ModuleList):

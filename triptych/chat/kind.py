@@ -37,6 +37,8 @@ class ChatModel(ModelKind):
         model = choice.model
         if keys := [key for key in settings.changed if key.startswith(("diffusion.", "vae.", "rewrite"))]:
             raise LoadError(f"it makes no images, so it has no use for {', '.join(keys)}")
+        if settings.encoder.quantization and not model.has_encoder:
+            raise LoadError("it has no encoder stage, and so no use for encoder.quantization")
         if settings.engine == "native" and model.needs_vllm:
             raise LoadError(f"the native engine cannot run {model.needs_vllm}; set engine: vllm")
         kind = cls(model)

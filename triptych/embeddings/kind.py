@@ -38,6 +38,8 @@ class PoolingModel(ModelKind):
         if unused := [key for key in settings.changed if key not in _USED_KEYS and not key.startswith("encoder.")]:
             what = "a reranker" if cls.reranks else "an embedding model"
             raise LoadError(f"{what} has only an encoder stage, and no use for {', '.join(unused)}")
+        if settings.encoder.quantization:
+            raise LoadError("only the encoder of a chat model or a parser takes encoder.quantization")
         checkpoint = replace(checkpoint, with_code=settings.trust_remote_code, extra_files=_VOCABULARY_FILES)
         if is_quantized(checkpoint):
             raise LoadError("it is quantised, and only a chat model's weights may be")

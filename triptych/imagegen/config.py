@@ -12,7 +12,7 @@ _PLACEMENT_KEYS = ParallelSettings.model_fields.keys() - {"dtype"}
 # Prefixes of the config keys that no back end has a use for.
 _UNUSED = (
     "adapters", "family", "trust_remote_code", "video_positions", "chat_template", "min_pixels", "max_pixels",
-    "jpeg_decoding", "decoder.pipeline_parallel", "decoder.quant", "decoder.spec", "decoder.vllm",
+    "jpeg_decoding", "encoder.quant", "decoder.pipeline_parallel", "decoder.quant", "decoder.spec", "decoder.vllm",
 )  # fmt: skip
 
 

@@ -162,6 +162,7 @@ def model_settings(kind: ModelKind, adapter: str | None) -> dict[str, Any]:
         "weights": model.settings.weights,
         "dtype": [model.settings.dtype_of(stage) for group in kind.groups for stage in group.stages],
         "quantization": model.settings.decoder.quantization,
+        "encoder.quantization": model.settings.encoder.quantization,
         "kv_cache_dtype": "fp8" if model.settings.decoder.kv_cache_dtype == "fp8" else None,
         "chat_template": template and f"sha256:{hashlib.sha256(template.encode()).hexdigest()[:16]}",
         "min_pixels": model.settings.min_pixels,

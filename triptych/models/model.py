@@ -66,7 +66,7 @@ class Model:
         else:
             # An adapter that leaves the encoder alone shares the base model's embeddings.
             adapter = None
-        dtype = self.settings.dtype_of("encoder")
+        dtype = (self.settings.dtype_of("encoder"), self.settings.encoder.quantization)
         pixels = (self.settings.min_pixels, self.settings.max_pixels, self.settings.jpeg_decoding)
         settings = (self.name, self.checkpoint.revision, self.has_random_weights, dtype, detail, pixels)
         # A document's repr has its digest, and neither its bytes nor its password.

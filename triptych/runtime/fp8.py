@@ -1,7 +1,7 @@
 """Rounding to FP8, and a checkpoint's weights that stay in FP8 on a GPU."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,14 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 # A row of zeros gets this scale.
 MIN_SCALE = 1e-12
+
+
+class Fp8Rows(NamedTuple):
+    """Activations that are rounded for an FP8 matmul. `dtype` is the one that they had, and that its result gets."""
+
+    values: Tensor
+    scales: Tensor  # float32 [tokens, 1]
+    dtype: torch.dtype
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -79,6 +79,7 @@ class MRopeDecoder(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsLoRA, S
         depth = config.row_width // config.hidden_size - 1
         max_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self.deepstack = torch.zeros(depth, max_tokens, config.hidden_size)
+        self._upload_stream = torch.cuda.Stream() if self.deepstack.is_cuda else None
         if depth:
             decoder_class = Qwen3MoeLLMForCausalLM if config.model_type == "qwen3_moe" else Qwen3LLMForCausalLM
             self.language_model = decoder_class(vllm_config=vllm_config, prefix="language_model")
@@ -102,7 +103,14 @@ class MRopeDecoder(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsLoRA, S
         return torch.cat((positions, later.expand(3, -1)), dim=1), delta
 
     def embed_multimodal(self, rows: Iterable[Tensor], **_: Any) -> tuple[Tensor, ...]:
-        return tuple(each.to(self.deepstack.device) for each in rows)
+        """The copies have a stream of their own, so that they neither wait for the running step nor delay this one."""
+        if not self.deepstack.is_cuda:
+            return tuple(rows)
+        with torch.cuda.stream(self._upload_stream):
+            uploaded = tuple(each.to(self.deepstack.device) for each in rows)
+        for each in uploaded:
+            each.record_stream(torch.cuda.current_stream())
+        return uploaded
 
     def embed_input_ids(
         self, input_ids: Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Any = None

@@ -11,6 +11,7 @@ from triptych.models.loader import TunedDecoderLoader
 from triptych.models.network import Attend, TunedNetwork
 from triptych.models.processor import Processor
 from triptych.runtime import kernels
+from triptych.runtime.fp8 import Fp8Rows
 from triptych.runtime.linear import MergedLinear
 from triptych.runtime.rotary import Angles, Layout, Rotary
 
@@ -52,10 +53,10 @@ class Attention(nn.Module):
             self.q_norm = nn.RMSNorm(dim)
             self.k_norm = nn.RMSNorm(dim)
 
-    def forward(self, x: Tensor, angles: Angles, attend: Attend) -> Tensor:
-        qkv = self.qkv(x).view(x.shape[0], -1, self.dim)
+    def forward(self, x: Tensor | Fp8Rows, angles: Angles, attend: Attend) -> Tensor:
+        qkv = self.qkv(x).unflatten(1, (-1, self.dim))
         norms = (self.q_norm.weight, self.k_norm.weight) if self.normed else None
-        kernels.on(x).rotate_(qkv[:, : self.heads + self.kv_heads], angles, self.heads, norms, self.eps)
+        kernels.on(qkv).rotate_(qkv[:, : self.heads + self.kv_heads], angles, self.heads, norms, self.eps)
         return self.o_proj(attend(self.index, qkv[:, : self.heads], qkv[:, self.heads :]))
 
 
@@ -67,8 +68,9 @@ class MLP(nn.Module):
         self.gate_up = MergedLinear(config.hidden_size, parts, bias)
         self.down_proj = nn.Linear(width, config.hidden_size, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(kernels.on(x).silu_mul(self.gate_up(x)))
+    def forward(self, x: Tensor | Fp8Rows) -> Tensor:
+        gate_up = self.gate_up(x)
+        return self.down_proj(kernels.before(self.down_proj, gate_up).silu_mul(gate_up))
 
 
 class Layer(nn.Module):
@@ -86,10 +88,11 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor, angles: Angles, attend: Attend, *mlp_inputs: Tensor) -> Tensor:
         """`x` is the previous layer's output. One fused kernel adds it to `residual` in place, and normalises."""
-        add_norm = kernels.on(x).add_rms_norm_
+        add_norm = kernels.before(self.self_attn.qkv, x).add_rms_norm_
         x = self.self_attn(add_norm(residual, x, self.input_layernorm.weight, self.eps), angles, attend)
         if self.output_norms:
             x = self.post_self_attn_layernorm(x)
+        add_norm = kernels.before(getattr(self.mlp, "gate_up", None), x).add_rms_norm_
         x = self.mlp(add_norm(residual, x, self.post_attention_layernorm.weight, self.eps), *mlp_inputs)
         return self.post_mlp_layernorm(x) if self.output_norms else x
 

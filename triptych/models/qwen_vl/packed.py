@@ -21,9 +21,9 @@ Grid = tuple[int, int]
 Norm = nn.LayerNorm | nn.RMSNorm
 
 
-def add_norm_(residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
-    """Adds `x` to `residual` in place, and returns the sum's norm, in one fused kernel."""
-    ops = kernels.on(x)
+def add_norm_(residual: Tensor, x: Tensor, norm: Norm, next_layer: nn.Module | None = None) -> Any:
+    """Adds `x` to `residual` in place, and returns the sum's norm as `next_layer` takes it, in one fused kernel."""
+    ops = kernels.before(next_layer, x)
     if isinstance(norm, nn.RMSNorm):
         return ops.add_rms_norm_(residual, x, norm.weight, norm.eps)
     return ops.add_layer_norm_(residual, x, norm)
@@ -47,10 +47,11 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor, angles: Angles, lengths: tuple[int, ...]) -> Tensor:
         """`x`, [patches, width], is the previous block's output, which has yet to be added to `residual`."""
-        qkv = self.attn["qkv"](add_norm_(residual, x, self.norm1)).unflatten(1, (3 * self.heads, -1))
+        project = self.attn["qkv"]
+        qkv = project(add_norm_(residual, x, self.norm1, project)).unflatten(1, (3 * self.heads, -1))
         kernels.on(x).rotate_(qkv[:, : 2 * self.heads], angles, self.heads, None, 0.0)
         x = self.attn["proj"](self.attend(*qkv.chunk(3, dim=1), lengths))
-        return self.mlp(add_norm_(residual, x, self.norm2))
+        return self.mlp(add_norm_(residual, x, self.norm2, getattr(self.mlp, "fc1", None)))
 
 
 class PackedVisionModel(nn.Module):

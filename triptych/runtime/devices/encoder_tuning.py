@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from triptych.runtime import torch_private
+from triptych.runtime import kernels, torch_private
 from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.quantization import W8A8Linear
 from triptych.runtime.devices.tuning import pack_linears
 from triptych.runtime.varlen import VarlenAttention
 
@@ -32,6 +33,18 @@ class GeluLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = torch_private.linear_gelu(x.flatten(0, -2), self.linear.weight, self.linear.bias)
         return rows.unflatten(0, x.shape[:-1])
+
+
+class GeluThenFp8Linear(nn.Module):
+    """GELU's tanh approximation and an FP8 linear layer. One kernel applies GELU and rounds its result."""
+
+    def __init__(self, linear: W8A8Linear) -> None:
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = kernels.before(self.linear, x).gelu_tanh(x.flatten(0, -2).contiguous())
+        return self.linear(rows).unflatten(0, x.shape[:-1])
 
 
 class AttentionByImage(nn.Module):
@@ -78,6 +91,9 @@ def _fuse_gelu(mlp: Any, device: Device) -> None:
         mlp.activation_fn = nn.Identity()
     elif device.is_gpu and isinstance(first, nn.Linear) and first.bias is not None:
         mlp.fc1 = GeluLinear(first)
+        mlp.activation_fn = nn.Identity()
+    elif isinstance(getattr(mlp, "fc2", None), W8A8Linear):
+        mlp.fc2 = GeluThenFp8Linear(mlp.fc2)
         mlp.activation_fn = nn.Identity()
 
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from triptych.errors import LoadError
-from triptych.runtime import torch_private
+from triptych.runtime import kernels, torch_private
 from triptych.runtime.checkpoints.fp8_format import FP8_CAPABILITY
 from triptych.runtime.devices.device import Device
-from triptych.runtime.fp8 import Fp8Linear, quantize_rows
+from triptych.runtime.fp8 import Fp8Linear, Fp8Rows, quantize_rows
 
 # cuBLAS takes FP8 matrices only if their sides are multiples of this.
 _ALIGNMENT = 16
@@ -18,18 +18,19 @@ _MIN_OUTPUTS = 32
 class W8A8Linear(nn.Module):
     """The weight has a scale for each row, and the input gets one for each token."""
 
+    takes_fp8_rows = True
+
     def __init__(self, weight: Tensor, scales: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.weight = weight
         self.scales = scales.view(1, -1)
         self.bias = bias
 
-    def forward(self, x: Tensor) -> Tensor:
-        from triptych.runtime.kernels.gpu import quantize
-
-        rows, scales = quantize.quantize_rows(x.reshape(-1, x.shape[-1]).contiguous())
-        out = torch_private.scaled_mm(rows, self.weight.T, scales, self.scales, self.bias, x.dtype)
-        return out.view(*x.shape[:-1], -1)
+    def forward(self, x: Tensor | Fp8Rows) -> Tensor:
+        if isinstance(x, Fp8Rows):
+            return torch_private.scaled_mm(x.values, self.weight.T, x.scales, self.scales, self.bias, x.dtype)
+        rows = kernels.before(self, x).quantize_rows(x.reshape(-1, x.shape[-1]).contiguous())
+        return self.forward(rows).view(*x.shape[:-1], -1)
 
 
 class EmulatedW8A8Linear(nn.Module):
@@ -61,6 +62,13 @@ def quantize_layers(layers: nn.Module, device: Device) -> None:
         layers.set_submodule(path, quantized)
     if device.is_gpu:
         torch.cuda.empty_cache()
+
+
+def quantize_encoder(encoder: nn.Module, device: Device) -> None:
+    """Quantises the repeated layers, which are in lists. The patch embedding and the projector stay as they are."""
+    for child in encoder.children():
+        quantize = quantize_layers if isinstance(child, nn.ModuleList) else quantize_encoder
+        quantize(child, device)
 
 
 def check_has_fp8(device: Device, setting: str) -> None:

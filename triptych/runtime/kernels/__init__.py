@@ -36,6 +36,16 @@ def on(tensor: torch.Tensor) -> ModuleType:
     return _choose(tensor.device, tensor.dtype)
 
 
+def before(layer: object, tensor: torch.Tensor) -> ModuleType:
+    """Like `on`, for a norm or an activation whose result only `layer` reads. If that takes `Fp8Rows`, it gets them."""
+    return _fp8_ops() if getattr(layer, "takes_fp8_rows", False) else on(tensor)
+
+
+@cache
+def _fp8_ops() -> ModuleType:
+    return import_module(f"{__name__}.gpu.quantize")
+
+
 @cache
 def _choose(device: torch.device, dtype: torch.dtype) -> ModuleType:
     if device.type == "cuda":

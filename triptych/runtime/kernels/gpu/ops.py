@@ -26,16 +26,26 @@ def _add_residual(residual: tl.tensor, x: tl.tensor, inside: tl.tensor) -> tl.te
 
 
 @triton.jit
+def added_rms_norm(
+    residual: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """`residual` and `x` point to one row each. The result is zero past its end."""
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    total = _add_residual(residual + column, x + column, inside)
+    scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
+    return total * scale * tl.load(weight + column, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
 def _add_rms_norm(
     residual: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    total = _add_residual(residual + at, x + at, inside)
-    scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
-    tl.store(out + at, total * scale * tl.load(weight + column, inside, 0.0).to(tl.float32), inside)
+    start = tl.program_id(0).to(tl.int64) * WIDTH
+    normed = added_rms_norm(residual + start, x + start, weight, eps, WIDTH, BLOCK)
+    tl.store(out + start + column, normed, column < WIDTH)
 
 
 def add_rms_norm_(residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -46,17 +56,28 @@ def add_rms_norm_(residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Te
 
 
 @triton.jit
+def added_layer_norm(
+    residual: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`residual` and `x` point to one row each. The result is zero past its end."""
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    total = _add_residual(residual + column, x + column, inside)
+    centred = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
+    return normed * tl.load(weight + column, inside, 0.0) + tl.load(bias + column, inside, 0.0)
+
+
+@triton.jit
 def _add_layer_norm(
     residual: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, eps: float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    total = _add_residual(residual + at, x + at, inside)
-    centred = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
-    normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
-    tl.store(out + at, normed * tl.load(weight + column, inside) + tl.load(bias + column, inside), inside)
+    start = tl.program_id(0).to(tl.int64) * WIDTH
+    normed = added_layer_norm(residual + start, x + start, weight, bias, eps, WIDTH, BLOCK)
+    tl.store(out + start + column, normed, column < WIDTH)
 
 
 def add_layer_norm_(residual: Tensor, x: Tensor, norm: nn.LayerNorm) -> Tensor:

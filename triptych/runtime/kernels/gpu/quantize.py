@@ -1,32 +1,103 @@
-"""Rounds activations to FP8, with a scale for each token."""
+"""Rounds activations to FP8, with a scale for each token.
+
+The operations of `ops` that come before a matmul are here again, fused with that rounding. Inputs are contiguous.
+"""
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, nn
 
-from triptych.runtime.fp8 import FP8, FP8_MAX, MIN_SCALE
+from triptych.runtime.fp8 import FP8, FP8_MAX, MIN_SCALE, Fp8Rows
+from triptych.runtime.kernels.gpu.ops import added_layer_norm, added_rms_norm
+
+_MAX = tl.constexpr(FP8_MAX)
+_MIN_SCALE = tl.constexpr(MIN_SCALE)
 
 
 @triton.jit
-def _quantize_rows(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor,
-    MAX: tl.constexpr, MIN_SCALE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
+def _row(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns where this program's row starts, its columns, and which of those exist."""
     column = tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    values = tl.load(x + row * WIDTH + column, inside, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)) / MAX, MIN_SCALE)
-    tl.store(scales + row, scale)
-    tl.store(out + row * WIDTH + column, (values / scale).to(tl.float8e4nv), inside)
+    return tl.program_id(0).to(tl.int64) * WIDTH, column, column < WIDTH
 
 
-def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """As `triptych.runtime.fp8.quantize_rows`, in one kernel. `x` is contiguous."""
-    tokens, width = x.shape
-    out = torch.empty_like(x, dtype=FP8)
-    scales = x.new_empty(tokens, 1, dtype=torch.float32)
+@triton.jit
+def _store(out: tl.tensor, scales: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
+    """`values` must be zero outside the row."""
+    scale = tl.maximum(tl.max(tl.abs(values)) / _MAX, _MIN_SCALE)
+    tl.store(scales + tl.program_id(0), scale)
+    tl.store(out, (values / scale).to(tl.float8e4nv), inside)
+
+
+@triton.jit
+def _quantize_rows(out: tl.tensor, scales: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    start, column, inside = _row(WIDTH, BLOCK)
+    _store(out + start + column, scales, tl.load(x + start + column, inside, 0.0).to(tl.float32), inside)
+
+
+@triton.jit
+def _add_rms_norm(
+    out: tl.tensor, scales: tl.tensor, residual: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    start, column, inside = _row(WIDTH, BLOCK)
+    values = added_rms_norm(residual + start, x + start, weight, eps, WIDTH, BLOCK)
+    _store(out + start + column, scales, values, inside)
+
+
+@triton.jit
+def _add_layer_norm(
+    out: tl.tensor, scales: tl.tensor, residual: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    eps: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    start, column, inside = _row(WIDTH, BLOCK)
+    values = added_layer_norm(residual + start, x + start, weight, bias, eps, WIDTH, BLOCK)
+    _store(out + start + column, scales, values, inside)
+
+
+@triton.jit
+def _silu_mul(out: tl.tensor, scales: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    start, column, inside = _row(WIDTH, BLOCK)
+    gate = tl.load(gate_up + 2 * start + column, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + 2 * start + WIDTH + column, inside, 0.0).to(tl.float32)
+    _store(out + start + column, scales, gate * tl.sigmoid(gate) * up, inside)
+
+
+@triton.jit
+def _gelu_tanh(out: tl.tensor, scales: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    start, column, inside = _row(WIDTH, BLOCK)
+    values = tl.load(x + start + column, inside, 0.0).to(tl.float32)
+    # (1 + tanh(y)) / 2 is sigmoid(2y), and the first constant is 2 * sqrt(2 / pi).
+    gate = tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+    _store(out + start + column, scales, values * gate, inside)
+
+
+def _run(kernel: triton.JITFunction, width: int, first: Tensor, *others: Tensor | float) -> Fp8Rows:
+    """The result has a row of `width` for each of `first`."""
+    values = first.new_empty(len(first), width, dtype=FP8)
+    scales = first.new_empty(len(first), 1, dtype=torch.float32)
     block = triton.next_power_of_2(width)
-    _quantize_rows[(tokens,)](x, out, scales, FP8_MAX, MIN_SCALE, width, block, num_warps=8 if block <= 8192 else 16)
-    return out, scales
+    warps = 4 if block <= 2048 else 8 if block <= 8192 else 16
+    kernel[(len(first),)](values, scales, first, *others, width, block, num_warps=warps)
+    return Fp8Rows(values, scales, first.dtype)
+
+
+def quantize_rows(x: Tensor) -> Fp8Rows:
+    return _run(_quantize_rows, x.shape[1], x)
+
+
+def add_rms_norm_(residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Fp8Rows:
+    return _run(_add_rms_norm, x.shape[1], residual, x, weight, eps)
+
+
+def add_layer_norm_(residual: Tensor, x: Tensor, norm: nn.LayerNorm) -> Fp8Rows:
+    return _run(_add_layer_norm, x.shape[1], residual, x, norm.weight, norm.bias, norm.eps)
+
+
+def silu_mul(gate_up: Tensor) -> Fp8Rows:
+    return _run(_silu_mul, gate_up.shape[1] // 2, gate_up)
+
+
+def gelu_tanh(x: Tensor) -> Fp8Rows:
+    return _run(_gelu_tanh, x.shape[1], x)
