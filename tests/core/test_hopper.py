@@ -1,8 +1,10 @@
-"""The attention kernel for Hopper. Anywhere on Linux it is compiled, and on such a GPU compared with dense attention."""
+"""The attention kernel for Hopper. It is compiled anywhere on Linux, and run only on such a GPU."""
 
 import asyncio
 import re
+from collections import defaultdict
 from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -35,6 +37,40 @@ def test_it_compiles_within_the_registers_and_shared_memory_and_keeps_its_matmul
     assert re.findall(r"(\d+) bytes spill", report) == ["0", "0"]
     assert "serialized" not in report
     assert program.shared_bytes <= H100_SHARED_MEMORY
+
+
+def test_a_launch_describes_the_cache_and_the_queries_as_they_lie_in_memory(monkeypatch):
+    """The calls that need a GPU are recorded, and all else is the real bindings."""
+    cuda = pytest.importorskip("cuda.bindings.driver")
+    calls = defaultdict(list)
+
+    def record(name, *results):
+        def call(*arguments):
+            calls[name].append(arguments)
+            return cuda.CUresult.CUDA_SUCCESS, *results
+
+        monkeypatch.setattr(cuda, name, call)
+
+    record("cuModuleLoadData", cuda.CUmodule())
+    record("cuModuleGetFunction", cuda.CUfunction())
+    record("cuFuncSetAttribute")
+    record("cuTensorMapEncodeTiled", cuda.CUtensorMap())
+    record("cuLaunchKernel")
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
+    queries = torch.zeros(5, 18, 96, dtype=torch.bfloat16)[:, :14]
+    blocks = torch.zeros(3, 16, 4, 96, dtype=torch.bfloat16)
+    spans = torch.tensor([[0, 5, 0, 0]])
+    attention.attend_paged(queries, blocks, AttentionSpec(14, 2, 96, 1.0), spans, spans[0], queries.clone())
+
+    maps = [
+        (address, *([int(each) for each in sizes] for sizes in (shape, strides, box)), swizzle.name[-4:])
+        for _, _, address, shape, strides, box, _, _, swizzle, _, _ in calls["cuTensorMapEncodeTiled"]
+    ]
+    assert maps[0] == (queries.data_ptr(), [96, 14, 5], [192, 18 * 192], [64, 7, 18], "128B")
+    assert maps[5] == (blocks[0, 0, 2].data_ptr(), [96, 2, 48], [192, 4 * 192], [32, 1, 16], "_64B")
+    [(_, *grid_and_block, _, _, _, _)] = calls["cuLaunchKernel"]
+    assert grid_and_block == [2, 1, 1, 384, 1, 1]
 
 
 def dense(q, k, v, visible=None):
