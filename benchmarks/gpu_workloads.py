@@ -44,7 +44,7 @@ class Workloads:
 
     def warm_up(self) -> None:
         self.ask(self.photos(1), 4)
-        self.ask(self.photos(32) + self.texts(8, 1000) + self.texts(64, 40), 8)
+        self.ask(self.photos(48) + self.photos(4, 8) + self.texts(8, 1000) + self.texts(64, 40), 8)
 
     def rate(self, contents: list[Any], tokens: int) -> float:
         """Requests a second, when all are sent at once."""

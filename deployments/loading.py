@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -42,6 +43,15 @@ def gc_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def shorten_python_pauses() -> None:
+    """For a process that has loaded its model. A GPU idles whenever the thread that launches its kernels is held up."""
+    # A full collection would otherwise visit every object of torch, transformers and the model.
+    gc.collect()
+    gc.freeze()
+    # Each launch gives up the GIL, and by default a busy thread keeps it for 5 ms before it comes back.
+    sys.setswitchinterval(0.0005)
 
 
 class Loaded(Generic[T]):

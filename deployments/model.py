@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from cluster.sharing import Sharing
-from deployments.loading import Loaded
+from deployments.loading import Loaded, shorten_python_pauses
 from deployments.meter import Meter
 from deployments.report import Report, work_ms
 from deployments.server import StageServer
@@ -31,7 +31,14 @@ class StageHost(StageServer):
     def __init__(self, kind: ModelKind, group: StageGroup, gpu_memory: float, *middleware: Middleware) -> None:
         super().__init__(self._exit_if_broken, *middleware)
         self._ranks: RankGroup | None = None
-        self._loaded = Loaded(kind.model.name, lambda: self._load(kind, group, gpu_memory))
+
+        def load() -> LoadedStages:
+            loaded = self._load(kind, group, gpu_memory)
+            if gpu_memory:
+                shorten_python_pauses()
+            return loaded
+
+        self._loaded = Loaded(kind.model.name, load)
 
     def find_stage(self, model: str, name: str) -> Stage:
         return self._loaded.get().stages[name]

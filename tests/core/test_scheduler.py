@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from triptych.engines.native.batch import Batch
 from triptych.engines.native.block_manager import BLOCK_SIZE, BlockManager
 from triptych.engines.native.request import Request
-from triptych.engines.native.scheduler import Scheduler
+from triptych.engines.native.scheduler import Scheduler, Work
 from triptych.types import MediaSpan, Prompt, SamplingParams
 
 
@@ -39,15 +39,25 @@ def step(scheduler, memory):
     return works
 
 
-def run_ahead(works, chosen, memory):
-    """As the runner does, with the tokens that the scheduler does not have yet."""
-    unsettled = {r: r.tokens[-1] for r, _, _ in works if r.tokens[-1] < 0}
-    for r, stand_in in unsettled.items():
-        r.tokens[-1] = chosen[~stand_in]
-    tokens = run(works, memory)
-    for r, stand_in in unsettled.items():
-        r.tokens[-1] = stand_in
-    return tokens
+def run_ahead(scheduler, works, chosen, memory, num_steps):
+    """As the runner does, with the tokens that the scheduler does not have yet. Returns the works and their tokens."""
+    if all(r.prompt_length <= start == len(r.tokens) - 1 for r, start, _ in works):
+        works = scheduler.add_steps(works, num_steps)
+    known = {r: r.tokens for r, _, _ in works}
+    counts = [work.num_samples for work in works]
+    for r in known:
+        r.tokens = [token if token >= 0 else chosen[~token] for token in r.tokens]
+    outputs = {r: [] for r in known}
+    for later in range(max(counts, default=0) or 1):
+        active = [w for w, count in zip(works, counts, strict=True) if later < max(count, 1)]
+        parts = [Work(r, start + later, min(end, len(r.tokens))) for r, start, end in active]
+        sampling = [part.request for part in parts if part.num_samples]
+        for r, token in zip(sampling, run(parts, memory) if parts else [], strict=True):
+            r.tokens.append(token)
+            outputs[r].append(token)
+    for r, tokens in known.items():
+        r.tokens = tokens
+    return works, [token for tokens in outputs.values() for token in tokens]
 
 
 def guess(r, right):
@@ -95,8 +105,9 @@ def test_any_mix_of_arrivals_drafts_resizes_and_aborts_reads_the_right_blocks_an
     assert scheduler.block_manager.num_used == 0
 
 
+@pytest.mark.parametrize("num_steps", [1, 8])
 @given(st.lists(st.one_of(arrivals, st.integers(0, 9), *[st.none()] * 6), min_size=10, max_size=60), st.integers(6, 12))
-def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(events, num_blocks):
+def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(num_steps, events, num_blocks):
     scheduler, memory, requests, ahead = Scheduler(BlockManager(num_blocks), 3, 40), {}, [], ([], [])
     for event in events + [None] * 400:
         if isinstance(event, tuple):
@@ -108,17 +119,19 @@ def test_steps_launched_ahead_give_the_same_tokens_through_stops_and_aborts(even
             scheduler.remove(requests.pop(event % len(requests)))
         elif works := ahead[0] or scheduler.schedule():
             tokens, ahead = ahead[1] if ahead[0] else run(works, memory), ([], [])
-            if sum(tokens) % 5 == 4:
+            if sum(tokens) % 5 == 4 and all(w.num_samples <= 1 for w in works):
                 scheduler.record(works, tokens)
                 continue
             taken, following = scheduler.record_placeholders(works), scheduler.schedule()
-            ahead = following, run_ahead(following, tokens, memory) if following else []
+            ahead = run_ahead(scheduler, following, tokens, memory, num_steps)
             scheduler.resolve_placeholders(works, taken, tokens)
     for r in requests:
         output, stops = r.tokens[r.prompt_length :], r.sampling.stop_token_ids
         assert output == [meaning(r, i) % 3 for i in range(r.prompt_length, len(r.tokens))]
         assert not stops & set(output[:-1])
         assert output[-1] in stops or len(output) == r.sampling.max_tokens
+        unhashed = Request(Prompt(r.tokens), (), r.sampling)
+        assert r._block_hashes == [unhashed.block_hash(block) for block in range(len(r._block_hashes))]
     assert scheduler.block_manager.num_used == 0
 
 

@@ -90,6 +90,14 @@ class Batch:
         spans = rows, np.ones_like(rows), rows + (starts - first_rows).repeat(counts), table_starts.repeat(counts)
         return replace(self, spans=np.stack(spans, axis=1), num_decodes=len(rows))
 
+    def steps_later(self, num_steps: int, is_active: np.ndarray) -> "Batch":
+        """The same decoding requests after some steps, without their token ids. Inactive rows become padding."""
+        first_rows, counts, starts, table_starts = self.spans.T
+        starts = np.where(is_active, starts + num_steps, 0)
+        slots = self.block_tables[table_starts + starts // BLOCK_SIZE] * BLOCK_SIZE + starts % BLOCK_SIZE
+        spans = np.stack((first_rows, counts, starts, table_starts), axis=1)
+        return replace(self, positions=self.positions + num_steps, slots=np.where(is_active, slots, 0), spans=spans)
+
 
 def _segments(state: StateSlots, start: int, row: int) -> list[Segment]:
     segments = []

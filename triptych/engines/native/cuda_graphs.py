@@ -13,6 +13,7 @@ from triptych.engines.native.batch import Batch, fill_placeholders
 from triptych.engines.native.kv_cache import LayerCache
 from triptych.engines.native.recurrence import GpuRecurrence, LayerState, row_runs, row_targets
 from triptych.models.network import Network, StepInputs
+from triptych.runtime.devices.transfer import upload
 
 
 class CudaGraphs:
@@ -38,12 +39,12 @@ class CudaGraphs:
         self._host = torch.zeros(sum(widths), dtype=torch.int64, pin_memory=True)
         self._buffer = torch.zeros_like(self._host, device=kv_caches[0].blocks.device)
         self._tables_offset = sum(widths[:-1])
-        self._fields = [field.numpy() for field in self._host.split(widths)]
+        self._field_starts = np.cumsum(widths[:-2])
         self._copied = torch.cuda.Event()
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._mtp_graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by size and `keys_only`
 
-        self._pad()
+        self._pad(self._host.numpy()[: self._tables_offset])
         self._buffer.copy_(self._host)
         token_ids, positions, slots, spans, runs, targets, block_tables = self._buffer.split(widths)
         pool = torch.cuda.graph_pool_handle()
@@ -67,16 +68,30 @@ class CudaGraphs:
         """Every span must be one token of text. The result is valid until the next call."""
         count = len(batch.token_ids)
         self._copied.synchronize()  # The previous step's copy may still be reading the host's buffer.
-        self._pad()
-        recurrent = row_runs(batch), row_targets(batch)
-        values = batch.token_ids, batch.positions, batch.slots, batch.spans, *recurrent, batch.block_tables
-        for field, value in zip(self._fields, values, strict=True):
-            field[: value.size] = value.ravel()
         used = self._tables_offset + len(batch.block_tables)
+        host = self._host.numpy()
+        self._fill(host[: self._tables_offset], batch)
+        host[self._tables_offset : used] = batch.block_tables
         self._buffer[:used].copy_(self._host[:used], non_blocking=True)
         self._copied.record()
         if previous_tokens is not None:
             self._buffer[:count] = fill_placeholders(self._buffer[:count], previous_tokens)
+        graph, hidden = self._graphs[self._size_for(count)]
+        graph.replay()
+        return hidden[:count]
+
+    def upload_later_steps(self, batches: list[Batch]) -> Tensor:
+        """Returns a row of inputs for `run_later_step` for each batch. All keep the block tables of the last `run`."""
+        inputs = np.empty((len(batches), self._tables_offset), np.int64)
+        for row, batch in zip(inputs, batches, strict=True):
+            self._fill(row, batch)
+        return upload(inputs, self._buffer.device)
+
+    def run_later_step(self, inputs: Tensor, token_ids: Tensor) -> Tensor:
+        """Unlike `run`, this never waits for the GPU."""
+        count = len(token_ids)
+        self._buffer[: self._tables_offset] = inputs
+        self._buffer[:count] = token_ids
         graph, hidden = self._graphs[self._size_for(count)]
         graph.replay()
         return hidden[:count]
@@ -92,13 +107,21 @@ class CudaGraphs:
     def _size_for(self, count: int) -> int:
         return next(size for size in self._sizes if size >= count)
 
-    def _pad(self) -> None:
+    def _fill(self, inputs: np.ndarray, batch: Batch) -> None:
+        """Writes all the fields but the block tables."""
+        self._pad(inputs)
+        values = batch.token_ids, batch.positions, batch.slots, batch.spans, row_runs(batch), row_targets(batch)
+        for start, value in zip((0, *self._field_starts), values, strict=True):
+            inputs[start : start + value.size] = value.ravel()
+
+    def _pad(self, inputs: np.ndarray) -> None:
         """Make every row padding: it writes to block 0 and attends to one stored key, so its values stay finite.
 
         In a recurrent layer, it starts from the zeros of slot 0, and writes no state.
         """
-        self._host.numpy()[: self._tables_offset] = 0
-        for table in (self._fields[3].reshape(-1, 4), self._fields[4].reshape(-1, 3)):
+        inputs[:] = 0
+        spans, runs, targets = self._field_starts[2:]
+        for table in (inputs[spans:runs].reshape(-1, 4), inputs[runs:targets].reshape(-1, 3)):
             # Spans and runs both begin with a first row and a number of tokens.
             table[:, 0] = np.arange(len(table))
             table[:, 1] = 1

@@ -19,6 +19,7 @@ from triptych.engines.native.drafts.mtp_layer import MtpLayerDrafter
 from triptych.engines.native.drafts.text import TextDrafter
 from triptych.engines.native.elastic_cache import ElasticCache
 from triptych.engines.native.model_runner import ModelRunner
+from triptych.engines.native.multi_step import MultiStepPolicy
 from triptych.engines.native.request import Request
 from triptych.engines.native.sampler import Sampled
 from triptych.engines.native.scheduler import Scheduler, Work
@@ -81,6 +82,7 @@ class NativeEngine:
         self._failure: str | None = None
         self._busy = Stopwatch()
         self._load_estimator = LoadEstimator()
+        self._multi_step = MultiStepPolicy()
         self._pacer = ChunkPacer(device.is_gpu)
         self._num_requests = 0
         self._max_running = settings.max_running
@@ -185,6 +187,7 @@ class NativeEngine:
         self._drafters = self._new_drafters()
         self._busy = Stopwatch()
         self._load_estimator = LoadEstimator()
+        self._multi_step = MultiStepPolicy()
 
     def _loop(self) -> None:
         reason = "The decoder is shutting down."
@@ -233,6 +236,8 @@ class NativeEngine:
         fullness = 1.0 if scheduler.waiting else max(len(works) / self._max_running, cache_usage)
         has_prompt = any(work.end - work.start > work.num_samples for work in works)
         scheduled = time.perf_counter()
+        num_steps = 1
+        waited = None
         with self._device.compute_lock(), self._busy.running():
             start += time.perf_counter() - scheduled  # The wait for the lock is another stage's work.
             sampled, hidden = queued_step[1] if queued_step else self._run(works)
@@ -240,12 +245,17 @@ class NativeEngine:
             if self._device.is_gpu:
                 self._send(merge)
             if self._can_overlap(works):
-                self._overlap(works, sampled)
+                num_steps = 1 if has_prompt else max(work.num_samples for work in works)
+                waited = self._overlap(works, sampled)
             else:
                 self._finish(works, sampled, hidden)
         # On a GPU, only first and last tokens go out now. The others go out during the next step.
         self._send(math.inf if self._device.is_gpu else merge)
-        self._load_estimator.add(time.perf_counter() - start, fullness, has_prompt)
+        seconds = time.perf_counter() - start
+        for _ in range(num_steps):
+            self._load_estimator.add(seconds / num_steps, fullness, has_prompt)
+        if waited is not None and not has_prompt:
+            self._multi_step.observe(num_steps, seconds, waited)
 
     @property
     def _mtp_layer(self) -> MtpLayerDrafter | None:
@@ -273,18 +283,30 @@ class NativeEngine:
                 return False
         return not any(request.needs_last_token or (self._drafters and request.prompt.hint) for request, _, _ in works)
 
-    def _overlap(self, works: list[Work], sampled: Sampled) -> None:
-        """Queue the next step behind this one, so that the GPU does not wait for this thread between them."""
+    def _overlap(self, works: list[Work], sampled: Sampled) -> float:
+        """Queues the next step behind this one, so that the GPU does not wait for this thread between them.
+
+        Returns the seconds for which this thread then waited for the GPU.
+        """
         accepted_rows = self._scheduler.record_placeholders(works)
-        next_works = self._scheduler.schedule()
-        if next_works:
-            previous_tokens = sampled.tokens if any(accepted_rows) else None
-            self._queued_step = next_works, self._run(next_works, previous_tokens)
+        if next_works := self._scheduler.schedule():
+            self._queue(next_works, sampled.tokens if any(accepted_rows) else None)
+        queued = time.perf_counter()
         tokens, logprobs = sampled.collect()
-        self._scheduler.resolve_placeholders(works, accepted_rows, tokens)
+        waited = time.perf_counter() - queued
+        accepted_rows = self._scheduler.resolve_placeholders(works, accepted_rows, tokens)
         _record_logprobs(works, accepted_rows, logprobs)
         if mtp_layer := self._mtp_layer:
             mtp_layer.record(_last_rows(works, accepted_rows), sampled.guesses)
+        return waited
+
+    def _queue(self, works: list[Work], previous_tokens: Tensor | None) -> None:
+        num_steps = self._multi_step.num_steps if self._runner.runs_multi_step else 1
+        if num_steps > 1 and all(map(_is_plain_decode, works)) and self._can_overlap(works):
+            works = self._scheduler.add_steps(works, num_steps)
+            self._queued_step = works, self._runner.run_multi_step(works, previous_tokens)
+        else:
+            self._queued_step = works, self._run(works, previous_tokens)
 
     def _finish(self, works: list[Work], sampled: Sampled, hidden: Tensor) -> None:
         tokens, logprobs = sampled.collect()
@@ -332,6 +354,11 @@ def _apply_fp8(network: Network, device: Device, settings: DecoderSettings) -> N
         if not isinstance(network, TunedNetwork):
             raise LoadError("on the native engine, quantization: fp8 needs a tuned family; set engine: vllm")
         quantize_layers(network.layers, device)
+
+
+def _is_plain_decode(work: Work) -> bool:
+    request, start, end = work
+    return start >= request.prompt_length and start + 1 == end == len(request.tokens)
 
 
 def _last_rows(works: list[Work], accepted_rows: list[range]) -> dict[Request, int]:

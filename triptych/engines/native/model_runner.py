@@ -14,7 +14,7 @@ from triptych.engines.native.cuda_graphs import CudaGraphs
 from triptych.engines.native.kv_cache import AllocateLayer, allocate_kv_cache
 from triptych.engines.native.prefill_graphs import PrefillGraphs, has_static_prefill
 from triptych.engines.native.recurrence import GpuRecurrence, LayerState, TorchRecurrence
-from triptych.engines.native.sampler import Row, Sampled, sample
+from triptych.engines.native.sampler import Row, Sampled, Sampler, sample
 from triptych.engines.native.scheduler import Work
 from triptych.engines.native.sizing import Sizing
 from triptych.models.network import Attend, Network, Recur, StepInputs
@@ -57,6 +57,7 @@ class ModelRunner:
             self._prefill_graphs = PrefillGraphs(network, self._kv_caches, sizing, blocks_for(context))
         # If `run` returns before its results are ready, another step can be queued behind it.
         self.runs_async = isinstance(self._graphs, CudaGraphs)
+        self.runs_multi_step = self.runs_async and not self._states and not network.has_mtp_layer
 
     @torch.inference_mode()
     def run(
@@ -102,6 +103,27 @@ class ModelRunner:
             if guess:
                 sampled.guesses = Sampled(self._network.logits(predicted[sampling]).argmax(-1))
         return sampled, hidden[sampling]
+
+    @torch.inference_mode()
+    def run_multi_step(self, works: list[Work], previous_tokens: Tensor | None) -> tuple[Sampled, Tensor]:
+        """Queues a decoding step for each token of the longest work. Each feeds its tokens to the next on the GPU.
+
+        The result has each work's tokens in a row, as `run` would give them, and the last step's hidden states.
+        """
+        graphs = self._graphs
+        assert isinstance(graphs, CudaGraphs)
+        counts = np.array([end - start for _, start, end in works])
+        num_steps = int(counts.max())
+        batch = Batch.of([Work(request, start, start + 1) for request, start, _ in works], self._axes)
+        hidden = graphs.run(batch, previous_tokens)
+        later_steps = graphs.upload_later_steps([batch.steps_later(n, n < counts) for n in range(1, num_steps)])
+        logits = self._network.logits(hidden)
+        sampler = Sampler([Row(work.request) for work in works], logits, previous_tokens, num_steps)
+        tokens = sampler.sample(logits)
+        for inputs in later_steps:
+            hidden = graphs.run_later_step(inputs, tokens)
+            tokens = sampler.sample(self._network.logits(hidden))
+        return sampler.results(counts), hidden
 
     @torch.inference_mode()
     def export(self, block_table: list[int], tokens: range) -> Tensor:

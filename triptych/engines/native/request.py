@@ -44,8 +44,10 @@ class Request:
         self.background = sampling.background
         self.arrival = 0  # The scheduler numbers its requests in order of arrival.
         self.prompt_length = len(prompt.token_ids)
-        # The last token may be a placeholder `~row`, for the token that a row of the running step will sample.
+        # The last few tokens may be placeholders `~row`, for the tokens that rows of the running steps will sample.
         self.tokens = list(prompt.token_ids)
+        self.num_placeholders = 0
+        self.num_discarded = 0  # placeholders that turned out to follow its stop token
         self.output_counts: Counter[int] = Counter()
         self.draft: list[int] = []  # guesses at the tokens after `tokens`
         self.logprobs: list[TokenLogprobs] = []

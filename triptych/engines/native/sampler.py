@@ -5,15 +5,13 @@ the batch, on pre-emption or on the replica, and there is no generator state to 
 """
 
 import hashlib
-from collections import Counter
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.engines.native.batch import fill_placeholders
+from triptych.engines.native.penalties import Penalties
 from triptych.engines.native.request import Request
 from triptych.engines.protocol import MIN_TEMPERATURE
 from triptych.runtime.devices.transfer import upload
@@ -53,18 +51,72 @@ class Sampled:
         return tokens, logprobs
 
 
+class Sampler:
+    """Holds a batch's settings on the device of its `logits`, for one step or for several in a row.
+
+    Several steps take no draft, and no request that `needs_last_token`.
+    """
+
+    def __init__(self, rows: list[Row], logits: Tensor, previous_tokens: Tensor | None, num_steps: int = 1) -> None:
+        device = logits.device
+        self._requests = [row.request for row in rows]
+        self._penalties = Penalties(rows, logits.shape[1], device, previous_tokens)
+        random_rows = [i for i, each in enumerate(self._requests) if each.sampling.temperature >= MIN_TEMPERATURE]
+        self._random_groups = []
+        # Only rows with top_k or top_p pay for a sort.
+        for truncated in (False, True):
+            if members := [i for i in random_rows if _is_truncated(self._requests[i]) == truncated]:
+                self._random_groups.append(_RandomGroup(rows, members, truncated, logits, num_steps))
+        top_counts = {
+            i: count for i, each in enumerate(self._requests) if (count := each.sampling.logprobs) is not None
+        }
+        self._logprob_rows = list(top_counts)
+        self._logprob_index = upload(self._logprob_rows, device) if top_counts else None
+        self._top_count = max(top_counts.values(), default=0)
+        # Each step has its tokens, and then the three tensors of `Sampled`'s logprobs if any row wants them.
+        self._steps: list[tuple[Tensor, ...]] = []
+
+    def sample(self, logits: Tensor) -> Tensor:
+        """Returns the next step's tokens. `logits` is [rows, vocabulary], and may be overwritten."""
+        logits = logits.float()
+        if self._steps:
+            self._penalties.add_tokens(self._steps[-1][0])
+        else:
+            _apply_grammars(logits, self._requests)
+        index = self._logprob_index
+        logprobs = None if index is None else logits[index].log_softmax(-1)
+        self._penalties.apply(logits)
+        # On a CPU, NumPy's argmax is faster.
+        tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+        for group in self._random_groups:
+            group.sample_into(tokens, logits, len(self._steps))
+        if logprobs is None:
+            self._steps.append((tokens,))
+        else:
+            self._steps.append((tokens, logprobs.gather(1, tokens[index, None])[:, 0], *logprobs.topk(self._top_count)))
+        return tokens
+
+    def results(self, counts: np.ndarray | None = None) -> Sampled:
+        """After several steps, `counts` says how many of them each row keeps. The result has them row by row."""
+        if counts is None:
+            tokens, *logprobs = self._steps[0]
+            return Sampled(tokens, tuple(self._logprob_rows), tuple(logprobs))
+        all_tokens, *all_logprobs = (torch.stack(each, dim=1).flatten(0, 1) for each in zip(*self._steps, strict=True))
+        is_kept = np.arange(len(self._steps)) < counts[:, None]
+        tokens = all_tokens[upload(np.flatnonzero(is_kept), all_tokens.device)]
+        if not all_logprobs:
+            return Sampled(tokens)
+        has_logprobs = is_kept[self._logprob_rows]
+        places = (is_kept.cumsum().reshape(is_kept.shape) - 1)[self._logprob_rows][has_logprobs]
+        index = upload(np.flatnonzero(has_logprobs), tokens.device)
+        return Sampled(tokens, tuple(places.tolist()), tuple(each[index] for each in all_logprobs))
+
+
 def sample(logits: Tensor, rows: list[Row], previous_tokens: Tensor | None = None) -> Sampled:
-    """`logits` is [rows, vocabulary], and may be overwritten. A request with a grammar has no draft."""
-    logits = logits.float()
-    _apply_grammars(logits, [row.request for row in rows])
-    top_counts = {i: count for i, row in enumerate(rows) if (count := row.request.sampling.logprobs) is not None}
-    if not top_counts:
-        return Sampled(_sample_tokens(logits, rows, previous_tokens))
-    index = upload(list(top_counts), logits.device)
-    logprobs = logits[index].log_softmax(-1)
-    tokens = _sample_tokens(logits, rows, previous_tokens)
-    best = logprobs.topk(max(top_counts.values()))
-    return Sampled(tokens, tuple(top_counts), (logprobs.gather(1, tokens[index, None])[:, 0], *best))
+    """Samples one step. A request with a grammar has no draft."""
+    sampler = Sampler(rows, logits, previous_tokens)
+    sampler.sample(logits)
+    return sampler.results()
 
 
 def _apply_grammars(logits: Tensor, requests: list[Request]) -> None:
@@ -80,102 +132,54 @@ def _apply_grammars(logits: Tensor, requests: list[Request]) -> None:
         logits[index] = logits[index].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
 
-def _sample_tokens(logits: Tensor, rows: list[Row], previous_tokens: Tensor | None) -> Tensor:
-    _apply_penalties(logits, rows, previous_tokens)
-    # On a CPU, NumPy's argmax is faster.
-    tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
-    # Only rows with top_k or top_p pay for a sort.
-    for truncated in (False, True):
-        random_rows = [
-            i
-            for i, (request, _) in enumerate(rows)
-            if request.sampling.temperature >= MIN_TEMPERATURE
-            and (request.sampling.top_k > 0 or request.sampling.top_p < 1) == truncated
-        ]
-        if random_rows:
-            index = upload(random_rows, logits.device)
-            sampled = _sample_randomly(logits[index], [rows[i] for i in random_rows], truncated)
-            # A GPU's parallel sum can round so that a forbidden token gets a sliver of the mass.
-            tokens[index] = sampled.where(logits[index, sampled].isfinite(), tokens[index])
-    return tokens
+def _is_truncated(request: Request) -> bool:
+    return request.sampling.top_k > 0 or request.sampling.top_p < 1
 
 
-def _apply_penalties(logits: Tensor, rows: list[Row], previous_tokens: Tensor | None) -> None:
-    """Applies, in vLLM's order: logit bias, repetition (prompt and output), presence and frequency (output only)."""
-    biases: list[tuple[np.ndarray, np.ndarray]] = []
-    penalties: list[tuple[np.ndarray, np.ndarray]] = []
-    for i, (request, num_drafted) in enumerate(rows):
-        sampling = request.sampling
-        drafted = request.draft[:num_drafted]
-        base = i * logits.shape[1]
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            counts = request.output_counts + Counter(drafted) if drafted else request.output_counts
-            amounts = sampling.presence_penalty + sampling.frequency_penalty * np.fromiter(counts.values(), float)
-            penalties.append((base + np.fromiter(counts, np.int64), -amounts))
-        if sampling.logit_bias:
-            biases.append(
-                (base + np.fromiter(sampling.logit_bias, np.int64), np.fromiter(sampling.logit_bias.values(), float))
+class _RandomGroup:
+    """Those `members` of `rows` that sample at a temperature. Either all or none of them have top_k or top_p."""
+
+    def __init__(self, rows: list[Row], members: list[int], truncated: bool, logits: Tensor, num_steps: int) -> None:
+        vocab_size = logits.shape[1]
+        settings = [
+            (
+                request.sampling.temperature,
+                min(request.sampling.top_k or vocab_size, vocab_size),
+                request.sampling.top_p,
+                request.sampling.min_p,
+                *(_uniform(request, num_drafted + step) for step in range(num_steps)),
             )
-    flat = logits.view(-1)
-    if biases:
-        flat.index_add_(0, *_upload_pairs(biases, logits.device))
-    _apply_repetition_penalty(logits, rows, previous_tokens)
-    if penalties:
-        flat.index_add_(0, *_upload_pairs(penalties, logits.device))
+            for request, num_drafted in (rows[i] for i in members)
+        ]
+        self._index = upload(members, logits.device)
+        self._settings = upload(settings, logits.device, np.float32).split(1, dim=1)
+        self._truncated = truncated
+        self._has_min_p = any(rows[i].request.sampling.min_p for i in members)
+
+    def sample_into(self, tokens: Tensor, logits: Tensor, step: int) -> None:
+        """`tokens` has every row's likeliest token."""
+        index = self._index
+        sampled = self._sample(logits[index], step)
+        # A GPU's parallel sum can round so that a forbidden token gets a sliver of the mass.
+        tokens[index] = sampled.where(logits[index, sampled].isfinite(), tokens[index])
+
+    def _sample(self, logits: Tensor, step: int) -> Tensor:
+        temperature, top_k, top_p, min_p, *uniforms = self._settings
+        if self._truncated:
+            logits, order = logits.sort(dim=-1, descending=True, stable=True)
+        probabilities = (logits / temperature).softmax(-1)
+        # As in vLLM, min_p comes before top_k and top_p.
+        if self._has_min_p:
+            probabilities.masked_fill_(probabilities < min_p * probabilities.amax(-1, keepdim=True), 0)
+        cumulative = probabilities.cumsum(-1)
+        # Keep the best top_k, and of those the fewest that reach top_p of their mass.
+        mass = cumulative.gather(1, top_k.long() - 1)
+        last = torch.searchsorted(cumulative, mass * top_p).clamp_(max=logits.shape[1] - 1)
+        index = torch.searchsorted(cumulative, cumulative.gather(1, last) * uniforms[step], right=True).minimum(last)
+        return (order.gather(1, index) if self._truncated else index).squeeze(1)
 
 
-def _apply_repetition_penalty(logits: Tensor, rows: list[Row], previous_tokens: Tensor | None) -> None:
-    penalised = [(i, row) for i, row in enumerate(rows) if row.request.sampling.repetition_penalty != 1]
-    if not penalised:
-        return
-    seen = [row.request.seen_tokens for _, row in penalised]
-    # The last token may be a placeholder, which is not among the seen tokens yet.
-    latest = [(request.tokens[-1], *request.draft[:num_drafted]) for _, (request, num_drafted) in penalised]
-    tokens = np.concatenate([*seen, np.fromiter(chain.from_iterable(latest), np.int64)])
-    # Each token's row and factor are repeated on the device, because a batch of pages has seen 100,000 tokens.
-    device = logits.device
-    counts = upload([*map(len, seen), *map(len, latest)], device)
-    owner = torch.repeat_interleave(counts, output_size=len(tokens)) % len(penalised)
-    row = upload([i for i, _ in penalised], device)[owner]
-    factor = upload([each.request.sampling.repetition_penalty for _, each in penalised], device, np.float32)[owner]
-    token = fill_placeholders(upload(tokens, device), previous_tokens)
-    values = logits[row, token]
-    logits[row, token] = torch.where(values > 0, values / factor, values * factor)
-
-
-def _upload_pairs(pairs: list[tuple[np.ndarray, np.ndarray]], device: torch.device) -> tuple[Tensor, Tensor]:
-    index, values = (np.concatenate(arrays) for arrays in zip(*pairs, strict=True))
-    return upload(index, device), upload(values, device, np.float32)
-
-
-def _sample_randomly(logits: Tensor, rows: list[Row], truncated: bool) -> Tensor:
-    vocab_size = logits.shape[1]
-    settings = [
-        (
-            request.sampling.temperature,
-            min(request.sampling.top_k or vocab_size, vocab_size),
-            request.sampling.top_p,
-            request.sampling.min_p,
-            _uniform(request, num_drafted),
-        )
-        for request, num_drafted in rows
-    ]
-    temperature, top_k, top_p, min_p, uniform = upload(settings, logits.device, np.float32).split(1, dim=1)
-    if truncated:
-        logits, order = logits.sort(dim=-1, descending=True, stable=True)
-    probabilities = (logits / temperature).softmax(-1)
-    # As in vLLM, min_p comes before top_k and top_p.
-    if any(request.sampling.min_p for request, _ in rows):
-        probabilities.masked_fill_(probabilities < min_p * probabilities.amax(-1, keepdim=True), 0)
-    cumulative = probabilities.cumsum(-1)
-    # Keep the best top_k, and of those the fewest that reach top_p of their mass.
-    mass = cumulative.gather(1, top_k.long() - 1)
-    last = torch.searchsorted(cumulative, mass * top_p).clamp_(max=vocab_size - 1)
-    index = torch.searchsorted(cumulative, cumulative.gather(1, last) * uniform, right=True).minimum(last)
-    return (order.gather(1, index) if truncated else index).squeeze(1)
-
-
-def _uniform(request: Request, num_drafted: int) -> float:
-    output_index = request.num_generated + num_drafted
+def _uniform(request: Request, tokens_ahead: int) -> float:
+    output_index = request.num_generated + tokens_ahead
     digest = hashlib.blake2b(f"{request.sampling.seed}:{output_index}".encode(), digest_size=3).digest()
     return int.from_bytes(digest) / 2**24

@@ -19,7 +19,10 @@ _QUARTER_CHUNK_AFTER_STEPS = 8
 
 
 class Work(NamedTuple):
-    """One request's part of a step: its tokens from `start` to before `end`. Any past its own are its draft."""
+    """One request's part of a step: its tokens from `start` to before `end`.
+
+    Any past its own are its draft, or in multi-step decoding the tokens that its earlier steps will sample.
+    """
 
     request: Request
     start: int
@@ -28,7 +31,7 @@ class Work(NamedTuple):
     @property
     def num_samples(self) -> int:
         """The number of its last rows that sample a token. It is 0 for a chunk in the middle of a prompt."""
-        return max(self.end - len(self.request.tokens) + 1, 0)
+        return max(self.end - len(self.request.tokens) - self.request.num_discarded + 1, 0)
 
     @property
     def token_ids(self) -> list[int]:
@@ -91,13 +94,21 @@ class Scheduler:
             budget = self._schedule_background(ends, budget)
         works = [Work(request, request.num_computed, ends[request]) for request in self.running if request in ends]
         for index, (request, start, end) in enumerate(works):
-            num_draft = self._allocate_draft(request, budget) if request.draft and end == len(request.tokens) else 0
+            num_draft = 0
+            if request.draft and end == len(request.tokens):
+                num_draft = self._allocate_ahead(request, min(len(request.draft), budget))
             if self.state_manager:
                 num_draft = self.state_manager.plan(request, end, num_draft)
             if num_draft:
                 works[index] = Work(request, start, end + num_draft)
                 budget -= num_draft
         return works
+
+    def add_steps(self, works: list[Work], num_steps: int) -> list[Work]:
+        """Extends the works of a decoding step to `num_steps`. One that lacks the tokens or free blocks gets fewer."""
+        return [
+            Work(request, start, end + self._allocate_ahead(request, num_steps - 1)) for request, start, end in works
+        ]
 
     def record(self, works: list[Work], tokens: list[int]) -> list[range]:
         """Records a token for each row that sampled. Returns, for each work, the rows that became output.
@@ -127,7 +138,7 @@ class Scheduler:
     def record_placeholders(self, works: list[Work]) -> list[range]:
         """Like `record`, before the tokens are known, so that the next step can be scheduled while this one runs.
 
-        Each request gets the placeholder `~row` as its token, until `resolve_placeholders`. No work may have a draft.
+        Each request gets a placeholder `~row` for each token, until `resolve_placeholders`. No work may have a draft.
         """
         accepted_rows = []
         row = 0
@@ -138,32 +149,53 @@ class Scheduler:
             row += num_samples
             if request.block_table:
                 request.tokens += [~sampling_row for sampling_row in accepted_rows[-1]]
+                request.num_placeholders = num_samples
                 self._advance(work, num_samples, num_samples)
                 if request.num_generated >= request.sampling.max_tokens:
                     self._release(request)
         return accepted_rows
 
-    def resolve_placeholders(self, works: list[Work], accepted_rows: list[range], tokens: list[int]) -> None:
-        for (request, _, _), rows in zip(works, accepted_rows, strict=True):
-            if rows:
-                request.append(tokens[~request.tokens.pop()])
-                if request.finish_reason:
-                    self.remove(request)
+    def resolve_placeholders(self, works: list[Work], accepted_rows: list[range], tokens: list[int]) -> list[range]:
+        """Returns `accepted_rows`, less any rows that follow a stop token."""
+        kept_rows = []
+        for (request, start, _), rows in zip(works, accepted_rows, strict=True):
+            del request.tokens[len(request.tokens) - len(rows) :]
+            request.num_placeholders = 0
+            count = 0
+            while count < len(rows) and not request.finish_reason:
+                request.append(tokens[rows[count]])
+                count += 1
+            kept_rows.append(rows[:count])
+            if count < len(rows):
+                request.num_discarded = len(rows) - count
+                self.steps -= request.num_discarded
+                self.generated -= request.num_discarded
+            if len(rows) > 1:
+                self._cache_blocks(request, start)
+            if rows and request.finish_reason:
+                self.remove(request)
+        return kept_rows
 
     def _advance(self, work: Work, num_samples: int, count: int) -> None:
-        """Moves a request past its work, of whose sampling rows `count` became output, and caches its full blocks."""
+        """Moves a request past its work, of whose sampling rows `count` became output."""
         request = work.request
         request.num_computed = work.end - (num_samples - count)
-        request.draft = []
         if num_samples:
-            self.steps += 1
+            num_steps = 1 if request.draft else num_samples
+            self.steps += num_steps
             self.generated += count
-            self.drafted += num_samples - 1
-            self.accepted += count - 1
-        for block in range(work.start // BLOCK_SIZE, request.num_computed // BLOCK_SIZE):
-            self.block_manager.cache_full_block(request.block_table[block], request.block_hash(block))
+            self.drafted += num_samples - num_steps
+            self.accepted += count - num_steps
+        request.draft = []
+        self._cache_blocks(request, work.start)
         if self.state_manager:
             self.state_manager.advance(request)
+
+    def _cache_blocks(self, request: Request, start: int) -> None:
+        """Adds the blocks that have filled since token `start` to the prefix cache, once their tokens are known."""
+        end = min(request.num_computed, len(request.tokens) - request.num_placeholders)
+        for block in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
+            self.block_manager.cache_full_block(request.block_table[block], request.block_hash(block))
 
     def _schedule_background(self, ends: dict[Request, int], budget: int) -> int:
         """Background requests decode freely, but their prefill must not slow live ones. Returns the budget left."""
@@ -222,12 +254,13 @@ class Scheduler:
             return 4
         return 2 if position >= _HALF_CHUNK_AFTER_STEPS * self._step_tokens else 1
 
-    def _allocate_draft(self, request: Request, budget: int) -> int:
-        """Returns how many draft tokens can run. A draft gets only free blocks, and pre-empts no request."""
-        num_draft = min(len(request.draft), budget, request.sampling.max_tokens - request.num_generated - 1)
-        missing = blocks_for(len(request.tokens) + num_draft) - len(request.block_table)
-        request.block_table += self.block_manager.allocate([], max(missing, 0)) or []
-        return min(num_draft, len(request.block_table) * BLOCK_SIZE - len(request.tokens))
+    def _allocate_ahead(self, request: Request, wanted: int) -> int:
+        """Returns how many tokens past its own can run. They get only free blocks, and pre-empt no request."""
+        count = min(wanted, request.sampling.max_tokens - request.num_generated - 1)
+        missing = blocks_for(len(request.tokens) + count) - len(request.block_table)
+        if missing > 0:
+            request.block_table += self.block_manager.allocate([], missing) or []
+        return min(count, len(request.block_table) * BLOCK_SIZE - len(request.tokens))
 
     def _allocate_next_token(self, request: Request) -> bool:
         """Pre-empts the newest requests until the next token has a slot. Returns False if this one is pre-empted."""
@@ -258,8 +291,8 @@ class Scheduler:
         while True:
             has_batch_slot = len(self.running) < max_running and (not states or states.can_admit)
             if has_batch_slot:
-                # The last token always runs, because its logits are not cached.
-                full_blocks = (len(request.tokens) - 1) // BLOCK_SIZE
+                # The last token always runs, because its logits are not cached. Placeholders cannot be hashed.
+                full_blocks = (len(request.tokens) - max(request.num_placeholders, 1)) // BLOCK_SIZE
                 cached = self.block_manager.cached_prefix(map(request.block_hash, range(full_blocks)))
                 num_cached = len(cached)
                 if states:
