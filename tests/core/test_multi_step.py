@@ -4,12 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers as hf
 
 from tests import tiny
 from tests.pipeline import BEST_DEVICE, Pipeline
 from triptych.engines.native import cuda_graphs
 from triptych.engines.native.attention import TorchAttention
 from triptych.engines.native.multi_step import MAX_STEPS, MultiStepPolicy
+from triptych.types import Prompt, SamplingParams
 
 TALKS = [[("user", [text])] for text in ("hi", "what is the weather like today?", "tell me a story " * 9, "why?")]
 
@@ -74,6 +76,27 @@ async def test_mrope_positions_advance_in_each_step(mrope, multi_step):
     case = mrope("qwen3_vl")
     pipeline = multi_step(case.source)
     assert await case.ask(pipeline, case.talks["image"]) == case.answers["image"][1]
+    assert 5 in pipeline.launches
+
+
+async def test_a_request_may_end_at_the_last_learned_position_while_another_goes_on(tmp_path, multi_step):
+    tokenizer = tiny.tokenizer()
+    tokenizer.save_pretrained(tmp_path)
+    config = hf.GPT2Config(vocab_size=len(tokenizer), n_positions=64, n_embd=64, n_layer=2, n_head=2)
+    config.update({"architectures": ["GPT2LMHeadModel"], "bos_token_id": None, "eos_token_id": None})
+    torch.manual_seed(0)
+    tiny.write_model(hf.AutoModelForCausalLM, config.to_diff_dict(), tokenizer, tmp_path)
+    pipeline = multi_step(tmp_path)
+
+    async def tokens(prompt, count):
+        chunks = pipeline.engine.generate(Prompt(prompt), (), SamplingParams(count))
+        return [token async for chunk in chunks for token in chunk.token_ids]
+
+    cases = [(list(range(21)), 43), ([5, 6, 7], 60)]
+    answers = await pipeline.together([tokens(*case) for case in cases])
+    for answer, (prompt, count) in zip(answers, cases, strict=True):
+        inputs = {"input_ids": torch.tensor([prompt])}
+        assert answer == tiny.reference_tokens(tmp_path, inputs, count, eos_token_id=None)
     assert 5 in pipeline.launches
 
 

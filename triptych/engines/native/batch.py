@@ -96,7 +96,9 @@ class Batch:
         starts = np.where(is_active, starts + num_steps, 0)
         slots = self.block_tables[table_starts + starts // BLOCK_SIZE] * BLOCK_SIZE + starts % BLOCK_SIZE
         spans = np.stack((first_rows, counts, starts, table_starts), axis=1)
-        return replace(self, positions=self.positions + num_steps, slots=np.where(is_active, slots, 0), spans=spans)
+        # Past its last token, a row's position could be outside a table of learned positions.
+        positions = np.where(is_active[:, None], self.positions + num_steps, 0)
+        return replace(self, positions=positions, slots=np.where(is_active, slots, 0), spans=spans)
 
 
 def _segments(state: StateSlots, start: int, row: int) -> list[Segment]:

@@ -65,7 +65,7 @@ def quantize_layers(layers: nn.Module, device: Device) -> None:
 
 
 def quantize_encoder(encoder: nn.Module, device: Device) -> None:
-    """Quantises the repeated layers, which are in lists. The patch embedding and the projector stay as they are."""
+    """Quantises the linear layers that are in lists. In a tuned family, that leaves out the final projector."""
     for child in encoder.children():
         quantize = quantize_layers if isinstance(child, nn.ModuleList) else quantize_encoder
         quantize(child, device)
