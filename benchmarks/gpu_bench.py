@@ -40,7 +40,7 @@ def measure_8b(url: str, rounds: int, images_only: bool) -> dict[str, float]:
 def measure_2b(url: str) -> dict[str, float]:
     work = Workloads(url)
     work.warm_up()
-    return {"goodput": work.goodput(first_guess=16, seconds=6, log=print)}
+    return {"goodput": work.goodput(first_guess=20, seconds=6, log=print)}
 
 
 def ceilings() -> dict[str, Any]:

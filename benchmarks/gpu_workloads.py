@@ -15,7 +15,8 @@ SIZE = (1024, 768)
 _QUESTION = {"type": "text", "text": "Describe it."}
 _MAX_FIRST_TOKEN = 0.5
 _MAX_SECONDS_A_TOKEN = 0.02
-# The search for the highest rate ends when its bounds are within this ratio.
+# The search for the highest rate moves by the first ratio, and ends when its bounds are within the second.
+_RATE_STEP = 1.2
 _RATE_PRECISION = 1.1
 
 
@@ -89,5 +90,10 @@ class Workloads:
                 passed = rate
             else:
                 failed = rate
-            rate = passed * 1.5 if failed == float("inf") else (passed * failed) ** 0.5 if passed else failed / 1.5
+            if failed == float("inf"):
+                rate = passed * _RATE_STEP
+            elif passed:
+                rate = (passed * failed) ** 0.5
+            else:
+                rate = failed / _RATE_STEP
         return passed
