@@ -15,6 +15,8 @@ import httpx
 import numpy as np
 from PIL import Image
 
+from deployments.loading import gc_paused
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -82,7 +84,9 @@ def ask_all(
         async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
             return await asyncio.gather(*(ask(session, *each) for each in zip_longest(contents, delays)))
 
-    return asyncio.run(run())
+    # With torch imported, one full collection would hold up a burst of requests for 0.2 s.
+    with gc_paused():
+        return asyncio.run(run())
 
 
 def ocr(url: str, document: bytes, **options: Any) -> Iterator[dict[str, Any]]:

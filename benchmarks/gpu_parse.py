@@ -16,7 +16,9 @@ from benchmarks.server import serving
 _COUNTS = ("busy_ms", "batches", "pieces", "preemptions")
 
 
-def main(pages: int = 600, tokens: int = 1000, batch: int = 192, placement: str = "split", tiny: bool = False) -> None:
+def main(
+    pages: int = 600, tokens: int = 1000, batch: int = 192, placement: str = "together", tiny: bool = False
+) -> None:
     """`--tiny` rehearses with a small model and a few pages, which a CPU can run."""
     write_model = write_tiny_config if tiny else write_config
     warm_up_pages = 24
