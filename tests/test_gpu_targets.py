@@ -18,7 +18,7 @@ pytestmark = [
 ]
 
 FROM_FP8 = "prefill 128 from FP8"
-# The measurements in docs/performance.md were made with these rows and keys.
+# These rows and keys were the fastest on an H100.
 H100_TILES = {
     "prefill 64 in 16 bits": [128, 64],
     "prefill 128 in 16 bits": [128, 64],

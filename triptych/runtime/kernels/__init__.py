@@ -1,6 +1,7 @@
 """The networks' operations in three forms: `torch_ops`, `cpu.ops` in Numba, and `gpu.ops` in Triton.
 
 `torch_ops` defines them and runs anywhere. The other two need each row's elements to be contiguous.
+On an H100 or H200, most attention over prompts and images runs in `hopper` instead.
 """
 
 import ctypes
