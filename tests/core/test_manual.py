@@ -51,6 +51,7 @@ KEY_SECTIONS = {
     "Source": ["configuration#`models`"],
     "Replicas": ["configuration#Stages"],
     "StageSettings": ["configuration#Stages"],
+    "EncoderSettings": ["configuration#Stages"],
     "ParallelSettings": ["configuration#Stages", "engines#Settings for vLLM"],
     "DecoderSettings": ["configuration#Stages", "engines#Settings for vLLM"],
     "DiffusionSettings": ["images#diffusers pipelines"],
