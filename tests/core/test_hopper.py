@@ -14,6 +14,7 @@ import transformers as hf
 from tests import published_configs, tiny
 from tests.pipeline import BEST_DEVICE, Pipeline
 from triptych.runtime.attention import AttentionSpec
+from triptych.runtime.devices.cuda_status import checked
 from triptych.runtime.devices.device import Device
 from triptych.runtime.kernels.hopper import attention
 from triptych.runtime.kernels.hopper.program import DIMS, Program
@@ -71,6 +72,16 @@ def test_a_launch_describes_the_cache_and_the_queries_as_they_lie_in_memory(monk
     assert maps[5] == (blocks[0, 0, 2].data_ptr(), [96, 2, 48], [192, 4 * 192], [32, 1, 16], "_64B")
     [(_, *grid_and_block, _, _, _, _)] = calls["cuLaunchKernel"]
     assert grid_and_block == [2, 1, 1, 384, 1, 1]
+
+
+def test_the_drivers_lack_of_memory_is_torchs_error_and_nvrtcs_status_of_that_number_is_not():
+    driver = pytest.importorskip("cuda.bindings.driver").CUresult
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc").nvrtcResult
+    assert checked((driver.CUDA_SUCCESS, 7)) == 7
+    with pytest.raises(torch.OutOfMemoryError):
+        checked((driver.CUDA_ERROR_OUT_OF_MEMORY, None))
+    with pytest.raises(RuntimeError, match="NVRTC_ERROR_PROGRAM_CREATION_FAILURE"):
+        checked((nvrtc(driver.CUDA_ERROR_OUT_OF_MEMORY.value), None))
 
 
 def dense(q, k, v, visible=None):

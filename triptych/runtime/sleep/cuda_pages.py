@@ -11,6 +11,8 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
+from triptych.runtime.devices.cuda_status import checked
+
 # The ledger forgets a replica when its process ends, and the driver may free its memory a moment later.
 _PATIENCE_SECONDS = 3
 # The driver must never have pages registered that the process has unmapped.
@@ -38,7 +40,7 @@ class CudaPages:
         self._access = driver.CUmemAccessDesc()
         self._access.location = self._properties.location
         self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        self._address = int(_checked(driver.cuMemAddressReserve(size, 0, 0, 0)))
+        self._address = int(checked(driver.cuMemAddressReserve(size, 0, 0, 0)))
 
     def map(self, offset: int, size: int) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -46,16 +48,16 @@ class CudaPages:
         while created[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY and time.monotonic() < deadline:
             time.sleep(0.05)
             created = driver.cuMemCreate(size, self._properties, 0)
-        handle = _checked(created)
+        handle = checked(created)
         try:
-            _checked(driver.cuMemMap(self._address + offset, size, 0, handle, 0))
+            checked(driver.cuMemMap(self._address + offset, size, 0, handle, 0))
         finally:
             # The mapping keeps the memory alive, so `unmap` alone frees it.
-            _checked(driver.cuMemRelease(handle))
-        _checked(driver.cuMemSetAccess(self._address + offset, size, [self._access], 1))
+            checked(driver.cuMemRelease(handle))
+        checked(driver.cuMemSetAccess(self._address + offset, size, [self._access], 1))
 
     def unmap(self, offset: int, size: int) -> None:
-        _checked(driver.cuMemUnmap(self._address + offset, size))
+        checked(driver.cuMemUnmap(self._address + offset, size))
 
     def view(self, offset: int, size: int) -> Tensor:
         return torch.as_tensor(_Bytes(self._address + offset, size), device=self._device)
@@ -63,13 +65,13 @@ class CudaPages:
 
 def granularity(device: torch.device) -> int:
     minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-    return int(_checked(driver.cuMemGetAllocationGranularity(_properties(device), minimum)))
+    return int(checked(driver.cuMemGetAllocationGranularity(_properties(device), minimum)))
 
 
 def pin(host: Tensor) -> None:
     """Torch's own `pin_memory` would round the size up to a power of two. It stays until the process ends."""
     _pinned.append(host)
-    _checked(driver.cuMemHostRegister(host.data_ptr(), host.nbytes, 0))
+    checked(driver.cuMemHostRegister(host.data_ptr(), host.nbytes, 0))
 
 
 def _properties(device: torch.device) -> Any:
@@ -78,13 +80,3 @@ def _properties(device: torch.device) -> Any:
     properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     properties.location.id = device.index or 0
     return properties
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    """The driver returns a status, and then any value."""
-    status, *values = result
-    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise torch.OutOfMemoryError("the CUDA driver is out of memory")
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the CUDA driver failed with {status.name}")
-    return values[0] if values else None

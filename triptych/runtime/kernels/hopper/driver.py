@@ -9,29 +9,24 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
+from triptych.runtime.devices.cuda_status import checked
+
 _OPTIONS = [b"--gpu-architecture=sm_90a", b"-std=c++17", b"--ptxas-options=-v"]
 _TENSOR_MAP_BYTES = 128
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
-    """The bindings return a status, and then the call's result if it has one."""
-    if result[0].value:
-        raise RuntimeError(f"a CUDA call failed with {result[0].name}")
-    return result[-1]
-
-
 def compile_source(source: str) -> tuple[bytes, str]:
     """Returns the cubin, and the compiler's report. It needs no GPU."""
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), _OPTIONS)
-        log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
         report = log.rstrip(b"\0").decode()
         if status.value:
             raise RuntimeError(f"NVRTC failed with {status.name}: {report}")
-        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return cubin, report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -43,17 +38,17 @@ class Kernel:
     def __init__(self, source: str, name: str, threads: int, shared_bytes: int) -> None:
         self._threads = threads
         self._shared_bytes = shared_bytes
-        module = _checked(driver.cuModuleLoadData(compile_source(source)[0]))
-        self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+        module = checked(driver.cuModuleLoadData(compile_source(source)[0]))
+        self._function = checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
         """Queues it on torch's current stream. The arguments are ctypes values."""
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         stream = torch.cuda.current_stream().cuda_stream
         shape = (blocks, 1, 1, self._threads, 1, 1)
-        _checked(
+        checked(
             driver.cuLaunchKernel(self._function, *shape, self._shared_bytes, stream, ctypes.addressof(addresses), 0)
         )
 
@@ -79,4 +74,4 @@ def _encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...], box:
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(_checked(encoded).getPtr(), _TENSOR_MAP_BYTES)
+    return ctypes.string_at(checked(encoded).getPtr(), _TENSOR_MAP_BYTES)
