@@ -11,12 +11,13 @@ from typing import Any
 
 from triptych.chat.calls import Pieces
 from triptych.chat.colocated_encoder import ColocatedEncoder, Image
-from triptych.chat.prompts import PromptBuilder
+from triptych.chat.prompts import PromptBuilder, is_quick_to_build
 from triptych.engines.protocol import Engine
 from triptych.errors import check_fits, invalid
 from triptych.graph.calls import Ref
 from triptych.models.multimodal import media_of
 from triptych.models.processor import Processor
+from triptych.runtime.devices.launch_priority import give_way
 from triptych.text.answers.markup import visible_tokens
 from triptych.text.answers.parser import AnswerParser
 from triptych.text.detokenizer import Detokenizer
@@ -47,7 +48,11 @@ class Decoder:
         self, messages: list[Message], pixels: list[Ref[Pieces]], params: list[str], options: ChatOptions
     ) -> AsyncGenerator[TextChunk, None]:
         """`generate`, from messages. It takes images only if the encoder is in this process."""
-        prompt = await asyncio.to_thread(self._prompts.build, messages, options)
+        give_way()
+        if is_quick_to_build(messages, options):
+            prompt = self._prompts.build(messages, options)
+        else:
+            prompt = await asyncio.to_thread(self._prompts.build, messages, options)
         # The KV cache may hold less than the model's context.
         check_fits(len(prompt.token_ids) + 1, self.engine.context)
         images = [Image(*each) for each in zip(media_of(messages), pixels, params, strict=True)]
@@ -69,6 +74,7 @@ class Decoder:
         self, prompt: Prompt, embeddings: Sequence[Embeddings], options: ChatOptions
     ) -> AsyncGenerator[TextChunk, None]:
         """The chunks of `options.n` answers, interleaved."""
+        give_way()
         sampling = self._sampling_params(options, len(prompt.token_ids))
         if options.logprobs is not None:
             # The first use of the trie is slow, and must not block the event loop.

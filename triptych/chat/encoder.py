@@ -16,6 +16,7 @@ from triptych.models.family import Family
 from triptych.models.multimodal import MultimodalProcessor
 from triptych.runtime.devices.device import Device
 from triptych.runtime.devices.encoder_tuning import fastest_attention, tune_encoder
+from triptych.runtime.devices.launch_priority import give_way
 from triptych.runtime.devices.quantization import quantize_encoder
 from triptych.runtime.devices.transfer import concatenate, keep_on_device, to_embeddings, upload_piece
 from triptych.runtime.health import Failure, Health
@@ -76,6 +77,7 @@ class Encoder:
     async def encode(self, pieces: list[np.ndarray], adapter: str | None = None, on_device: bool = False) -> Embeddings:
         """Cancelling drops the pieces that have not started. `on_device` is for a decoder in this process."""
         assert pieces
+        give_way()
         request = EncoderRequest(pieces, adapter, on_device)
         self._queue.requests.append(request)
         # Requests that arrive in the same iteration of the event loop can then share the first batch.
@@ -85,6 +87,8 @@ class Encoder:
         finally:
             self._queue.requests.remove(request)
         self._counts["encoded"] += 1
+        if len(request.outputs) == 1:
+            return request.outputs[0]
         # A long video's embeddings take hundreds of megabytes.
         return await asyncio.to_thread(concatenate, request.outputs)
 
@@ -166,7 +170,8 @@ class Encoder:
     def _forward(self, pieces: list[np.ndarray], adapter: str | None, on_device: bool = False) -> list[Embeddings]:
         with self._held_contexts:
             self._take_device(adapter)
-            embeddings = self._network([upload_piece(piece, self._device.torch) for piece in pieces])
+            with self._device.launching():
+                embeddings = self._network([upload_piece(piece, self._device.torch) for piece in pieces])
             outputs = [keep_on_device(part) if on_device else to_embeddings(part) for part in embeddings]
             if self._stream:
                 self._stream.synchronize()

@@ -10,6 +10,22 @@ from triptych.models.processor import Processor
 from triptych.text.answers.output_format import OutputFormatBuilder
 from triptych.types import ChatOptions, Message, Prompt, RawPrompt
 
+# A prompt of this many characters and media tokens takes a millisecond or two to build.
+_MAX_QUICK_SIZE = 4096
+# The template's work for a message, or for a part of one, counts as this many characters.
+_PART_SIZE = 64
+
+
+def is_quick_to_build(messages: list[Message], options: ChatOptions) -> bool:
+    """Whether an event loop should build the prompt itself. Handing a small one to a thread triples its cost."""
+    has_grammar = options.tools or options.schema is not None or options.constraint
+    if has_grammar or any(message.extras for message in messages):
+        return False
+    parts = [part for message in messages for part in message.parts]
+    characters = sum(len(part) for part in parts if isinstance(part, str))
+    media_tokens = sum(media_info.tokens for media_info in media_of(messages))
+    return characters + media_tokens + _PART_SIZE * (len(messages) + len(parts)) <= _MAX_QUICK_SIZE
+
 
 class PromptBuilder:
     def __init__(self, processor: Processor) -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 
 from triptych.errors import TriptychError
+from triptych.runtime.devices.launch_priority import give_way
 from triptych.types import TokenChunk
 
 _MAX_MERGE_SECONDS = 0.25
@@ -63,6 +64,7 @@ class Stream:
     async def __aiter__(self) -> AsyncIterator[TokenChunk]:
         while True:
             item = await self._items.get()
+            give_way()
             if isinstance(item, TriptychError):
                 raise item
             yield item

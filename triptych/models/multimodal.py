@@ -142,6 +142,8 @@ class PlaceholderProcessor(MultimodalProcessor):
 
     def media_indices(self, token_ids: list[int], media: list[MediaInfo]) -> list[np.ndarray]:
         """For each image or clip, the places in the prompt that its embeddings take."""
+        if not media:
+            return []
         pad_indices = np.flatnonzero(np.isin(token_ids, self.pad_ids))
         return np.split(pad_indices, np.cumsum([info.tokens for info in media], dtype=int))[:-1]
 

@@ -268,7 +268,8 @@ class NativeEngine:
     def _run(self, works: list[Work], previous_tokens: Tensor | None = None) -> tuple[Sampled, Tensor]:
         mtp_layer = self._mtp_layer
         guess = mtp_layer is not None and mtp_layer.should_guess(len(works), self._min_chance(works))
-        return self._runner.run(works, previous_tokens, guess)
+        with self._device.launching():
+            return self._runner.run(works, previous_tokens, guess)
 
     def _can_overlap(self, works: list[Work]) -> bool:
         """Steps cannot overlap if a drafter needs the last token.
@@ -304,7 +305,8 @@ class NativeEngine:
         num_steps = self._multi_step.num_steps if self._runner.runs_multi_step else 1
         if num_steps > 1 and all(map(_is_plain_decode, works)) and self._can_overlap(works):
             works = self._scheduler.add_steps(works, num_steps)
-            self._queued_step = works, self._runner.run_multi_step(works, previous_tokens)
+            with self._device.launching():
+                self._queued_step = works, self._runner.run_multi_step(works, previous_tokens)
         else:
             self._queued_step = works, self._run(works, previous_tokens)
 

@@ -188,6 +188,8 @@ def _media_rows(works: list[Work], batch: Batch, shift: int = 0) -> list[tuple[n
     """
     media = []
     for (request, start, end), row in zip(works, batch.first_rows, strict=True):
+        if start + shift >= request.prompt_length:
+            continue
         for span, embeddings in zip(request.prompt.media, request.embeddings, strict=True):
             rows = slice(*np.searchsorted(span.indices, (start + shift, end + shift)))
             if rows.start < rows.stop:

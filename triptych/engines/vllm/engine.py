@@ -45,6 +45,7 @@ from triptych.errors import (
 from triptych.models.adapters.weights import write_decoder_part
 from triptych.models.processor import Processor
 from triptych.runtime.devices.cores import must_share_cores, set_idle_priority, stage_threads
+from triptych.runtime.devices.launch_priority import give_way
 from triptych.runtime.sleep.memory import sleep_memory
 from triptych.settings import ModelSettings
 from triptych.types import Embeddings, Prompt, SamplingParams, TokenChunk
@@ -206,6 +207,7 @@ class VllmEngine:
                 aclosing(await self._submit(prompt, embeddings, sampling)) as outputs,
             ):
                 async for output in outputs:
+                    give_way()
                     (new,) = output.outputs
                     cached = output.num_cached_tokens or 0
                     if queued:
@@ -240,6 +242,7 @@ class VllmEngine:
 
     async def _submit(self, prompt: Prompt, embeddings: Sequence[Embeddings], sampling: SamplingParams) -> Any:
         rendered = await requests.engine_input(self._llm.renderer, prompt, embeddings, self._llm.model_config.dtype)
+        give_way()
         adapter = self._adapters[sampling.adapter] if sampling.adapter else None
         params = requests.sampling_params(sampling, prompt.form.grammar)
         return self._llm.generate(

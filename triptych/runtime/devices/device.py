@@ -12,6 +12,7 @@ from torch import device as TorchDevice
 from torch import dtype as TorchDType
 
 from triptych.runtime import kernels, torch_private
+from triptych.runtime.devices import launch_priority
 from triptych.runtime.devices.cores import CoreLock, must_share_cores, stage_threads, usable_cores
 from triptych.runtime.devices.ranks import Ranks
 from triptych.runtime.sleep.memory import SleepMemory, sleep_memory
@@ -39,6 +40,10 @@ class Device:
     def is_gpu(self) -> bool:
         """Whether this is a CUDA device. Apple's GPUs do not count."""
         return self.torch.type == "cuda"
+
+    def launching(self) -> AbstractContextManager[None]:
+        """Put it around code that launches many kernels, and does not wait for them."""
+        return launch_priority.launching() if self.is_gpu else nullcontext()
 
     @property
     def runtime_info(self) -> dict[str, str]:

@@ -59,8 +59,6 @@ def keep_on_device(rows: Tensor) -> DeviceEmbeddings:
 
 
 def concatenate(parts: list[Embeddings]) -> Embeddings:
-    if len(parts) == 1:
-        return parts[0]
     if isinstance(parts[0], DeviceEmbeddings):
         tensors: list[Any] = [part.data for part in parts]
         return DeviceEmbeddings(torch.cat(tensors), parts[0].dtype)
