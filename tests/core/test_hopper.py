@@ -144,17 +144,19 @@ def test_paged_chunks_equal_dense_causal_attention(heads, kv_heads, dim, dtype, 
 
 
 @ON_HOPPER
-async def test_steps_that_mix_prompts_with_decoding_stay_near_transformers(tmp_path):
+@pytest.mark.parametrize(("cache_dtype", "head_dim", "max_error"), [("auto", 64, 0.1), ("fp8", 128, 0.15)])
+async def test_steps_that_mix_prompts_with_decoding_stay_near_transformers(tmp_path, cache_dtype, head_dim, max_error):
     """The prompts fill several steps, so the first requests decode within the later ones' CUDA graphs."""
     tokenizer = tiny.tokenizer()
     tokenizer.save_pretrained(tmp_path)
-    sizes = tiny.SIZES | {"vocab_size": len(tokenizer), "head_dim": 64, "eos_token_id": 1, "bos_token_id": None}
+    sizes = tiny.SIZES | {"vocab_size": len(tokenizer), "head_dim": head_dim, "eos_token_id": 1, "bos_token_id": None}
     torch.manual_seed(0)
     tiny.write_model(
         hf.AutoModelForCausalLM, published_configs.cut(published_configs.QWEN3, sizes), tokenizer, tmp_path
     )
-    engine = Pipeline(tmp_path, Device(BEST_DEVICE.torch, torch.bfloat16, BEST_DEVICE.memory)).engine
-    assert engine._runner._prefill_graphs._merges_decodes
+    device = Device(BEST_DEVICE.torch, torch.bfloat16, BEST_DEVICE.memory)
+    engine = Pipeline(tmp_path, device, decoder={"kv_cache_dtype": cache_dtype}).engine
+    assert engine._runner._prefill_graphs._merges_decodes == (cache_dtype == "auto")
     reference = hf.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
 
     async def answer(length):
@@ -167,4 +169,4 @@ async def test_steps_that_mix_prompts_with_decoding_stay_near_transformers(tmp_p
         ours = torch.tensor([each.chosen for chunk in chunks for each in chunk.scores])
         with torch.inference_mode():
             logits = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, -len(tokens) :]
-        assert (ours - logits.log_softmax(-1)[range(len(tokens)), tokens]).abs().mean() < 0.1
+        assert (ours - logits.log_softmax(-1)[range(len(tokens)), tokens]).abs().mean() < max_error

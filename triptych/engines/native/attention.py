@@ -16,11 +16,16 @@ from triptych.engines.native.block_manager import blocks_for
 from triptych.engines.native.kv_cache import LayerCache
 from triptych.models.network import Attend, attend_to_all
 from triptych.runtime import kernels
+from triptych.runtime.attention import AttentionSpec
 from triptych.runtime.devices.transfer import upload
+from triptych.runtime.fp8 import FP8
 from triptych.runtime.kernels.hopper import attention as hopper
+from triptych.runtime.kernels.hopper import fp8_cache
 
 # One GPU program takes this many prefill rows. A row is one token's query for one head.
 _PREFILL_ROWS = 128
+# Hopper's kernel reads a 16-bit copy of the prompts' blocks in FP8, if a step has no more of them than this.
+MAX_COPIED_BLOCKS = 2048
 
 
 class TorchAttention:
@@ -76,19 +81,27 @@ class GpuAttention:
     block_tables: Tensor
     decode_spans: Tensor
     prefill_spans: Tensor | None = None
+    # With a cache in FP8, the prefill spans have block tables of their own. See `own_tables`.
+    prefill_tables: Tensor | None = None
     # Whether some spans may be empty, and some rows in no span, as in a CUDA graph of a prefill.
     is_padded: bool = False
 
     @classmethod
     def of(cls, kv_caches: Sequence[LayerCache], batch: Batch) -> "GpuAttention":
         device = kv_caches[0].blocks.device
-        spans = prefill_spans(batch.spans[batch.num_decodes :], tokens_per_span(kv_caches))
+        chunks = batch.spans[batch.num_decodes :]
+        prefill_tables = None
+        if len(chunks) and is_fp8(kv_caches):
+            chunks, tables = own_tables(chunks, batch.block_tables)
+            prefill_tables = upload(tables, device)
+        spans = prefill_spans(chunks, tokens_per_span(kv_caches))
         return cls(
             kv_caches,
             upload(batch.slots, device),
             upload(batch.block_tables, device),
             upload(batch.spans[: batch.num_decodes], device),
             upload(spans, device) if spans else None,
+            prefill_tables,
         )
 
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
@@ -99,21 +112,37 @@ class GpuAttention:
         out = queries.new_zeros(queries.shape) if self.is_padded else queries.new_empty(queries.shape)
         if spec.kv_source is None:
             paged_attention.store(blocks, kv, self.slots)
-        count = len(self.decode_spans)
-        if count:
-            rows = max(_next_power_of_2(spec.heads // spec.kv_heads), 16)
-            splits = 1
-            if not self.is_padded:
-                splits = min(_next_power_of_2(_wanted_programs(queries.device) // (count * spec.kv_heads)), 32)
-            paged_attention.attend(
-                queries[:count], blocks, spec, self.decode_spans, self.block_tables, out, rows, splits
-            )
-        spans = self.prefill_spans
-        if spans is not None and hopper.supports_paged(blocks, spec) and hopper.can_read(queries):
-            hopper.attend_paged(queries, blocks, spec, spans, self.block_tables, out)
-        elif spans is not None:
-            paged_attention.attend(queries, blocks, spec, spans, self.block_tables, out, _PREFILL_ROWS, 1)
+        if count := len(self.decode_spans):
+            self._attend_decodes(queries[:count], blocks, spec, out)
+        if self.prefill_spans is not None:
+            self._attend_prefills(queries, blocks, spec, self.prefill_spans, out)
         return out.flatten(1)
+
+    def _attend_decodes(self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, out: Tensor) -> None:
+        from triptych.runtime.kernels.gpu import paged_attention
+
+        splits = 1
+        if not self.is_padded:
+            splits = min(_next_power_of_2(_wanted_programs(queries.device) // (len(queries) * spec.kv_heads)), 32)
+        if fp8_cache.supports(blocks, spec, queries.dtype):
+            fp8_cache.attend_decodes(queries, blocks, spec, self.decode_spans, self.block_tables, out, splits)
+        else:
+            rows = max(_next_power_of_2(spec.heads // spec.kv_heads), 16)
+            paged_attention.attend(queries, blocks, spec, self.decode_spans, self.block_tables, out, rows, splits)
+
+    def _attend_prefills(
+        self, queries: Tensor, blocks: Tensor, spec: AttentionSpec, spans: Tensor, out: Tensor
+    ) -> None:
+        from triptych.runtime.kernels.gpu import paged_attention
+
+        tables = self.block_tables if self.prefill_tables is None else self.prefill_tables
+        can_copy = fp8_cache.supports(blocks, spec, queries.dtype) and len(tables) <= MAX_COPIED_BLOCKS
+        if hopper.can_read(queries) and hopper.supports_paged(blocks, spec):
+            hopper.attend_paged(queries, blocks, spec, spans, tables, out)
+        elif hopper.can_read(queries) and can_copy:
+            fp8_cache.attend_prefills(queries, blocks, spec, spans, tables, out)
+        else:
+            paged_attention.attend(queries, blocks, spec, spans, tables, out, _PREFILL_ROWS, 1)
 
 
 class MixedAttention:
@@ -145,6 +174,17 @@ class MixedAttention:
 
 def tokens_per_span(kv_caches: Sequence[LayerCache]) -> int:
     return _PREFILL_ROWS // max(each.spec.heads // each.spec.kv_heads for each in kv_caches)
+
+
+def is_fp8(kv_caches: Sequence[LayerCache]) -> bool:
+    return kv_caches[0].blocks.dtype == FP8
+
+
+def own_tables(chunks: np.ndarray, block_tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Lists block 0, and then the blocks that some of `Batch.spans` read. Returns those spans in terms of that list."""
+    tables = [block_tables[table : table + blocks_for(start + count)] for _, count, start, table in chunks.tolist()]
+    table_starts = np.cumsum([1, *map(len, tables)])[:-1]
+    return np.column_stack((chunks[:, :3], table_starts)), np.concatenate([[0], *tables])
 
 
 def prefill_spans(chunks: np.ndarray, span_tokens: int) -> list[tuple[int, int, int, int]]:

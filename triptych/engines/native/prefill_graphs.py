@@ -9,8 +9,16 @@ import torch
 from torch import Tensor
 
 from triptych.engines.native import cuda_graphs
-from triptych.engines.native.attention import GpuAttention, prefill_spans, tokens_per_span
+from triptych.engines.native.attention import (
+    MAX_COPIED_BLOCKS,
+    GpuAttention,
+    is_fp8,
+    own_tables,
+    prefill_spans,
+    tokens_per_span,
+)
 from triptych.engines.native.batch import Batch, fill_placeholders
+from triptych.engines.native.block_manager import blocks_for
 from triptych.engines.native.kv_cache import LayerCache
 from triptych.engines.native.sizing import Sizing
 from triptych.models.moe import Experts
@@ -40,12 +48,14 @@ class PrefillGraphs:
         self._max_running = sizing.max_running
         # Hopper's kernel takes a step's decoding requests sooner than a launch of their own would.
         self._merges_decodes = all(hopper.supports_paged(each.blocks, each.spec) for each in kv_caches)
+        self._is_fp8 = is_fp8(kv_caches)
         tokens = sizing.step_tokens + sizing.step_tokens % 2
         self._sizes = [*(size for size in (32, 64, *range(128, tokens, 128)) if size < tokens), tokens]
         axes = network.position_axes
-        # The fields are token ids, positions, slots, decoding spans, prefill spans and block tables. Their lengths are
-        # even, which keeps each aligned to 16 bytes.
+        # The fields are token ids, positions, slots, decoding spans, prefill spans, the prefills' own block tables, and
+        # all block tables. Their lengths are even, which keeps each aligned to 16 bytes.
         widths = [tokens, tokens * axes, tokens, sizing.max_running * 4, self._max_spans(tokens) * 4]
+        widths.append(MAX_COPIED_BLOCKS if self._is_fp8 else 0)
         self._tables_offset = sum(widths)
         widths.append(sizing.max_running * max_blocks)
         self._host = torch.zeros(sum(widths), dtype=torch.int64, pin_memory=True)
@@ -56,13 +66,14 @@ class PrefillGraphs:
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._inputs: dict[int, StepInputs] = {}
 
-        token_ids, positions, slots, decodes, prefills, block_tables = self._buffer.split(widths)
+        token_ids, positions, slots, decodes, prefills, prefill_tables, block_tables = self._buffer.split(widths)
         pool = torch.cuda.graph_pool_handle()
         # The largest graph is captured first, so that the smaller ones reuse its memory.
         for size in reversed(self._sizes):
             num_decodes = 0 if self._merges_decodes else size
             spans = decodes.view(-1, 4)[:num_decodes], prefills.view(-1, 4)[: self._max_spans(size)]
-            attend = GpuAttention(kv_caches, slots[:size], block_tables, *spans, is_padded=True)
+            own = prefill_tables if self._is_fp8 else None
+            attend = GpuAttention(kv_caches, slots[:size], block_tables, *spans, own, is_padded=True)
             self._inputs[size] = StepInputs(token_ids[:size], positions.view(-1, axes)[:size], attend)
             self._graphs[size] = cuda_graphs.capture(partial(self._forward, size), pool)
 
@@ -70,6 +81,8 @@ class PrefillGraphs:
         if batch.bidirectional or len(batch.token_ids) > self._sizes[-1]:
             return False
         _, counts, starts, _ = batch.spans.T
+        if self._is_fp8 and sum(map(blocks_for, (starts + counts)[batch.num_decodes :])) >= MAX_COPIED_BLOCKS:
+            return False
         num_spans = (-(-counts[self._num_own_decodes(batch) :] // self._span_tokens)).sum()
         fits = num_spans <= self._max_spans(self._size_for(batch))
         return bool(fits and starts[: batch.num_decodes].max(initial=0) <= _MAX_DECODE_KEYS)
@@ -80,8 +93,11 @@ class PrefillGraphs:
         # Padding's rows write to block 0, and its spans are empty.
         self._host.numpy()[: self._tables_offset] = 0
         decodes, chunks = np.split(batch.spans, [self._num_own_decodes(batch)])
+        prefill_tables = np.empty(0, np.int64)
+        if self._is_fp8:
+            chunks, prefill_tables = own_tables(chunks, batch.block_tables)
         spans = decodes, np.array(prefill_spans(chunks, self._span_tokens))
-        values = batch.token_ids, batch.positions, batch.slots, *spans, batch.block_tables
+        values = batch.token_ids, batch.positions, batch.slots, *spans, prefill_tables, batch.block_tables
         for field, value in zip(self._fields, values, strict=True):
             field[: value.size] = value.ravel()
         used = self._tables_offset + len(batch.block_tables)

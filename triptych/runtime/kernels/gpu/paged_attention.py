@@ -8,6 +8,8 @@ memory, a span's rows are also divided into tiles, with a program for each.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import triton
@@ -37,6 +39,32 @@ def store(cache: Tensor, kv: Tensor, slots: Tensor) -> None:
     """Write `kv` [tokens, 2 * kv_heads, dim] to its slots in `cache` [blocks, block size, 2 * kv_heads, dim]."""
     width = kv.shape[1] * kv.shape[2]
     _store[(kv.shape[0],)](cache, kv, slots, kv.stride(0), width, triton.next_power_of_2(width))
+
+
+@triton.jit
+def _widen(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The cache may be in FP8. Triton's own way from there to bfloat16 takes a slow instruction for each value."""
+    if values.dtype.is_fp8() and dtype.is_bf16():
+        values = values.to(tl.float32)
+    return values.to(dtype)
+
+
+@triton.jit
+def _copy_blocks(cache: tl.tensor, numbers: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    number = tl.load(numbers + index)
+    if number > 0 or index == 0:
+        for start in range(0, SIZE, BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            values = tl.load(cache + number * SIZE + at, at < SIZE)
+            tl.store(out + index * SIZE + at, _widen(values, out.dtype.element_ty), at < SIZE)
+
+
+def copy_blocks(cache: Tensor, numbers: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns `cache[numbers]` in `dtype`. After the first number, a 0 is padding, and its copy is left unwritten."""
+    out = cache.new_empty((len(numbers), *cache.shape[1:]), dtype=dtype)
+    _copy_blocks[(len(numbers),)](cache, numbers, out, cache.stride(0), 8192, num_warps=8)
+    return out
 
 
 @triton.jit
@@ -86,9 +114,8 @@ def _attend(
         else:
             k = tl.load(at, column < DIM, 0.0)
             v = tl.load(at + KV_HEADS * DIM, column < DIM, 0.0)
-        # The cache may be in FP8.
-        k = k.to(q.dtype)
-        v = v.to(q.dtype)
+        k = _widen(k, q.dtype)
+        v = _widen(v, q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if SOFT_CAP > 0:
             # This is tanh, which Triton's language lacks.
@@ -126,6 +153,22 @@ def _merge(
     tl.store(out + row * DIM + column, tl.sum(values * weights[:, None], 0) / tl.sum(weights), column < DIM)
 
 
+@contextmanager
+def merged_splits(out: Tensor, tokens: int, splits: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields room for each split's results and log sums, and then merges them into the first `tokens` rows of `out`.
+
+    A single split writes `out` itself.
+    """
+    if splits == 1:
+        yield out, out
+        return
+    _, heads, dim = out.shape
+    parts = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
+    sums = parts.new_empty(tokens, heads, splits)
+    yield parts, sums
+    _merge[(tokens * heads,)](parts, sums, out, dim, splits, triton.next_power_of_2(dim))
+
+
 def attend(
     queries: Tensor, cache: Tensor, spec: AttentionSpec, spans: Tensor, block_tables: Tensor, out: Tensor, rows: int,
     splits: int,
@@ -138,18 +181,13 @@ def attend(
     tokens, heads, dim = queries.shape
     kv_heads = cache.shape[2] // 2
     columns = max(triton.next_power_of_2(dim), 16)
-    parts = sums = out
-    if splits > 1:
-        parts = out.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
-        sums = parts.new_empty(tokens, heads, splits)
     # Wider rows take fewer keys a round, to stay within shared memory.
     keys = 64 if columns * queries.element_size() <= 256 else 32
     tile_rows, keys = fit_tiles(queries, min(rows, _MAX_RESULTS // columns), keys, columns, kv_buffers=1)
     tiles = rows // tile_rows
-    _attend[(kv_heads * tiles, splits, spans.shape[0])](
-        queries, cache, spans, block_tables, parts, sums, spec.sinks, spec.scale * _LOG2_E.value,
-        queries.stride(0), kv_heads, heads // kv_heads, dim, cache.shape[1], splits, tile_rows, keys, columns, tiles,
-        spec.window, spec.soft_cap, spec.sinks is not None, num_warps=4, num_stages=3,
-    )  # fmt: skip
-    if splits > 1:
-        _merge[(tokens * heads,)](parts, sums, out, dim, splits, columns)
+    with merged_splits(out, tokens, splits) as (parts, sums):
+        _attend[(kv_heads * tiles, splits, spans.shape[0])](
+            queries, cache, spans, block_tables, parts, sums, spec.sinks, spec.scale * _LOG2_E.value,
+            queries.stride(0), kv_heads, heads // kv_heads, dim, cache.shape[1], splits, tile_rows, keys, columns,
+            tiles, spec.window, spec.soft_cap, spec.sinks is not None, num_warps=4, num_stages=3,
+        )  # fmt: skip

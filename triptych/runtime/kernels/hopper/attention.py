@@ -36,8 +36,12 @@ def can_read(tensor: Tensor) -> bool:
     return last == 1 and not any(each % _ALIGNMENT for each in (tensor.data_ptr(), *(2 * each for each in strides)))
 
 
+def is_plain(spec: AttentionSpec) -> bool:
+    return not spec.window and not spec.soft_cap and spec.sinks is None
+
+
 def supports_paged(blocks: Tensor, spec: AttentionSpec) -> bool:
-    return can_read(blocks) and not spec.window and not spec.soft_cap and spec.sinks is None
+    return can_read(blocks) and is_plain(spec)
 
 
 def supports_varlen(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...]) -> bool:

@@ -14,6 +14,16 @@ MAIN = 64
 _BARRIER_BYTES = 1024
 
 
+def read_source(name: str) -> str:
+    return files(__package__).joinpath(name).read_text()
+
+
+def preamble(dtype: torch.dtype, constants: dict[str, int]) -> str:
+    """What each of this folder's kernels begins with."""
+    defines = [f"#define {name} {value}" for name, value in constants.items()]
+    return "\n".join((f'#define DTYPE "{DTYPES[dtype]}"', *defines, read_source("instructions.cuh")))
+
+
 @dataclass(frozen=True)
 class Program:
     dtype: torch.dtype
@@ -62,7 +72,6 @@ class Program:
     def source(self) -> str:
         has_narrow_rest = 0 < self.rest < MAIN
         constants = {
-            "DTYPE": f'"{DTYPES[self.dtype]}"',
             "DIM": self.dim,
             "REST": self.rest,
             "HAS_NARROW_REST": int(has_narrow_rest),
@@ -76,15 +85,13 @@ class Program:
             "KV_STAGES": self.stages[1],
             "SHARED_BYTES": self.shared_bytes,
         }
-        parts = [f"#define {name} {value}" for name, value in constants.items()]
-        parts.append(files(__package__).joinpath("instructions.cuh").read_text())
-        parts.append(self._scores_function())
+        parts = [preamble(self.dtype, constants), self._scores_function()]
         if has_narrow_rest:
             parts.append(self._result_function("wgmma_result", MAIN))
             parts.append(self._result_function("wgmma_rest", self.dim - MAIN))
         else:
             parts.append(self._result_function("wgmma_result", self.dim))
-        parts.append(files(__package__).joinpath("attention.cu").read_text())
+        parts.append(read_source("attention.cu"))
         return "\n".join(parts)
 
     def _scores_function(self) -> str:
