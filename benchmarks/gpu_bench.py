@@ -50,7 +50,7 @@ def ceilings() -> dict[str, Any]:
 
 
 def main(
-    sides: Annotated[str, typer.Option(help=", ".join((VLLM, *OURS)))] = "vllm,native,fp8",
+    sides: Annotated[str, typer.Option(help=", ".join((VLLM, *OURS)))] = "native,vllm,fp8,on-vllm",
     rounds: int = 2,
     vllm_python: str = sys.executable,
 ) -> None:

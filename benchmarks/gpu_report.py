@@ -14,8 +14,8 @@ _SIDES = {
     "split": "Triptych, split",
     "generic": "Triptych, generic",
     "fp8": "Triptych in FP8",
+    "fp8-matmuls": "In FP8 but for the KV cache",
     "fp8-decoder": "With only the decoder in FP8",
-    "fp8-kv": "With an FP8 KV cache too",
     "on-vllm": "Triptych on `engine: vllm`",
 }
 

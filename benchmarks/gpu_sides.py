@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.server import Server, serving, vllm_serve
+from benchmarks.server import TRIPTYCH_SERVE, Server, serving, vllm_serve
 
 VLLM = "vllm"
 _FP8 = {"quantization": "fp8"}
@@ -15,9 +15,9 @@ OURS: dict[str, dict[str, Any]] = {
     "native": {},
     "split": {"placement": "split"},
     "generic": {"family": "generic"},
-    "fp8": {"decoder": _FP8, "encoder": _FP8},
+    "fp8": {"decoder": _FP8 | {"kv_cache_dtype": "fp8"}, "encoder": _FP8},
+    "fp8-matmuls": {"decoder": _FP8, "encoder": _FP8},
     "fp8-decoder": {"decoder": _FP8},
-    "fp8-kv": {"decoder": _FP8 | {"kv_cache_dtype": "fp8"}, "encoder": _FP8},
     "on-vllm": {"engine": "vllm"},
 }
 _API_SERVERS = 4
@@ -45,4 +45,6 @@ class Setup:
         if self.share < 1:
             model["decoder"]["gpus"] = self.share
         ingress = {"min_replicas": _API_SERVERS}
-        return serving({"models": {"stock": model}, "ingress": ingress, "limits": {"max_requests": 2048}})
+        python = self.vllm_python if model["engine"] == VLLM else sys.executable
+        args = {"models": {"stock": model}, "ingress": ingress, "limits": {"max_requests": 2048}}
+        return serving(args, (python, *TRIPTYCH_SERVE[1:]))

@@ -17,7 +17,7 @@ _MAX_FIRST_TOKEN = 0.5
 _MAX_SECONDS_A_TOKEN = 0.02
 # The search for the highest rate moves by the first ratio, and ends when its bounds are within the second.
 _RATE_STEP = 1.2
-_RATE_PRECISION = 1.1
+_RATE_PRECISION = 1.05
 
 
 class Workloads:

@@ -122,8 +122,8 @@ async def test_qwen3_5_steps_overlap_while_drafts_do_not_pay(cases, monkeypatch)
     pipeline = Pipeline(case.source, BEST_DEVICE, decoder={"kv_cache_tokens": 320, "max_running": 3})
     pipeline.engine._runner.runs_async = True
     overlapped = []
-    overlap = pipeline.engine._overlap
-    monkeypatch.setattr(pipeline.engine, "_overlap", lambda *given: overlapped.append(overlap(*given)))
+    overlap = pipeline.engine._resolve
+    monkeypatch.setattr(pipeline.engine, "_resolve", lambda *given: overlapped.append(overlap(*given)))
     assert await ask_at_once(case, pipeline, times=2) == case.tokens * 2
     assert len(overlapped) > 2 * TOKENS
     assert 0 < pipeline.engine.stats()["drafted"] < TOKENS

@@ -240,13 +240,16 @@ class NativeEngine:
         waited = None
         with self._device.compute_lock(), self._busy.running():
             start += time.perf_counter() - scheduled  # The wait for the lock is another stage's work.
-            sampled, hidden = queued_step[1] if queued_step else self._run(works)
-            # Sending wakes threads that want the GIL. While a GPU runs the step, this thread can spare it.
-            if self._device.is_gpu:
-                self._send(merge)
-            if self._can_overlap(works):
-                num_steps = 1 if has_prompt else max(work.num_samples for work in works)
-                waited = self._overlap(works, sampled)
+            with self._device.launching():
+                sampled, hidden = queued_step[1] if queued_step else self._run(works)
+                # Sending wakes threads that want the GIL. They get it while this thread waits for the GPU.
+                if self._device.is_gpu:
+                    self._send(merge)
+                if overlaps := self._can_overlap(works):
+                    num_steps = 1 if has_prompt else max(work.num_samples for work in works)
+                    accepted_rows = self._queue_next(works, sampled)
+            if overlaps:
+                waited = self._resolve(works, accepted_rows, sampled)
             else:
                 self._finish(works, sampled, hidden)
         # On a GPU, only first and last tokens go out now. The others go out during the next step.
@@ -268,8 +271,7 @@ class NativeEngine:
     def _run(self, works: list[Work], previous_tokens: Tensor | None = None) -> tuple[Sampled, Tensor]:
         mtp_layer = self._mtp_layer
         guess = mtp_layer is not None and mtp_layer.should_guess(len(works), self._min_chance(works))
-        with self._device.launching():
-            return self._runner.run(works, previous_tokens, guess)
+        return self._runner.run(works, previous_tokens, guess)
 
     def _can_overlap(self, works: list[Work]) -> bool:
         """Steps cannot overlap if a drafter needs the last token.
@@ -284,14 +286,15 @@ class NativeEngine:
                 return False
         return not any(request.needs_last_token or (self._drafters and request.prompt.hint) for request, _, _ in works)
 
-    def _overlap(self, works: list[Work], sampled: Sampled) -> float:
-        """Queues the next step behind this one, so that the GPU does not wait for this thread between them.
-
-        Returns the seconds for which this thread then waited for the GPU.
-        """
+    def _queue_next(self, works: list[Work], sampled: Sampled) -> list[range]:
+        """Queues the next step behind this one, so that the GPU does not wait for this thread between them."""
         accepted_rows = self._scheduler.record_placeholders(works)
         if next_works := self._scheduler.schedule():
             self._queue(next_works, sampled.tokens if any(accepted_rows) else None)
+        return accepted_rows
+
+    def _resolve(self, works: list[Work], accepted_rows: list[range], sampled: Sampled) -> float:
+        """Records the tokens of a step that has another queued behind it. Returns the seconds that it waited."""
         queued = time.perf_counter()
         tokens, logprobs = sampled.collect()
         waited = time.perf_counter() - queued
@@ -305,8 +308,7 @@ class NativeEngine:
         num_steps = self._multi_step.num_steps if self._runner.runs_multi_step else 1
         if num_steps > 1 and all(map(_is_plain_decode, works)) and self._can_overlap(works):
             works = self._scheduler.add_steps(works, num_steps)
-            with self._device.launching():
-                self._queued_step = works, self._runner.run_multi_step(works, previous_tokens)
+            self._queued_step = works, self._runner.run_multi_step(works, previous_tokens)
         else:
             self._queued_step = works, self._run(works, previous_tokens)
 

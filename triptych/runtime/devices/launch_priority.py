@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# A launch that takes longer is compiling or waiting for the GPU, or has already queued plenty of work.
-MAX_LAUNCH_SECONDS = 0.025
+# An encoder's batch takes about 30 ms to upload and launch. One past this limit is compiling, or waits for the GPU.
+MAX_LAUNCH_SECONDS = 0.1
 # Beyond a first burst, a thread gives way for no more than this share of its time. Launches may follow back to back.
 MAX_WAITING_SHARE = 0.5
 _BURST_SECONDS = 0.1
