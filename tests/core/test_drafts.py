@@ -12,7 +12,6 @@ from tests import tiny, tiny_parse
 from tests.core.test_nemotron import GOLDEN, PAGES
 from tests.pictures import noise
 from tests.pipeline import DEVICES, Pipeline
-from triptych.engines.native import engine
 from triptych.engines.native.drafts.text import TextDrafter
 from triptych.engines.native.request import Request
 from triptych.models.idefics3.doctags import DOCTAGS
@@ -79,7 +78,7 @@ async def test_a_drafter_gets_the_taps_that_it_asks_for(nemotron, monkeypatch, d
             seen.append((requests[0].tokens[len(GOLDEN[0]) : -1], hidden[rows[0]].cpu()))
             return [[7, 8]]
 
-    monkeypatch.setattr(engine, "MtpDrafter", lambda _: Tapping())
+    monkeypatch.setattr("triptych.engines.native.drafts.choice.MtpDrafter", lambda _: Tapping())
     model = Pipeline(nemotron, DEVICES[device], decoder={"drafters": ["mtp"]})
     await model.read(PAGES[0], max_tokens=5, ignore_eos=True)
     tokens, hidden = seen[-1]

@@ -70,7 +70,7 @@ def test_hoppers_kernels_equal_dense_attention_over_the_rounded_values(monkeypat
 
 @ON_HOPPER
 def test_prompts_with_too_many_blocks_to_copy_are_read_in_place(monkeypatch):
-    monkeypatch.setattr(attention, "MAX_COPIED_BLOCKS", 100)
+    monkeypatch.setattr(fp8_cache, "max_copied_blocks", lambda blocks: 100)
     monkeypatch.delattr(fp8_cache, "attend_prefills")
     check_step(STEPS["mixed"], 32, 8, 128, torch.bfloat16)
 

@@ -1,16 +1,19 @@
 """Threads that give way to one that launches kernels, and the prompts that an event loop builds itself."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
 
 from tests import tiny
 from triptych.chat.prompts import is_quick_to_build
+from triptych.engines.stream import Stream
 from triptych.runtime.devices import launch_priority
 from triptych.runtime.devices.launch_priority import give_way, launching
-from triptych.types import ChatOptions, MediaInfo, Message
+from triptych.types import ChatOptions, MediaInfo, Message, TokenChunk
 
 PATIENCE = 30
 
@@ -23,28 +26,39 @@ def other_thread(monkeypatch):
         yield pool
 
 
-def launch_nothing():
-    with launching():
-        pass
-
-
-@pytest.mark.parametrize("job", [give_way, launch_nothing])
 @pytest.mark.parametrize("fails", [False, True])
-def test_another_thread_waits_until_the_launch_ends(other_thread, job, fails):
+def test_another_thread_waits_until_the_launch_ends(other_thread, fails):
     with suppress(MemoryError), launching():
-        waiting = other_thread.submit(job)
+        waiting = other_thread.submit(give_way)
         assert wait([waiting], timeout=0.05).not_done
         if fails:
             raise MemoryError
     assert wait([waiting], timeout=PATIENCE).done
 
 
-def test_a_launch_within_a_launch_does_not_wait_for_itself(other_thread):
+def test_a_thread_does_not_wait_for_its_own_launch(other_thread):
     def nested():
         with launching():
-            launch_nothing()
+            give_way()
 
     assert wait([other_thread.submit(nested)], timeout=PATIENCE).done
+
+
+def test_a_streams_first_chunk_goes_out_during_a_launch_and_its_second_after_it(other_thread):
+    received = SimpleQueue()
+
+    async def read():
+        stream = Stream()
+        stream.put(TokenChunk([1], None, 0, []))
+        stream.put(TokenChunk([2], "stop", 0, []))
+        async for chunk in stream:
+            received.put(chunk.token_ids)
+
+    with launching():
+        reading = other_thread.submit(asyncio.run, read())
+        assert received.get(timeout=PATIENCE) == [1]
+        assert wait([reading], timeout=0.05).not_done
+    assert received.get(timeout=PATIENCE) == [2]
 
 
 def test_no_one_waits_for_a_cpus_work(other_thread):

@@ -2,7 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import numpy as np
 import torch
@@ -168,9 +168,11 @@ class Encoder:
 
     @torch.inference_mode()
     def _forward(self, pieces: list[np.ndarray], adapter: str | None, on_device: bool = False) -> list[Embeddings]:
+        give_way()
         with self._held_contexts:
             self._take_device(adapter)
-            with self._device.launching():
+            # An oversized piece waits for the GPU after each layer.
+            with nullcontext() if self._interleaving else self._device.launching():
                 embeddings = self._network([upload_piece(piece, self._device.torch) for piece in pieces])
             outputs = [keep_on_device(part) if on_device else to_embeddings(part) for part in embeddings]
             if self._stream:

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator
+from itertools import count
 
 from triptych.errors import TriptychError
 from triptych.runtime.devices.launch_priority import give_way
@@ -62,9 +63,11 @@ class Stream:
             self._loop.call_soon_threadsafe(self._items.put_nowait, item)
 
     async def __aiter__(self) -> AsyncIterator[TokenChunk]:
-        while True:
+        for index in count():
             item = await self._items.get()
-            give_way()
+            # A first token is never held up.
+            if index:
+                give_way()
             if isinstance(item, TriptychError):
                 raise item
             yield item

@@ -24,8 +24,6 @@ from triptych.runtime.kernels.hopper import fp8_cache
 
 # One GPU program takes this many prefill rows. A row is one token's query for one head.
 _PREFILL_ROWS = 128
-# Hopper's kernel reads a 16-bit copy of the prompts' blocks in FP8, if a step has no more of them than this.
-MAX_COPIED_BLOCKS = 2048
 
 
 class TorchAttention:
@@ -81,7 +79,7 @@ class GpuAttention:
     block_tables: Tensor
     decode_spans: Tensor
     prefill_spans: Tensor | None = None
-    # With a cache in FP8, the prefill spans have block tables of their own. See `own_tables`.
+    # With a cache in FP8, the prefill spans have block tables of their own. See `compact_tables`.
     prefill_tables: Tensor | None = None
     # Whether some spans may be empty, and some rows in no span, as in a CUDA graph of a prefill.
     is_padded: bool = False
@@ -91,8 +89,8 @@ class GpuAttention:
         device = kv_caches[0].blocks.device
         chunks = batch.spans[batch.num_decodes :]
         prefill_tables = None
-        if len(chunks) and is_fp8(kv_caches):
-            chunks, tables = own_tables(chunks, batch.block_tables)
+        if len(chunks) and kv_caches[0].blocks.dtype == FP8:
+            chunks, tables = compact_tables(chunks, batch.block_tables)
             prefill_tables = upload(tables, device)
         spans = prefill_spans(chunks, tokens_per_span(kv_caches))
         return cls(
@@ -136,7 +134,9 @@ class GpuAttention:
         from triptych.runtime.kernels.gpu import paged_attention
 
         tables = self.block_tables if self.prefill_tables is None else self.prefill_tables
-        can_copy = fp8_cache.supports(blocks, spec, queries.dtype) and len(tables) <= MAX_COPIED_BLOCKS
+        can_copy = fp8_cache.supports(blocks, spec, queries.dtype) and len(tables) <= fp8_cache.max_copied_blocks(
+            blocks
+        )
         if hopper.can_read(queries) and hopper.supports_paged(blocks, spec):
             hopper.attend_paged(queries, blocks, spec, spans, tables, out)
         elif hopper.can_read(queries) and can_copy:
@@ -176,11 +176,7 @@ def tokens_per_span(kv_caches: Sequence[LayerCache]) -> int:
     return _PREFILL_ROWS // max(each.spec.heads // each.spec.kv_heads for each in kv_caches)
 
 
-def is_fp8(kv_caches: Sequence[LayerCache]) -> bool:
-    return kv_caches[0].blocks.dtype == FP8
-
-
-def own_tables(chunks: np.ndarray, block_tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def compact_tables(chunks: np.ndarray, block_tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Lists block 0, and then the blocks that some of `Batch.spans` read. Returns those spans in terms of that list."""
     tables = [block_tables[table : table + blocks_for(start + count)] for _, count, start, table in chunks.tolist()]
     table_starts = np.cumsum([1, *map(len, tables)])[:-1]

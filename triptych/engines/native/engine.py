@@ -13,10 +13,9 @@ from torch import Tensor
 
 from triptych.engines.load_estimator import LoadEstimator
 from triptych.engines.native.block_manager import BLOCK_SIZE, BlockManager
-from triptych.engines.native.drafts.drafter import Drafter
+from triptych.engines.native.drafts.choice import make_drafters
 from triptych.engines.native.drafts.mtp import MtpDrafter
 from triptych.engines.native.drafts.mtp_layer import MtpLayerDrafter
-from triptych.engines.native.drafts.text import TextDrafter
 from triptych.engines.native.elastic_cache import ElasticCache
 from triptych.engines.native.model_runner import ModelRunner
 from triptych.engines.native.multi_step import MultiStepPolicy
@@ -29,6 +28,7 @@ from triptych.engines.stream import ChunkPacer, Stream
 from triptych.errors import Interrupted, LoadError, check_fits, grammar_failed
 from triptych.models.network import Network, TunedNetwork
 from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.launch_priority import give_way
 from triptych.runtime.devices.quantization import check_has_fp8, quantize_layers
 from triptych.runtime.devices.tuning import pack_linears
 from triptych.runtime.sleep.memory import SleepMemory
@@ -60,7 +60,7 @@ class NativeEngine:
         self._sizing = choose_sizing(network, device, settings, context, media)
         self.embedding_bytes = self._sizing.embedding_bytes
         self.context = min(context, self._sizing.num_blocks * BLOCK_SIZE)
-        self._new_drafters = lambda: _make_drafters(settings, network, vocabulary, device)
+        self._new_drafters = lambda: make_drafters(settings, network, vocabulary, device)
         self._drafters = self._new_drafters()
         network.taps = tuple(sorted({tap for drafter in self._drafters for tap in drafter.taps}))
         device.ranks.run(pack_linears, network, device, _USUAL_DECODE_ROWS)
@@ -238,11 +238,12 @@ class NativeEngine:
         scheduled = time.perf_counter()
         num_steps = 1
         waited = None
+        give_way()
         with self._device.compute_lock(), self._busy.running():
-            start += time.perf_counter() - scheduled  # The wait for the lock is another stage's work.
+            start += time.perf_counter() - scheduled  # Those waits are another stage's work.
             with self._device.launching():
                 sampled, hidden = queued_step[1] if queued_step else self._run(works)
-                # Sending wakes threads that want the GIL. They get it while this thread waits for the GPU.
+                # Sending wakes the event loop, which gives way until the next step is queued.
                 if self._device.is_gpu:
                     self._send(merge)
                 if overlaps := self._can_overlap(works):
@@ -287,7 +288,10 @@ class NativeEngine:
         return not any(request.needs_last_token or (self._drafters and request.prompt.hint) for request, _, _ in works)
 
     def _queue_next(self, works: list[Work], sampled: Sampled) -> list[range]:
-        """Queues the next step behind this one, so that the GPU does not wait for this thread between them."""
+        """Queues the next step behind this one, so that the GPU does not wait for this thread between them.
+
+        Returns each work's rows that sample a token.
+        """
         accepted_rows = self._scheduler.record_placeholders(works)
         if next_works := self._scheduler.schedule():
             self._queue(next_works, sampled.tokens if any(accepted_rows) else None)
@@ -381,17 +385,3 @@ def _record_logprobs(works: list[Work], accepted_rows: list[range], logprobs: di
         count = request.sampling.logprobs
         if count is not None:
             request.logprobs += [TokenLogprobs(logprobs[row].chosen, logprobs[row].best[:count]) for row in rows]
-
-
-def _make_drafters(
-    settings: DecoderSettings, network: Network, vocabulary: Vocabulary, device: Device
-) -> list[Drafter]:
-    drafters: list[Drafter] = []
-    for name in settings.drafters:
-        if name == "text":
-            drafters.append(TextDrafter(vocabulary.backend, vocabulary.size))
-        elif network.has_mtp_layer:
-            drafters.append(MtpLayerDrafter(device.is_gpu))
-        elif network.has_mtp:
-            drafters.append(MtpDrafter(network))
-    return drafters

@@ -9,14 +9,7 @@ import torch
 from torch import Tensor
 
 from triptych.engines.native import cuda_graphs
-from triptych.engines.native.attention import (
-    MAX_COPIED_BLOCKS,
-    GpuAttention,
-    is_fp8,
-    own_tables,
-    prefill_spans,
-    tokens_per_span,
-)
+from triptych.engines.native.attention import GpuAttention, compact_tables, prefill_spans, tokens_per_span
 from triptych.engines.native.batch import Batch, fill_placeholders
 from triptych.engines.native.block_manager import blocks_for
 from triptych.engines.native.kv_cache import LayerCache
@@ -24,6 +17,7 @@ from triptych.engines.native.sizing import Sizing
 from triptych.models.moe import Experts
 from triptych.models.network import Network, StepInputs, TunedNetwork
 from triptych.runtime.kernels.hopper import attention as hopper
+from triptych.runtime.kernels.hopper import fp8_cache
 from triptych.runtime.rotary import Angles
 
 # A graph cannot split a decoding request's keys among programs, so one with more keys than this would hold it up.
@@ -48,14 +42,17 @@ class PrefillGraphs:
         self._max_running = sizing.max_running
         # Hopper's kernel takes a step's decoding requests sooner than a launch of their own would.
         self._merges_decodes = all(hopper.supports_paged(each.blocks, each.spec) for each in kv_caches)
-        self._is_fp8 = is_fp8(kv_caches)
+        # Hopper's kernel reads an FP8 cache through a copy of up to this many blocks. It is 0 if no layer makes one.
+        dtype = network.embed_tokens.weight.dtype
+        copied = [each.blocks for each in kv_caches if fp8_cache.supports(each.blocks, each.spec, dtype)]
+        self._max_copied = min(map(fp8_cache.max_copied_blocks, copied), default=0) // 2 * 2
         tokens = sizing.step_tokens + sizing.step_tokens % 2
         self._sizes = [*(size for size in (32, 64, *range(128, tokens, 128)) if size < tokens), tokens]
         axes = network.position_axes
         # The fields are token ids, positions, slots, decoding spans, prefill spans, the prefills' own block tables, and
         # all block tables. Their lengths are even, which keeps each aligned to 16 bytes.
         widths = [tokens, tokens * axes, tokens, sizing.max_running * 4, self._max_spans(tokens) * 4]
-        widths.append(MAX_COPIED_BLOCKS if self._is_fp8 else 0)
+        widths.append(self._max_copied)
         self._tables_offset = sum(widths)
         widths.append(sizing.max_running * max_blocks)
         self._host = torch.zeros(sum(widths), dtype=torch.int64, pin_memory=True)
@@ -72,8 +69,8 @@ class PrefillGraphs:
         for size in reversed(self._sizes):
             num_decodes = 0 if self._merges_decodes else size
             spans = decodes.view(-1, 4)[:num_decodes], prefills.view(-1, 4)[: self._max_spans(size)]
-            own = prefill_tables if self._is_fp8 else None
-            attend = GpuAttention(kv_caches, slots[:size], block_tables, *spans, own, is_padded=True)
+            tables = prefill_tables if self._max_copied else None
+            attend = GpuAttention(kv_caches, slots[:size], block_tables, *spans, tables, is_padded=True)
             self._inputs[size] = StepInputs(token_ids[:size], positions.view(-1, axes)[:size], attend)
             self._graphs[size] = cuda_graphs.capture(partial(self._forward, size), pool)
 
@@ -81,7 +78,7 @@ class PrefillGraphs:
         if batch.bidirectional or len(batch.token_ids) > self._sizes[-1]:
             return False
         _, counts, starts, _ = batch.spans.T
-        if self._is_fp8 and sum(map(blocks_for, (starts + counts)[batch.num_decodes :])) >= MAX_COPIED_BLOCKS:
+        if self._max_copied and sum(map(blocks_for, (starts + counts)[batch.num_decodes :])) >= self._max_copied:
             return False
         num_spans = (-(-counts[self._num_own_decodes(batch) :] // self._span_tokens)).sum()
         fits = num_spans <= self._max_spans(self._size_for(batch))
@@ -94,8 +91,8 @@ class PrefillGraphs:
         self._host.numpy()[: self._tables_offset] = 0
         decodes, chunks = np.split(batch.spans, [self._num_own_decodes(batch)])
         prefill_tables = np.empty(0, np.int64)
-        if self._is_fp8:
-            chunks, prefill_tables = own_tables(chunks, batch.block_tables)
+        if self._max_copied:
+            chunks, prefill_tables = compact_tables(chunks, batch.block_tables)
         spans = decodes, np.array(prefill_spans(chunks, self._span_tokens))
         values = batch.token_ids, batch.positions, batch.slots, *spans, prefill_tables, batch.block_tables
         for field, value in zip(self._fields, values, strict=True):

@@ -42,7 +42,7 @@ class Device:
         return self.torch.type == "cuda"
 
     def launching(self) -> AbstractContextManager[None]:
-        """Put it around code that launches many kernels, and does not wait for them."""
+        """Put it around code that launches many kernels. On a GPU, other threads then `give_way` to it."""
         return launch_priority.launching() if self.is_gpu else nullcontext()
 
     @property

@@ -1,7 +1,7 @@
 """Gives the GIL to the threads that launch a GPU's kernels, ahead of the others in their process.
 
 Each call into torch or CUDA releases the GIL, and a step or an encoder's batch makes dozens or hundreds of them. While
-another thread is busy, each call waits a switch interval to get the GIL back, and the GPU runs out of work. So such
+another thread is busy, each call waits a switch interval to get the GIL back, and the GPU runs out of work. So busy
 threads call `give_way` between their jobs, and sleep there until the launch has ended.
 """
 
@@ -25,7 +25,7 @@ class _Launch:
 
 
 class _Waiter(threading.local):
-    # By this time, the thread's past waits will have fallen to their share.
+    # Each wait moves this time on, by the wait divided by its share. The thread gives way unless it is far ahead.
     settled_at = 0.0
 
 
@@ -35,8 +35,7 @@ _waiter = _Waiter()
 
 @contextmanager
 def launching() -> Iterator[None]:
-    """Put it around code that queues work on a GPU. It first gives way to a launch that has already begun."""
-    give_way()
+    """Put it around code that queues work on a GPU."""
     launch = _Launch()
     _launches.add(launch)
     try:

@@ -20,6 +20,7 @@ _DIM = 128
 _BLOCK_SIZE = 16
 _MAX_GROUP = 8
 _THREADS = 128
+_MAX_COPY_BYTES = 2**27
 
 
 def supports(blocks: Tensor, spec: AttentionSpec, dtype: torch.dtype) -> bool:
@@ -28,6 +29,11 @@ def supports(blocks: Tensor, spec: AttentionSpec, dtype: torch.dtype) -> bool:
         return False
     fits = (spec.head_dim, blocks.shape[1]) == (_DIM, _BLOCK_SIZE) and spec.heads // spec.kv_heads <= _MAX_GROUP
     return fits and attention.is_plain(spec)
+
+
+def max_copied_blocks(blocks: Tensor) -> int:
+    """The longest list of blocks to give to `attend_prefills`."""
+    return _MAX_COPY_BYTES // (2 * blocks.stride(0))
 
 
 def attend_decodes(
