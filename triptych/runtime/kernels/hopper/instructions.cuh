@@ -1,4 +1,4 @@
-// The PTX instructions that attention.cu needs. NVRTC comes without CUDA's headers, so each is written out here.
+// PTX instructions for this folder's kernels. NVRTC comes without CUDA's headers, so each is written out here.
 // An address in shared memory is a u32.
 
 typedef unsigned int u32;
