@@ -65,7 +65,7 @@ class Stream:
     async def __aiter__(self) -> AsyncIterator[TokenChunk]:
         for index in count():
             item = await self._items.get()
-            # A first token is never held up.
+            # The first chunk does not wait, because that would add to the time to the first token.
             if index:
                 give_way()
             if isinstance(item, TriptychError):

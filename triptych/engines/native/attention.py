@@ -134,12 +134,10 @@ class GpuAttention:
         from triptych.runtime.kernels.gpu import paged_attention
 
         tables = self.block_tables if self.prefill_tables is None else self.prefill_tables
-        can_copy = fp8_cache.supports(blocks, spec, queries.dtype) and len(tables) <= fp8_cache.max_copied_blocks(
-            blocks
-        )
+        copy_fits = len(tables) <= fp8_cache.max_copied_blocks(blocks)
         if hopper.can_read(queries) and hopper.supports_paged(blocks, spec):
             hopper.attend_paged(queries, blocks, spec, spans, tables, out)
-        elif hopper.can_read(queries) and can_copy:
+        elif hopper.can_read(queries) and fp8_cache.supports(blocks, spec, queries.dtype) and copy_fits:
             fp8_cache.attend_prefills(queries, blocks, spec, spans, tables, out)
         else:
             paged_attention.attend(queries, blocks, spec, spans, tables, out, _PREFILL_ROWS, 1)
