@@ -4,8 +4,9 @@
 // blocks of the cache straight into registers, and multiplies in float16, which holds every FP8 value exactly.
 // The matmuls are transposed, keys times queries, because an mma has 16 rows but only 8 columns.
 //
-// In an mma, a lane has the rows `quad` and `quad + 8`, and two columns in each eight, from `2 * member` on. The order
-// of a head's dimensions does not matter, so a lane takes whichever lie together in memory.
+// `quad` is lane / 4, and `member` is lane % 4. PTX calls them groupID and threadID_in_group. In an mma, a lane has the
+// rows `quad` and `quad + 8`, and two columns in each eight, from `2 * member` on. The order of a head's dimensions
+// does not matter, so a lane takes whichever lie together in memory.
 
 constexpr int WARPS = 4;
 constexpr int TOKEN_BYTES = 2 * KV_HEADS * DIM;
@@ -152,8 +153,8 @@ struct Heads {
   }
 };
 
-// The arguments are those of `_attend` in gpu/paged_attention.py. With one split it writes `out`, and otherwise
-// `parts` and `sums`. A span has one token, or is empty.
+// Spans are as in gpu/paged_attention.py, and each has one token or is empty. With one split it writes `out`, and
+// otherwise `parts` and `sums`, for `merged_splits` there. `scale` turns a dot product into a score in base 2.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) fp8_decode(
     const unsigned short* queries, const unsigned char* cache, const i64* spans, const i64* block_tables,
     unsigned short* out, float* parts, float* sums, i64 query_stride, int splits, float scale) {
