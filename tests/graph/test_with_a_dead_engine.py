@@ -16,6 +16,14 @@ def is_gone(process):
     return True
 
 
+def engine_core(replica):
+    # The core does not always get its title. setproctitle does nothing once the environment's first variable has been
+    # reassigned. vLLM reassigns several, and Ray gives each worker its variables in a random order.
+    names = ("EngineCore", "spawn_main")
+    (core,) = [child for child in replica.children() if any(name in " ".join(child.cmdline()) for name in names)]
+    return core
+
+
 @pytest.mark.parametrize("victim", ["EngineCore", "ServeReplica"])
 def test_a_dead_vllm_engine_is_replaced_in_mid_stream_and_leaves_no_process(graph, engine, victim):
     if engine != "vllm":
@@ -25,7 +33,7 @@ def test_a_dead_vllm_engine_is_replaced_in_mid_stream_and_leaves_no_process(grap
     before = graph.ask("vision", HELLO, **options).choices[0].message.content
     (replica,) = [p for p in graph.server.process.children(recursive=True) if "vision-decoder" in p.cmdline()[0]]
     family = [replica, *replica.children(recursive=True)]
-    (process,) = [p for p in family if victim in p.cmdline()[0]]
+    process = engine_core(replica) if victim == "EngineCore" else replica
     stream = graph.ask("vision", HELLO, stream=True, **options)
     process.kill()
     assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == before
