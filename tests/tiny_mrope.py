@@ -166,6 +166,18 @@ def write(name, folder):
     return folder
 
 
+def write_with_real_vision_heads(name, folder):
+    """A Qwen whose vision heads have their published width, and whose images may have 12,000 patches."""
+    config, processor = _qwen(name, folder)
+    config["vision_config"] |= {"embed_dim": 160} if name == "qwen2_vl" else {"hidden_size": 144}
+    images = processor.image_processor
+    images.size = type(images.size)(**size(4, 3000, 2 * images.patch_size))
+    torch.manual_seed(0)
+    processor.save_pretrained(folder)
+    tiny.write_model(hf.AutoModelForImageTextToText, config, processor.tokenizer, folder)
+    return folder
+
+
 def _as_published_moe(name, folder):
     """Qwen3-VL's experts are stacked as [experts, in, out]. GLM may have one more layer, to predict a second token."""
     tensors = load_file(folder / "model.safetensors")

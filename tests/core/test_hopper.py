@@ -112,6 +112,20 @@ def test_packed_sequences_equal_dense_attention_and_a_neighbours_nan_stays_its_o
 
 
 @ON_HOPPER
+@pytest.mark.parametrize("count", [1, 3, 600])
+def test_empty_spans_after_the_packed_sequences_change_nothing(count):
+    """600 spans are more than a block has threads to count at once."""
+    torch.manual_seed(0)
+    lengths = (130,) * count
+    qkv = torch.randn(sum(lengths) + 50, 3, 4, 72, device=GPU).bfloat16()
+    qkv[-50:] = torch.nan
+    spans = torch.tensor(attention.varlen_spans(lengths, 72) + [(0, 0, 0, 0)] * 100, device=GPU)
+    outputs = attention.attend_spans(*qkv.unbind(1), spans)[:-50].unflatten(1, (4, 72))
+    for ours, sequence in zip(outputs.split(lengths), qkv[:-50].split(lengths), strict=True):
+        assert_near(ours, dense(*sequence.unbind(1)))
+
+
+@ON_HOPPER
 @DTYPES
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (14, 2, 64), (3, 3, 96), (6, 2, 80), (4, 2, 72)])
 @pytest.mark.parametrize("chunks", [[(0, 1)], [(0, 700), (127, 130), (3000, 3001), (1001, 1400), (120, 128)]], ids=len)

@@ -15,6 +15,7 @@ from triptych.models.adapters.encoder import EncoderAdapters
 from triptych.models.family import Family
 from triptych.models.multimodal import MultimodalProcessor
 from triptych.runtime.devices.device import Device
+from triptych.runtime.devices.encoder_graphs import capture_encoder_graphs
 from triptych.runtime.devices.encoder_tuning import fastest_attention, tune_encoder
 from triptych.runtime.devices.launch_priority import give_way
 from triptych.runtime.devices.quantization import quantize_encoder
@@ -70,6 +71,7 @@ class Encoder:
         """Compiles and loads the kernels before the first request. It leaves no trace in the counts."""
         self._thread.submit(self._probe).result()
         if self._device.is_gpu:
+            self._thread.submit(self._capture_graphs).result()
             _, pieces = self._processor.prepare("warm-up", Image.new("RGB", _GPU_WARM_UP_SIZE), "auto")
             self._thread.submit(self._try_forward, pieces, None).result()
         self._busy = Stopwatch()
@@ -200,6 +202,12 @@ class Encoder:
         failure = self._run(batch) if batch else None
         self._interleaving = failure is None
         self._take_device(adapter)
+
+    @torch.inference_mode()
+    def _capture_graphs(self) -> None:
+        with self._held_contexts:
+            self._take_device(None)
+            capture_encoder_graphs(self._network, self._device, lambda: self._adapters.active is not None)
 
     def _probe(self) -> None:
         """Encodes a small image, and a short silence if the model takes audio."""

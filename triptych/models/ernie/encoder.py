@@ -22,6 +22,7 @@ class ErnieEncoder(PatchEncoder):
         self.resampler_model = modeling.Ernie4_5_VLMoeVariableResolutionResamplerModel(config)
 
     def encode(self, patches: Tensor, grids: Tensor) -> Tensor:
+        grids = grids.to(patches.device)
         return self.resampler_model(self.visual(patches, grids).last_hidden_state, grids)
 
 

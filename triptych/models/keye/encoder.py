@@ -10,6 +10,7 @@ from triptych.models.keye.processor import MERGE, KeyeConfig, KeyeProcessor
 from triptych.models.loader import EncoderLoader
 from triptych.runtime import kernels
 from triptych.runtime.rotary import Angles, Rotary, inverse_frequencies
+from triptych.runtime.varlen import Lengths
 
 
 class Layer(nn.Module):
@@ -24,7 +25,7 @@ class Layer(nn.Module):
         fc2 = nn.Linear(config.mlp_width, width)
         self.mlp = nn.Sequential(OrderedDict(fc1=fc1, activation_fn=nn.GELU("tanh"), fc2=fc2))
 
-    def forward(self, x: Tensor, residual: Tensor, angles: Angles, lengths: tuple[int, ...]) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, angles: Angles, lengths: Lengths) -> Tensor:
         """`x`, [tokens, width], is the previous layer's output. A fused kernel adds it to `residual` in place."""
         ops = kernels.on(x)
         normed = ops.add_layer_norm_(residual, x, self.layer_norm1)
@@ -72,6 +73,8 @@ class Projector(nn.Module):
 class KeyeEncoder(nn.Module):
     def __init__(self, config: KeyeConfig) -> None:
         super().__init__()
+        self.width = config.width
+        self.heads = config.heads
         self.embeddings = PatchEmbedding(config)
         self.post_layernorm = nn.LayerNorm(config.width, config.eps)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
@@ -88,17 +91,19 @@ class KeyeEncoder(nn.Module):
         lengths = tuple(grid.numel() for grid in grids)
         x = torch.cat([each.flatten(0, 2) for each in embedded])
         positions = [torch.cartesian_prod(*(torch.arange(n, device=x.device) for n in grid))[:, 1:] for grid in grids]
-        angles = Angles(Rotary(self.frequencies, self.axes), torch.cat(positions))
-        residual = torch.zeros_like(x)
-        for layer in self.layers:
-            x = layer(x, residual, angles, lengths)
-        x = kernels.on(x).add_layer_norm_(residual, x, self.post_layernorm)
+        x = self.run_layers(x, torch.zeros_like(x), torch.cat(positions), lengths)
         # Each square of MERGE x MERGE patches becomes one row.
         merged = [
             each.view(-1, MERGE, grid[2] // MERGE, MERGE * x.shape[1]).transpose(1, 2).flatten(2).flatten(0, 1)
             for each, grid in zip(x.split(lengths), grids, strict=True)
         ]
         return list(self.mlp_AR(torch.cat(merged)).split([len(each) for each in merged]))
+
+    def run_layers(self, x: Tensor, residual: Tensor, coordinates: Tensor, lengths: Lengths) -> Tensor:
+        angles = Angles(Rotary(self.frequencies, self.axes), coordinates)
+        for layer in self.layers:
+            x = layer(x, residual, angles, lengths)
+        return kernels.on(x).add_layer_norm_(residual, x, self.post_layernorm)
 
 
 class KeyeLoader(EncoderLoader[KeyeProcessor]):

@@ -26,13 +26,14 @@ class PatchEncoder(nn.Module):
     def forward(self, pieces: list[Tensor]) -> list[Tensor]:
         mean, std = self.mean_std
         patches = torch.cat([piece.flatten(0, 2).expand(-1, -1, self.frames_per_step, -1) for piece in pieces])
-        grids = torch.tensor([piece.shape[:3] for piece in pieces], device=patches.device)
+        grids = torch.tensor([piece.shape[:3] for piece in pieces])
         dtype = next(self.parameters()).dtype
         embeddings = self.encode(((patches - mean) / std).flatten(1).to(dtype), grids)
         return list(embeddings.split([piece.shape[1] * piece.shape[2] // self.merge_size**2 for piece in pieces]))
 
     def encode(self, patches: Tensor, grids: Tensor) -> Tensor:
-        return self.visual(patches, grids).pooler_output
+        """`grids` are on the host, where a model can read them without waiting for its device."""
+        return self.visual(patches, grids.to(patches.device)).pooler_output
 
 
 class PatchEncoderLoader(EncoderLoader[HfMRopeProcessor]):

@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 
 from triptych.runtime import kernels
 from triptych.runtime.rotary import Angles, Rotary, inverse_frequencies
-from triptych.runtime.varlen import VarlenAttention
+from triptych.runtime.varlen import Lengths, VarlenAttention
 
 NORM_EPS = 1e-6
 # Published configs name no base for RoPE.
@@ -45,7 +45,7 @@ class Block(nn.Module):
         self.attend = VarlenAttention()
         self.mlp = mlp
 
-    def forward(self, x: Tensor, residual: Tensor, angles: Angles, lengths: tuple[int, ...]) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, angles: Angles, lengths: Lengths) -> Tensor:
         """`x`, [patches, width], is the previous block's output, which has yet to be added to `residual`."""
         project = self.attn["qkv"]
         qkv = project(add_norm_(residual, x, self.norm1, project)).unflatten(1, (3 * self.heads, -1))
@@ -59,6 +59,8 @@ class PackedVisionModel(nn.Module):
 
     def __init__(self, config: Any, width: int, has_patch_bias: bool) -> None:
         super().__init__()
+        self.width = width
+        self.heads = config.num_heads
         self.merge_size = config.spatial_merge_size
         patch = (config.temporal_patch_size, config.patch_size, config.patch_size)
         projection = nn.Conv3d(config.in_channels, width, patch, patch, bias=has_patch_bias)

@@ -9,6 +9,7 @@ from transformers.activations import ACT2FN
 
 from triptych.models.qwen_vl.packed import NORM_EPS, Block, Grid, Norm, PackedVisionModel, add_norm_, plain_mlp
 from triptych.runtime.devices.transfer import upload
+from triptych.runtime.varlen import Lengths
 
 
 class Merger(nn.Module):
@@ -37,9 +38,11 @@ class Qwen2VisionModel(PackedVisionModel):
 
     def forward(self, patches: Tensor, grids: list[Grid]) -> Tensor:
         x = self.embed(patches)
-        residual = torch.zeros_like(x)
-        angles = self.angles(self.coordinates(grids))
         lengths = tuple(rows * columns for rows, columns in grids)
+        return self.run_layers(x, torch.zeros_like(x), self.coordinates(grids), lengths)
+
+    def run_layers(self, x: Tensor, residual: Tensor, coordinates: Tensor, lengths: Lengths) -> Tensor:
+        angles = self.angles(coordinates)
         for block in self.blocks:
             x = block(x, residual, angles, lengths)
         return self.merger(x, residual)

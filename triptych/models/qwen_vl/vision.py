@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from triptych.models.qwen_vl.packed import NORM_EPS, Block, Grid, PackedVisionModel, plain_mlp
+from triptych.runtime.varlen import Lengths
 
 
 class Merger(nn.Module):
@@ -46,8 +47,10 @@ class Qwen3VisionModel(PackedVisionModel):
         x = self.embed(patches)
         positions_of = cache(self._position_embeddings)
         residual = torch.cat([positions_of(grid) for grid in grids])
-        angles = self.angles(self.coordinates(grids))
-        lengths = tuple(rows * columns for rows, columns in grids)
+        return self.run_layers(x, residual, self.coordinates(grids), tuple(rows * columns for rows, columns in grids))
+
+    def run_layers(self, x: Tensor, residual: Tensor, coordinates: Tensor, lengths: Lengths) -> Tensor:
+        angles = self.angles(coordinates)
         features = []
         for index, block in enumerate(self.blocks):
             x = block(x, residual, angles, lengths)

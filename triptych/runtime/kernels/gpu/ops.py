@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from triptych.runtime.kernels.gpu import varlen_attention
 from triptych.runtime.kernels.gpu.rotary import rotate_
 from triptych.runtime.kernels.hopper import attention as hopper
+from triptych.runtime.varlen import Lengths
 
 __all__ = ["add_layer_norm_", "add_rms_norm_", "attend_varlen", "rotate_", "silu_mul"]
 
 
-def attend_varlen(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...]) -> Tensor:
+def attend_varlen(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths) -> Tensor:
+    if isinstance(lengths, Tensor):
+        return hopper.attend_spans(q, k, v, lengths)
     if hopper.supports_varlen(q, k, v, lengths):
         return hopper.attend_varlen(q, k, v, lengths)
     return varlen_attention.attend_varlen(q, k, v, lengths)

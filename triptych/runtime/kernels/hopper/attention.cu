@@ -4,7 +4,7 @@
 // A span is four i64: its first row in `queries`, its number of tokens, and then
 //   - if PAGED, its first token's index in the sequence, and where its block table starts. Attention is causal.
 //   - otherwise, its sequence's number of keys, at least KEYS, and the first of them. There is no mask.
-// The first empty span ends the work.
+// Any empty spans come last.
 //
 // In the first warpgroup, three warps copy queries, keys and values to shared memory. Each other warpgroup is a
 // consumer, and has 64 of the task's rows. A row is one token's query for one head.
@@ -93,6 +93,16 @@ template <typename Function> INLINE void for_each_task(const i64* spans, int num
     if (!task.num_tokens) return;
     run(task);
   }
+}
+
+// Counts the spans that are not empty. Head by head, empty ones would lie among the tasks, and make the loads uneven.
+INLINE int count_spans(const i64* spans, int num_spans) {
+  int count = 0;
+  for (int first = 0; first < num_spans; first += blockDim.x) {
+    int index = first + threadIdx.x;
+    count += __syncthreads_count(index < num_spans && __ldg(spans + 4 * index + 1));
+  }
+  return __shfl_sync(WHOLE_WARP, count, 0);  // This keeps it in a uniform register.
 }
 
 // A masked key's values must be finite, so none is read from another sequence. Past a block table's end, block 0 is
@@ -317,6 +327,7 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) hopper_at
     mbarrier_init_fence();
   }
   __syncthreads();
+  if (!PAGED) num_spans = count_spans(spans, num_spans);
   // The shuffle tells the compiler that all threads of a warp have the same value.
   int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
   if (warp < 4) {

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from triptych.runtime.attention import AttentionSpec
 from triptych.runtime.devices.transfer import upload
-from triptych.runtime.kernels.hopper.program import DIMS, DTYPES, KEYS, MAIN, Program
+from triptych.runtime.kernels.hopper.program import DIMS, DTYPES, KEYS, MAIN, Program, unpaged_rows
 
 if TYPE_CHECKING:
     from triptych.runtime.kernels.hopper.driver import Kernel
@@ -28,9 +28,13 @@ def is_available(device: torch.device) -> bool:
     return bool(find_spec("cuda") and find_spec("cuda.bindings"))
 
 
+def supports(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    return is_available(device) and dtype in DTYPES and head_dim in DIMS
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether the kernel takes these queries, keys or values, whose last axis is a head."""
-    if not is_available(tensor.device) or tensor.dtype not in DTYPES or tensor.shape[-1] not in DIMS:
+    if not supports(tensor.device, tensor.dtype, tensor.shape[-1]):
         return False
     *strides, last = tensor.stride()
     return last == 1 and not any(each % _ALIGNMENT for each in (tensor.data_ptr(), *(2 * each for each in strides)))
@@ -59,23 +63,30 @@ def attend_paged(
 
 def attend_varlen(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...]) -> Tensor:
     """As `torch_ops.attend_varlen`."""
+    return attend_spans(q, k, v, _uploaded_spans(lengths, q.shape[2], torch.cuda.current_stream(q.device)))
+
+
+def attend_spans(q: Tensor, k: Tensor, v: Tensor, spans: Tensor) -> Tensor:
+    """`spans` are `varlen_spans`, which empty ones may follow. A row that is in no span gets no value."""
     tokens, heads, dim = q.shape
-    program = Program(q.dtype, dim, heads)
     out = q.new_empty(tokens, heads * dim)
-    spans = _varlen_spans(lengths, program.rows, torch.cuda.current_stream(q.device))
-    _launch(program, q, k, v, spans, 0, out, dim**-0.5)
+    _launch(Program(q.dtype, dim, heads), q, k, v, spans, 0, out, dim**-0.5)
     return out
 
 
-@lru_cache(4)
-def _varlen_spans(lengths: tuple[int, ...], rows: int, stream: torch.cuda.Stream) -> Tensor:
-    """It is cached, because every layer asks for the same. Only `stream` is sure to have finished the upload."""
-    spans = [
+def varlen_spans(lengths: tuple[int, ...], head_dim: int) -> list[tuple[int, int, int, int]]:
+    rows = unpaged_rows(head_dim)
+    return [
         (start + offset, min(rows, length - offset), length, start)
         for length, start in zip(lengths, accumulate(lengths, initial=0), strict=False)
         for offset in range(0, length, rows)
     ]
-    return upload(spans, stream.device)
+
+
+@lru_cache(4)
+def _uploaded_spans(lengths: tuple[int, ...], head_dim: int, stream: torch.cuda.Stream) -> Tensor:
+    """It is cached, because every layer asks for the same. Only `stream` is sure to have finished the upload."""
+    return upload(varlen_spans(lengths, head_dim), stream.device)
 
 
 def _launch(

@@ -12,6 +12,7 @@ KEYS = 128
 # A head's first columns are one matrix in shared memory, and any others are a second.
 MAIN = 64
 _BARRIER_BYTES = 1024
+_CONSUMER_ROWS = 64
 
 
 def read_source(name: str) -> str:
@@ -22,6 +23,11 @@ def preamble(dtype: torch.dtype, constants: dict[str, int]) -> str:
     """What each of this folder's kernels begins with."""
     defines = [f"#define {name} {value}" for name, value in constants.items()]
     return "\n".join((f'#define DTYPE "{DTYPES[dtype]}"', *defines, read_source("instructions.cuh")))
+
+
+def unpaged_rows(dim: int) -> int:
+    """A third warpgroup hides more of a narrow head's softmax. A wider head leaves it too few registers."""
+    return (3 if dim <= 72 else 2) * _CONSUMER_ROWS
 
 
 @dataclass(frozen=True)
@@ -36,12 +42,11 @@ class Program:
 
     @property
     def consumers(self) -> int:
-        """A third warpgroup hides more of a narrow head's softmax. A wider head leaves it too few registers."""
-        return 3 if self.dim <= 72 and not self.block_size else 2
+        return self.rows // _CONSUMER_ROWS
 
     @property
     def rows(self) -> int:
-        return 64 * self.consumers
+        return 2 * _CONSUMER_ROWS if self.block_size else unpaged_rows(self.dim)
 
     @property
     def threads(self) -> int:
