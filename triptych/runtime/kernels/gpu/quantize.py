@@ -23,10 +23,16 @@ def _row(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
+def _store_scale(scales: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    scale = tl.maximum(peak / _MAX, _MIN_SCALE)
+    tl.store(scales + tl.program_id(0), scale)
+    return scale
+
+
+@triton.jit
 def _store(out: tl.tensor, scales: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
     """`values` must be zero outside the row."""
-    scale = tl.maximum(tl.max(tl.abs(values)) / _MAX, _MIN_SCALE)
-    tl.store(scales + tl.program_id(0), scale)
+    scale = _store_scale(scales, tl.max(tl.abs(values)))
     tl.store(out, (values / scale).to(tl.float8e4nv), inside)
 
 
@@ -65,22 +71,37 @@ def _silu_mul(out: tl.tensor, scales: tl.tensor, gate_up: tl.tensor, WIDTH: tl.c
 
 
 @triton.jit
-def _gelu_tanh(out: tl.tensor, scales: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    start, column, inside = _row(WIDTH, BLOCK)
-    values = tl.load(x + start + column, inside, 0.0).to(tl.float32)
+def _load_gelu_tanh(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    values = tl.load(x, inside, 0.0).to(tl.float32)
     # (1 + tanh(y)) / 2 is sigmoid(2y), and the first constant is 2 * sqrt(2 / pi).
-    gate = tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
-    _store(out + start + column, scales, values * gate, inside)
+    return values * tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+
+
+@triton.jit
+def _gelu_tanh(
+    out: tl.tensor, scales: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr
+) -> None:
+    start, column, inside = _row(WIDTH, MAIN)
+    later = MAIN + tl.arange(0, REST)
+    main = _load_gelu_tanh(x + start + column, inside)
+    rest = _load_gelu_tanh(x + start + later, later < WIDTH)
+    scale = _store_scale(scales, tl.maximum(tl.max(tl.abs(main)), tl.max(tl.abs(rest))))
+    tl.store(out + start + column, (main / scale).to(tl.float8e4nv), inside)
+    tl.store(out + start + later, (rest / scale).to(tl.float8e4nv), later < WIDTH)
+
+
+def _empty_rows(like: Tensor, width: int) -> Fp8Rows:
+    values = like.new_empty(len(like), width, dtype=FP8)
+    return Fp8Rows(values, like.new_empty(len(like), 1, dtype=torch.float32), like.dtype)
 
 
 def _run(kernel: triton.JITFunction, width: int, first: Tensor, *others: Tensor | float) -> Fp8Rows:
     """The result has a row of `width` for each of `first`."""
-    values = first.new_empty(len(first), width, dtype=FP8)
-    scales = first.new_empty(len(first), 1, dtype=torch.float32)
+    out = _empty_rows(first, width)
     block = triton.next_power_of_2(width)
     warps = 4 if block <= 2048 else 8 if block <= 8192 else 16
-    kernel[(len(first),)](values, scales, first, *others, width, block, num_warps=warps)
-    return Fp8Rows(values, scales, first.dtype)
+    kernel[(len(first),)](out.values, out.scales, first, *others, width, block, num_warps=warps)
+    return out
 
 
 def quantize_rows(x: Tensor) -> Fp8Rows:
@@ -100,4 +121,10 @@ def silu_mul(gate_up: Tensor) -> Fp8Rows:
 
 
 def gelu_tanh(x: Tensor) -> Fp8Rows:
-    return _run(_gelu_tanh, x.shape[1], x)
+    """Arithmetic bounds this kernel. A row is cut in two, so that SigLIP's 4,304 columns are not padded to 8,192."""
+    tokens, width = x.shape
+    out = _empty_rows(x, width)
+    main = triton.next_power_of_2(width) // 2
+    rest = triton.next_power_of_2(width - main)
+    _gelu_tanh[(tokens,)](out.values, out.scales, x, width, main, rest, num_warps=4)
+    return out
