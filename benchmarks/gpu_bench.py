@@ -61,7 +61,7 @@ def main(
             setup = Setup(write_config(Path(folder), QWEN3_VL_8B), MAX_RUNNING, vllm_python=vllm_python)
             with setup.start(side) as server:
                 figures = measure_8b(server.url, rounds, images_only=not is_main)
-            if is_main:
+            if is_main or side == "fp8":
                 write_config(Path(folder), QWEN3_VL_2B)
                 with setup.start(side) as server:
                     figures |= measure_2b(server.url)
