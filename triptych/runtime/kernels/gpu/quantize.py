@@ -121,7 +121,7 @@ def silu_mul(gate_up: Tensor) -> Fp8Rows:
 
 
 def gelu_tanh(x: Tensor) -> Fp8Rows:
-    """Arithmetic bounds this kernel. A row is cut in two, so that SigLIP's 4,304 columns are not padded to 8,192."""
+    """A row is loaded as two blocks. One would pad SigLIP's 4,304 columns to 8,192, and compute GELU for all."""
     tokens, width = x.shape
     out = _empty_rows(x, width)
     main = triton.next_power_of_2(width) // 2
